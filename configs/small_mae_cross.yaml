@@ -1,0 +1,13 @@
+# MAE with the cross decoder on the bundled sample, for two cores.
+dataset: sample
+model: vit_nano
+decoder: cross
+mask_ratio: 0.6
+base_lr: 2e-2
+max_epoch: 20
+crop_min: 1
+hflip: 0
+batch_size: 64
+grad_accumulate: 1
+num_workers: 0
+print_freq: 100

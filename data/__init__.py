@@ -1,0 +1,1 @@
+"""From files to batches: layouts, decoding, augmentation, sampling and loading."""

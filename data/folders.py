@@ -1,0 +1,82 @@
+"""Lists a folder tree: its images, or its tar shards if it has no images."""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+from .errors import DataError
+from .index import IMAGE_SUFFIXES, IndexBuilder
+from .shards import COMPRESSED_SUFFIXES, INCOMPLETE, MANIFEST, add_shards, is_clutter, refuse_compressed
+
+RUN_FOLDER_FILES = {"log.txt", ".lock"}  # a run's own pictures are not data
+UNSUPPORTED_IMAGES = {".heic", ".heif", ".dcm", ".nii", ".jxl", ".exr", ".dng", ".cr2", ".nef", ".fits", ".svg", ".npz"}
+
+
+def list_folder(root: Path) -> IndexBuilder:
+    index = IndexBuilder(root)
+    others: list[str] = []  # archives and manifests
+    passed_over: Counter[str] = Counter()
+    pending = [("", frozenset(_identity(folder) for folder in root.resolve().parents))]
+    while pending:
+        relative, ancestors = pending.pop()
+        if (identity := _identity(root / relative)) in ancestors:
+            continue  # a link back up the tree
+        index.watch(relative)
+        folders, files = _entries(root / relative)
+        if INCOMPLETE in files:
+            raise DataError(f"{root / relative} holds a pack that was interrupted. Run tools.pack again.")
+        if relative and RUN_FOLDER_FILES.issubset(files):
+            del index.tables.stamps[relative]
+            continue
+        prefix, images = relative and f"{relative}/", []
+        for name in files:
+            if is_clutter(name):
+                continue
+            if name.lower().endswith(IMAGE_SUFFIXES):
+                images.append(prefix + name)
+            elif name == MANIFEST or name.lower().endswith((".tar", *COMPRESSED_SUFFIXES)):
+                others.append(prefix + name)
+            else:
+                passed_over[os.path.splitext(name)[1].lower()] += 1
+        if images:
+            index.add(images, folder=len(index.tables.folders))
+            index.tables.folders.append(relative)
+        pending += [(prefix + name, ancestors | {identity}) for name in reversed(folders) if not is_clutter(name)]
+
+    shards = [name for name in others if name.lower().endswith(".tar")]
+    manifests = [name for name in others if os.path.basename(name) == MANIFEST]
+    if shards and (manifests or not len(index)):
+        stamps, index = index.tables.stamps, IndexBuilder(root)
+        index.tables.stamps = stamps
+        add_shards(index, shards, manifests)
+    elif shards:
+        index.tables.notes.append(f"{root} holds images and tar files. Using the images; {shards[0]} is not read.")
+    if not len(index):
+        for name in others:
+            refuse_compressed(root / name)
+        found = ", ".join(f"{count} {suffix or 'without a suffix'}" for suffix, count in passed_over.most_common(3))
+        raise DataError(
+            f"{root} holds no images. Looked in all its subfolders for {' '.join(IMAGE_SUFFIXES)} and .tar shards"
+            + (f"; the files there are {found}" if found else "")
+            + ". Check --root; for a list file, name the file itself."
+        )
+    for suffix in sorted(UNSUPPORTED_IMAGES & passed_over.keys()):
+        index.tables.notes.append(f"{passed_over[suffix]} {suffix} files are left out. Convert them to PNG or TIFF.")
+    return index
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    status = folder.stat()
+    return status.st_dev, status.st_ino
+
+
+def _entries(folder: Path) -> tuple[list[str], list[str]]:
+    folders: list[str] = []
+    files: list[str] = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            try:
+                (folders if entry.is_dir() else files).append(entry.name)
+            except OSError:  # a link to itself
+                files.append(entry.name)
+    return sorted(folders), sorted(files)

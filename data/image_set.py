@@ -1,0 +1,113 @@
+"""A set of images with their labels, and the fixed subsets that are drawn from one."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .decode import Decoded, decode
+from .errors import DataError, UnreadableImage
+from .index import Index
+
+
+@dataclass(frozen=True)
+class ArrayImages:
+    """A built-in set, held in memory."""
+
+    title: str
+    pixels: np.ndarray  # (N, H, W, C)
+
+    def name(self, row: int) -> str:
+        return f"{self.title}/{row}"
+
+    def identity(self, first: int, last: int) -> np.ndarray:
+        return np.ascontiguousarray(self.pixels[first : last + 1])
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    source: Index | ArrayImages
+    rows: np.ndarray  # (N,) ascending rows of the source
+    labels: np.ndarray | None = None  # (N,)
+    classes: tuple[str, ...] = ()
+    numbered: bool = False  # the labels came as class indices, so `classes` holds only their digits
+    why_unlabelled: str = ""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def name(self, item: int) -> str:
+        return self.source.name(int(self.rows[item]))
+
+    def decode(self, item: int, *, channels: int | None = None, enough_side: int | None = None) -> Decoded:
+        row = int(self.rows[item])
+        if isinstance(self.source, ArrayImages):
+            return Decoded(self.source.pixels[row])
+        try:
+            with self.source.open(row) as stream:
+                return decode(stream, channels=channels, enough_side=enough_side)
+        except OSError as error:
+            raise UnreadableImage(error.strerror or str(error)) from None
+
+    def fingerprint(self) -> str:
+        """Changes with the names, their order or their labels, but not when the root is moved."""
+        digest = hashlib.sha256(self.source.identity(int(self.rows[0]), int(self.rows[-1])).data)
+        digest.update((self.rows - self.rows[0]).data)
+        digest.update(b"" if self.labels is None else self.labels.astype(np.int32, copy=False).data)
+        return digest.hexdigest()[:16]
+
+    def spread(self, count: int) -> np.ndarray:
+        """Up to `count` items, evenly spaced from the first to the last."""
+        return np.unique(np.linspace(0, len(self) - 1, count).astype(int))
+
+    def select(self, items: np.ndarray) -> "ImageSet":
+        return replace(self, rows=self.rows[items], labels=None if self.labels is None else self.labels[items])
+
+    def hold_out(self) -> tuple["ImageSet", "ImageSet"]:
+        """The rest, and a fixed tenth of each class. A class with one image keeps it."""
+        held = self._choose(np.minimum(np.maximum(np.round(self._counts() / 10), 1), self._counts() - 1), salt=0)
+        return self.select(~held), self.select(held)
+
+    def fraction(self, share: float) -> "ImageSet":
+        """A fixed share of each class, at least one image. A smaller share is part of every larger one."""
+        if share >= 1:
+            return self
+        return self.select(self._choose(np.maximum(np.round(self._counts() * share), 1), salt=1))
+
+    def _counts(self) -> np.ndarray:
+        return np.array([len(self)]) if self.labels is None else np.bincount(self.labels)
+
+    def _choose(self, quotas: np.ndarray, salt: int) -> np.ndarray:
+        """A mask of `quotas[c]` images of each class c. RandomState's stream is the same in every NumPy release."""
+        order = np.random.RandomState(salt).permutation(len(self))
+        if self.labels is not None:
+            order = order[np.argsort(self.labels[order], kind="stable")]
+        chosen, counts = np.zeros(len(self), bool), self._counts()
+        for start, count, quota in zip(np.cumsum(counts) - counts, counts, quotas, strict=True):
+            chosen[order[start : start + max(min(int(quota), count), 0)]] = True
+        return chosen
+
+    def in_classes(self, classes: Sequence[str], owner: str) -> "ImageSet":
+        """The same images, labelled by position in `classes`: by name, or as they are if they are indices."""
+        assert self.labels is not None
+        position = {name: number for number, name in enumerate(classes)}
+        used = [self.classes[number] for number in np.flatnonzero(self._counts())]
+        unknown = [name for name in used if name not in position]
+        if not unknown:
+            labels = np.array([position.get(name, 0) for name in self.classes], np.int32)[self.labels]
+        elif self.numbered and len(self.classes) <= len(classes):
+            labels = self.labels
+        else:
+            example = self.name(int(np.argmax(self.labels == self.classes.index(unknown[-1]))))
+            raise DataError(
+                f"The class {unknown[-1]!r} of {example} is not among the {len(classes)} classes of {owner} "
+                f"({', '.join(classes[:3])}, ...). Rename or remove it."
+            )
+        return replace(self, labels=labels, classes=tuple(classes))
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: ImageSet
+    val: ImageSet | None = None

@@ -1,0 +1,27 @@
+"""What a written label means: whole numbers are class indices, anything else is a name."""
+
+import re
+from collections.abc import Sequence
+
+MAX_CLASSES = 1_000_000
+WHOLE_NUMBER = re.compile(r"([+-]?\d+)(?:[.,]0{1,2})?", re.ASCII)  # spreadsheets and pandas write 7 as 7.0
+
+
+def as_index(label: str) -> int | None:
+    found = WHOLE_NUMBER.fullmatch(label)
+    return int(found[1]) if found else None
+
+
+def find_ambiguous(labels: Sequence[str]) -> tuple[int, str] | None:
+    """The position of the first label that cannot be trusted, and why."""
+    spellings: dict[str, str] = {}
+    for position, label in enumerate(labels):
+        index = as_index(label)
+        if (index is None) != (as_index(labels[0]) is None):
+            return position, f"the labels {labels[0]!r} and {label!r} mix class indices with names. Use one kind."
+        if index is not None and not 0 <= index < MAX_CLASSES:
+            return position, f"{label} is no class index: those run from 0 to {MAX_CLASSES - 1}. Use names instead."
+        if spellings.setdefault(label.casefold(), label) != label:
+            other = spellings[label.casefold()]
+            return position, f"the labels {other!r} and {label!r} differ only in letter case. Spell them alike."
+    return None

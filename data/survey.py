@@ -1,0 +1,90 @@
+"""Decodes every image of a set in full, and adds up what it finds."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .errors import UnreadableImage
+from .image_set import ImageSet
+from .pixels import PixelFormat, full_scale
+
+
+@dataclass
+class Findings:
+    """Of some images; `add` merges those of others."""
+
+    sizes: Counter[tuple[int, int]] = field(default_factory=Counter)
+    kinds: Counter[str] = field(default_factory=Counter)
+    spans: dict[np.dtype, list[tuple[float, float, str]]] = field(default_factory=dict)  # the lowest and highest image
+    moments: np.ndarray | float = 0.0  # (3, C): count, sum and sum of squares of the values from 0 to 1
+    digests: list[np.ndarray] = field(default_factory=list)  # each (n, 2): item, hash of its pixels
+    unreadable: dict[str, str] = field(default_factory=dict)
+
+    def add(self, other: "Findings") -> None:
+        self.sizes.update(other.sizes)
+        self.kinds.update(other.kinds)
+        for dtype, spans in other.spans.items():
+            self.add_spans(dtype, spans)
+        self.moments = self.moments + other.moments
+        self.digests += other.digests
+        self.unreadable |= other.unreadable
+
+    def add_spans(self, dtype: np.dtype, spans: list[tuple[float, float, str]]) -> None:
+        spans = self.spans.get(dtype, []) + spans
+        self.spans[dtype] = [min(spans), max(spans, key=lambda span: span[1])]
+
+    def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
+        count, total, squares = np.asarray(self.moments)
+        return total / count, np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
+
+
+@dataclass(frozen=True)
+class Surveyor:
+    """The work of one checking process."""
+
+    images: ImageSet
+    pixel_format: PixelFormat
+
+    def __getitem__(self, items: range) -> Findings:
+        found, digests = Findings(), []
+        for item in items:
+            name = self.images.name(item)
+            try:
+                decoded = self.images.decode(item, channels=self.pixel_format.channels)
+                pixels = np.ascontiguousarray(decoded.pixels)
+                found.sizes[pixels.shape[0], pixels.shape[1]] += 1
+                found.kinds[f"{pixels.shape[2]} × {pixels.dtype}{' with transparency' * decoded.has_alpha}"] += 1
+                if np.isfinite(span := (float(pixels.min()), float(pixels.max()))).all():
+                    found.add_spans(pixels.dtype, [(*span, name)])
+                converted = self.pixel_format.convert(decoded)
+            except UnreadableImage as error:
+                found.unreadable[name] = str(error)
+                continue
+            found.moments = found.moments + _moments(converted)
+            digest = hashlib.sha256(repr(pixels.shape).encode())
+            digest.update(pixels.data)
+            digests.append((item, int.from_bytes(digest.digest()[:8], signed=True)))
+        found.digests.append(np.array(digests, np.int64).reshape(-1, 2))
+        return found
+
+
+def _moments(image: np.ndarray) -> np.ndarray:
+    rows, scale = image.reshape(len(image), -1), full_scale(image)  # long rows sum far faster than 3 channels
+    sums = [rows.sum(0, np.float64) / scale, np.einsum("ij,ij->j", rows, rows, dtype=np.float64) / scale**2]
+    count = np.full(image.shape[2], image.shape[0] * image.shape[1])
+    return np.stack([count, *(part.reshape(-1, image.shape[2]).sum(0) for part in sums)])
+
+
+def guess_channels(images: ImageSet) -> int:
+    """The commonest count among some of the images; colour if there is any among grey."""
+    counts: Counter[int] = Counter()
+    for item in images.spread(48):
+        try:
+            decoded = images.decode(item)
+        except UnreadableImage:
+            continue
+        counts[decoded.pixels.shape[2] - decoded.has_alpha] += 1
+    commonest = counts.most_common(1)[0][0] if counts else 3
+    return 3 if commonest == 1 and counts[3] else commonest

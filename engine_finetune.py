@@ -1,0 +1,196 @@
+"""Labelled data and its evaluation, for fine-tuning and for probing."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data.image_set import ImageSet
+from engine_inputs import chosen_pool, load_trained, open_data
+from engine_passes import Passes, percent
+from engine_setup import Run
+from models.classifiers import Classifier
+from models.objective import Batch, Normalise
+from utils.errors import JobError
+from utils.job import Job
+from utils.log import log
+from utils.loop import Evaluation, Progress
+from utils.spreadsheet import write_csv
+from utils.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class LabelledData:
+    train: ImageSet
+    val: ImageSet
+    is_8_bit: bool
+    description: dict[str, Any]  # for the checkpoint
+
+    @property
+    def classes(self) -> list[str]:
+        return self.description["classes"]
+
+
+def open_labelled(run: Run) -> LabelledData:
+    settings = run.settings
+    splits = open_data(settings, run.job.world)
+    train, held_out_of = _require_labels(splits.train), None
+    if len(train.classes) < 2:
+        raise JobError(f"{settings.root} has only the class {train.classes[0]!r}. Telling classes apart needs two.")
+    if splits.val is None:
+        held_out_of = train.fingerprint()
+        train, val = train.hold_out()
+        if not val:
+            raise JobError("No class has two images, so none can be held out for validation. Give --val_root.")
+        log.info(f"There is no validation set, so a fixed, class-balanced tenth is held out: {len(val)} images.")
+    else:
+        val = _require_labels(splits.val)
+    train = train.fraction(settings.label_fraction)
+    description = run.describe_data(train, val, held_out_of)
+    settings.suggest({"num_classes": len(train.classes)})
+    description["classes"] += [str(number) for number in range(len(train.classes), settings.num_classes)]
+    return LabelledData(train, val, run.inspect(train, val), description)
+
+
+def _require_labels(images: ImageSet) -> ImageSet:
+    if images.labels is None:
+        raise JobError(f"Labels are needed. {images.why_unlabelled}")
+    return images
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Sums over all ranks, for each of H heads."""
+
+    images: Tensor  # (classes,)
+    right: Tensor  # (H, classes)
+    right_in_five: Tensor  # (H,)
+    loss: Tensor  # (H,)
+
+    def metrics(self, head: int) -> dict[str, Any]:
+        total = int(self.images.sum())
+        metrics = {"acc1": percent(self.right[head].sum(), total)}
+        if len(self.images) >= 5:
+            metrics["acc5"] = percent(self.right_in_five[head], total)
+        return metrics | {"val_loss": float(self.loss[head]) / total, "val_images": total}
+
+
+@torch.no_grad()
+def score(job: Job, model: Any, batches: Iterable[Batch], classes: int, heads: int) -> Scores:
+    device = job.compute.device
+    images, right = (torch.zeros(*shape, classes, dtype=torch.long, device=device) for shape in ((), (heads,)))
+    right_in_five, loss = torch.zeros_like(right[:, 0]).contiguous(), torch.zeros(heads, device=device)
+    for batch in batches:
+        with job.compute.autocast():
+            logits, labels = model.logits(batch), batch["labels"]  # (B, H, classes), (B,)
+        targets = labels[:, None].expand(-1, heads)
+        hits = logits.topk(min(5, classes)).indices == targets[..., None]  # (B, H, 5)
+        images.index_add_(0, labels, torch.ones_like(labels))
+        right.index_add_(1, labels, hits[..., 0].T.long())
+        right_in_five += hits.sum((0, 2))
+        loss += F.cross_entropy(logits.mT, targets, reduction="none").sum(0)
+    return Scores(*(job.world.sum_(tensor).cpu() for tensor in (images, right, right_in_five, loss)))
+
+
+@dataclass
+class Validation:
+    job: Job
+    val: ImageSet
+    classes: Sequence[str]
+    batches: Callable[[], Iterable[Batch]]  # this rank's share
+    rates: Sequence[float] = ()  # of a probe's heads
+
+    def __call__(self, trainer: Trainer, progress: Progress) -> Evaluation:
+        return self.of(trainer.weights_to_evaluate())
+
+    def of(self, models: Iterable[tuple[str, Any]]) -> Evaluation:
+        """The winner is the best head of the best of the models."""
+        metrics: dict[str, Any] = {}
+        results = []
+        for name, model in models:
+            scores = score(self.job, model, self.batches(), len(self.classes), max(len(self.rates), 1))
+            head = int(scores.right.sum(1).argmax())
+            found = scores.metrics(head) | self._compare_rates(scores, head)
+            self._print(found, "EMA " if name == "ema" else "")
+            metrics |= {f"ema_{key}" if name == "ema" else key: value for key, value in found.items()}
+            results.append(({"acc1": found["acc1"], "weights": name, "head": head}, scores))
+        metrics.pop("ema_val_images", None)
+        winner, scores = max(results, key=lambda result: result[0]["acc1"])
+        if self.job.world.is_main:
+            counts = zip(self.classes, scores.images.tolist(), scores.right[winner["head"]].tolist(), strict=True)
+            rows = [(name, total, right, round(percent(right, total), 3)) for name, total, right in counts if total]
+            write_csv(self.job.folder.path / "per_class.csv", ("class", "images", "correct", "acc1"), rows)
+        return Evaluation(metrics, winner)
+
+    def _compare_rates(self, scores: Scores, best: int) -> dict[str, Any]:
+        if len(self.rates) < 2:
+            return {}
+        results = [scores.metrics(head) for head in range(len(self.rates))]
+        log.info("      lr    Acc@1     loss")
+        for head, (rate, result) in enumerate(zip(self.rates, results, strict=True)):
+            note = "  best, picked on the validation set" * (head == best)
+            log.info(f"{rate:8g} {result['acc1']:8.3f} {result['val_loss']:8.3f}{note}")
+        by_rate = {f"{rate:g}": result["acc1"] for rate, result in zip(self.rates, results, strict=True)}
+        return {"best_lr": self.rates[best], "acc1_by_lr": by_rate}
+
+    def _print(self, found: dict[str, Any], label: str) -> None:
+        five = f" Acc@5 {found['acc5']:.3f}" if "acc5" in found else ""
+        missing = len(self.val) - found["val_images"]
+        log.info(
+            f" * {label}Acc@1 {found['acc1']:.3f}{five} loss {found['val_loss']:.4f} on {found['val_images']} images"
+            + (f", without {missing} unreadable" if missing else "")
+        )
+
+
+def report_best(progress: Progress) -> None:
+    if best := progress.best:
+        weights = "averaged" if best["weights"] == "ema" else "live"
+        log.info(
+            f"Best Acc@1 {best['acc1']:.3f}, at epoch {best['epoch']} with the {weights} weights: checkpoint_best.pth"
+        )
+
+
+def evaluate_only(run: Run) -> None:
+    """--eval: the classifier that the weights hold, on the validation set."""
+    settings, job, weights = run.settings, run.job, run.weights
+    if weights is None:
+        raise JobError("--eval needs weights. Give --pretrained, or --resume with a checkpoint.")
+    classes = weights.head_size(settings.model)
+    if not classes:
+        raise JobError(
+            f"{weights.source} has no classifier to evaluate. Train one, or use main_lincls.py --eval --knn."
+        )
+    if settings.num_classes not in (None, classes):
+        raise JobError(f"--num_classes {settings.num_classes} does not match the head's {classes}. Leave it out.")
+
+    splits = open_data(settings, job.world, weights.classes or ())
+    val = _require_labels(splits.val or splits.train)
+    if splits.val is None and weights.held_out_of == val.fingerprint():
+        val = val.hold_out()[1]
+        log.info("These weights were trained on the same data, so only the tenth that was held out is evaluated.")
+    val = _in_classes_of_head(val, weights.classes, classes)
+    run.inspect(val)
+    trained = load_trained(settings, weights, pool=chosen_pool(settings, weights, default=None, average="avg"))
+    model = Classifier(trained.encoder, Normalise(settings.mean, settings.std)).eval()
+    log.info(f"Data: {settings.root or settings.dataset}, {len(val)} images to evaluate at {settings.img_size}")
+    run.open_folder()
+    passes = Passes.of(settings, job)
+    validation = Validation(job, val, val.classes, lambda: passes.over(val, "evaluation"))
+    run.record_evaluation(validation.of([("model", model.to(job.compute.device))]).metrics)
+
+
+def _in_classes_of_head(images: ImageSet, names: list[str] | None, classes: int) -> ImageSet:
+    if len(images.classes) > classes:
+        raise JobError(f"The data has {len(images.classes)} classes, and the classifier {classes}. Fine-tune it first.")
+    numbers = [str(number) for number in range(classes)]
+    if names not in (None, numbers) or images.numbered or (names and set(images.classes) <= set(numbers)):
+        return images.in_classes(names or numbers, "the classifier")
+    if len(images.classes) < classes:
+        raise JobError(
+            f"The classifier has {classes} unnamed classes and the data {len(images.classes)} named ones, so they "
+            "cannot be matched. Give a list file with class indices."
+        )
+    return replace(images, numbered=False)  # as many as the head has: sorted names are the convention

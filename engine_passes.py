@@ -1,0 +1,93 @@
+"""Passes over a set in which each image counts exactly once, on any number of ranks: for evaluation and k-NN."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data.image_set import ImageSet
+from data.loader import Batch, BatchMaker, require_batch, single_pass
+from data.pixels import PixelFormat
+from data.transforms import CentreView
+from engine_inputs import centre_view, pixel_format
+from models.knn import knn_predict
+from models.objective import Objective
+from utils.errors import JobError
+from utils.job import Job
+from utils.log import log, progress_bar
+from utils.settings import Settings
+
+
+@dataclass
+class Passes:
+    job: Job
+    pixel_format: PixelFormat
+    view: CentreView
+    batch_size: int  # on each rank
+    workers: int
+
+    @classmethod
+    def of(cls, settings: Settings, job: Job) -> "Passes":
+        share = max(settings.batch_size // job.world.size, 1)
+        return cls(job, pixel_format(settings), centre_view(settings), share, settings.num_workers)
+
+    def __post_init__(self) -> None:
+        self.unreadable: set[str] = set()  # named so far
+
+    def over(self, images: ImageSet, label: str, *, replaces_unreadable: bool = False) -> Iterator[Batch]:
+        """This rank's share of the batches. Every rank must run it to its end, where they may agree to stop."""
+        job, items = self.job, self.job.world.share_of(len(images))
+        maker = BatchMaker(images, self.pixel_format, self.view, replaces_unreadable=replaces_unreadable)
+        unreadable: dict[str, str] = {}
+        with (
+            single_pass(
+                maker, items, batch_size=self.batch_size, workers=self.workers, device=job.compute.device
+            ) as results,
+            progress_bar(len(items), label, shown=job.world.is_main) as bar,
+        ):
+            for loaded in results:
+                if job.stop.requested():
+                    break
+                if replaces_unreadable:
+                    require_batch(loaded)
+                unreadable |= loaded.unreadable
+                if loaded.batch:
+                    yield loaded.batch
+                    bar.update(len(loaded.batch["items"]))
+        job.stop_if_asked()
+        for found in job.world.gather(unreadable):
+            for name in sorted(found.keys() - self.unreadable):
+                self.unreadable.add(name)
+                outcome = "replaced by another" if replaces_unreadable else "left out"
+                log.warning(f"Unreadable image, {outcome}: {name}: {found[name]}")
+
+    def encode(
+        self, objective: Objective, images: ImageSet, label: str, *, replaces_unreadable: bool = False
+    ) -> Iterator[Batch]:
+        """As `over`, with "features" (B, D) in place of the images."""
+        for batch in self.over(images, label, replaces_unreadable=replaces_unreadable):
+            with torch.no_grad(), self.job.compute.autocast():
+                batch["features"] = objective.embed(batch.pop("images")).float()
+            yield batch
+
+    def collect(self, batches: list[Batch], name: str) -> np.ndarray:
+        """One field of all ranks' batches, on every rank."""
+        parts = self.job.world.gather([batch[name].cpu().numpy() for batch in batches])
+        return np.concatenate([array for part in parts for array in part] or [np.empty(0)])
+
+    def knn_accuracy(self, queries: list[Batch], bank: np.ndarray, bank_labels: np.ndarray, classes: int) -> float:
+        """Percent of all ranks' queries that their neighbours in the bank label right."""
+        counts = torch.zeros(2, dtype=torch.long, device=self.job.compute.device)
+        if queries and len(bank):
+            features, labels = (torch.cat([batch[name] for batch in queries]) for name in ("features", "labels"))
+            counts[0], counts[1] = (knn_predict(features, bank, bank_labels, classes) == labels).sum(), len(labels)
+        right, total = self.job.world.sum_(counts).tolist()
+        return percent(right, total)
+
+
+def percent(part: float | Tensor, total: float | Tensor) -> float:
+    if not total:
+        raise JobError("None of the images to evaluate could be read. List the reasons with tools.check_data.")
+    return 100 * float(part) / float(total)

@@ -1,0 +1,148 @@
+"""What pre-training adds to the loop: the k-NN monitor, the pictures and the exported encoder."""
+
+import os
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import cv2
+import torch
+
+from data.image_set import ImageSet, Splits
+from data.loader import BatchMaker
+from data.sampler import Request
+from engine_passes import Passes
+from models.encoders import EncoderSpec
+from models.export import Preparation, Trained, write_timm
+from models.knn import feature_spread
+from models.masking import MaskedMethod
+from models.objective import Method
+from models.pictures import draw_reconstructions
+from utils.atomic import atomic_file, atomic_files
+from utils.checkpoint import require_finite
+from utils.log import log
+from utils.loop import Evaluation, Progress
+from utils.run_folder import read_metrics
+from utils.trainer import Trainer
+
+PICTURE_ROWS = 8
+SPREAD_IMAGES = 1024
+COLLAPSED_SPREAD = 0.01
+
+
+@dataclass
+class Monitor:
+    """Shows whether pre-training works: by k-NN where there are labels, else by the spread of the features."""
+
+    passes: Passes
+    splits: Splits
+    knn_images: int
+    spec: EncoderSpec
+    preparation: Preparation
+
+    def __post_init__(self) -> None:
+        self.job = self.passes.job
+        self.bank: ImageSet | None = None
+        train, val = self.splits.train, self.splits.val
+        if not self.knn_images:
+            return
+        if train.labels is not None and val is None:
+            train, val = train.hold_out()  # for the vote only: pre-training still takes all
+        if val and val.labels is not None and len(train.classes) > 1:
+            self.bank, self.queries = _at_most(train, self.knn_images), _at_most(val, self.knn_images)
+            log.info(f"Monitor: k-NN of {len(self.queries)} images among {len(self.bank)}")
+        else:
+            self.queries = _at_most(replace(self.splits.train, labels=None), min(self.knn_images, SPREAD_IMAGES))
+            why = val.why_unlabelled.partition(". ")[0] if val and train.labels is not None else "too few labels"
+            log.info(f"Monitor: feature spread of {len(self.queries)} images; no k-NN ({why})")
+
+    def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:
+        method: Any = dict(trainer.weights_to_evaluate())["model"]
+        return Evaluation(self.measure(method.to(self.job.compute.device), "before training"))
+
+    def evaluate(self, trainer: Trainer, progress: Progress) -> Evaluation:
+        metrics: dict[str, float] = {}
+        epoch = progress.epoch + 1
+        for name, method in trainer.weights_to_evaluate():
+            assert isinstance(method, Method)
+            require_finite(method.state_dict(), progress.step)
+            if name == "model":
+                metrics |= self.measure(method, f"after epoch {epoch}")
+                self.draw(method, f"epoch_{epoch:04d}", progress.step)
+            else:
+                metrics |= {f"ema_{k}": v for k, v in self.measure(method, f"after epoch {epoch}, EMA").items()}
+            self._export(method, "encoder" if name == "model" else "encoder_ema")
+        return Evaluation(metrics)
+
+    def measure(self, method: Method, when: str) -> dict[str, float]:
+        if not self.knn_images:
+            return {}
+        passes = self.passes
+        queries = list(passes.encode(method, self.queries, "monitor"))
+        features = passes.collect(queries, "features")
+        if len(features) < 2:
+            return {}
+        metrics = {"feature_spread": feature_spread(torch.from_numpy(features))}
+        line = f"feature spread {metrics['feature_spread']:.4f} {when}"
+        if self.bank:
+            batches = list(passes.encode(method, self.bank, "monitor"))
+            bank, labels = passes.collect(batches, "features"), passes.collect(batches, "labels")
+            metrics["knn_acc1"] = passes.knn_accuracy(queries, bank, labels, len(self.bank.classes))
+            line = f"k-NN Acc@1 {metrics['knn_acc1']:.3f}, {line}"
+        log.info(f" * {line}")
+        if not metrics["feature_spread"] >= COLLAPSED_SPREAD:
+            log.warning(
+                "The features have collapsed: all images get nearly the same ones. If this lasts, lower --base_lr, "
+                "and check with tools.check_data that the images are not blank at this --value_range."
+            )
+        return metrics
+
+    def draw(self, method: Method, name: str, step: int) -> Path | None:
+        """The same images under the same masks each time, so that epochs can be compared."""
+        if not (isinstance(method, MaskedMethod) and self.job.world.is_main):
+            return None
+        images = self.splits.val or self.splits.train
+        maker = BatchMaker(images, self.passes.pixel_format, replace(self.passes.view, mask_cells=method.mask_cells))
+        batch = maker[Request(images.spread(PICTURE_ROWS), 0, 0)].batch
+        if not batch:
+            return None
+        device = self.job.compute.device
+        picture = draw_reconstructions(method, batch["images"].to(device), batch["order"].to(device))
+        path = self.job.folder.path / "pictures" / f"{name}.png"
+        path.parent.mkdir(exist_ok=True)
+        with atomic_file(path) as file:
+            file.write_bytes(cv2.imencode(".png", picture[..., ::-1])[1].tobytes())
+        self.job.folder.plot_picture(picture, step)
+        log.info(f"Pictures: {path}")
+        return path
+
+    def _export(self, method: Method, name: str) -> None:
+        if self.job.world.is_main:
+            with atomic_files(self.job.folder.path / name) as folder:
+                write_timm(Trained(method.encoder, self.spec, self.preparation), folder)
+
+    def summarise(self) -> None:
+        folder = self.job.folder.path
+        if self.job.world.is_main and (folder / "metrics.jsonl").exists():
+            scores = [line for line in read_metrics(folder) if "knn_acc1" in line and not line.get("eval")]
+            if len(scores) > 1 and "loss" not in scores[0]:
+                log.info(f"k-NN accuracy: {scores[0]['knn_acc1']:.1f}% before, {scores[-1]['knn_acc1']:.1f}% after")
+        for name in filter(lambda name: (folder / name).exists(), ("pictures", "encoder")):
+            log.info(f"{name.capitalize()}: {folder / name}")
+
+
+def _at_most(images: ImageSet, count: int) -> ImageSet:
+    return images.fraction(count / len(images))
+
+
+def show(path: Path) -> None:
+    has_screen = sys.platform != "linux" or "DISPLAY" in os.environ  # without one, OpenCV's Qt aborts the process
+    try:
+        if has_screen:
+            cv2.imshow("selfsight", cv2.imread(str(path)))
+            cv2.waitKey(0)
+            return
+    except cv2.error:
+        pass
+    log.warning(f"--show needs a screen and opencv-python, which the headless build is not. Open {path} instead.")

@@ -1,0 +1,276 @@
+"""What all three scripts do before they train: join the ranks, claim a folder, and put the loop together."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import engine_resume
+from data.colour import without_meaning
+from data.image_set import ImageSet
+from data.inspection import inspect_images
+from data.loader import BatchMaker, TrainingBatches
+from data.sampler import Sampler, require_divisible
+from data.transforms import Transform
+from engine_inputs import pixel_format, read_weights, settle_images, settle_model
+from models.containers import Weights, interpret
+from models.encoders import EncoderSpec, count_gflops
+from models.objective import Batch, Objective
+from utils.checkpoint import Checkpoint, find_newest, list_checkpoints, load_checkpoint
+from utils.device import DeviceOptions, choose_compute
+from utils.distributed import World, join
+from utils.errors import JobError
+from utils.flags import LAUNCH_FLAGS
+from utils.job import Job
+from utils.log import log
+from utils.loop import BatchSource, Evaluation, Loop, LoopOptions, Progress
+from utils.optimizer import OptimizerOptions
+from utils.preemption import StopRequest
+from utils.ranks import find_place
+from utils.run_folder import RunFolder
+from utils.schedule import Schedule
+from utils.settings import Settings
+from utils.trainer import Trainer, TrainerOptions
+
+Evaluator = Callable[[Trainer, Progress], Evaluation]
+
+
+@contextlib.contextmanager
+def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["Run"]:
+    place = find_place(world_size=settings.world_size, rank=settings.rank, local_rank=settings.local_rank)
+    compute = choose_compute(settings.section(DeviceOptions), place)
+    world = join(place, compute.device, url=settings.dist_url, backend=settings.dist_backend)
+    if settings.distributed and world.launcher is None:
+        log.warning("-dist was given, but no launcher started this process, so it runs alone. Use torchrun or srun.")
+
+    resumed = weights = None
+    if settings.resume not in (None, "auto"):
+        resumed = load_checkpoint(Path(settings.resume), verify=world.is_main)
+        engine_resume.inherit(settings, resumed, script)
+    elif not (settings.output_dir or settings.model):  # the folder is named after the weights' model
+        weights = _starting_weights(settings, world)
+        settle_model(settings, weights)
+    folder = RunFolder(_folder_path(script, settings), writes=world.is_main)
+    with contextlib.closing(folder):
+        if folder.path.exists():  # a new folder is made only once the settings have passed every check
+            folder.lock()
+        if settings.resume == "auto" and (path := world.from_main(find_newest(folder.path) if world.is_main else None)):
+            resumed = load_checkpoint(path, verify=False)
+            settings.replace(resume=str(path))
+            engine_resume.inherit(settings, resumed, script)
+        if not settings.eval and world.is_main:
+            _require_free(folder.path, settings, resumed)
+
+        if resumed and settings.eval:
+            weights, resumed = interpret(settings.resume, resumed, {}), None
+        weights = None if resumed else weights or _starting_weights(settings, world)
+        settings.suggest({"dataset": _dataset(settings)})
+        settle_model(settings, weights)
+        settle_images(settings, weights, settings.dataset)
+        torch.manual_seed(settings.seed)
+        run = Run(script, settings, Job(world, compute, folder, stop), resumed, weights)
+        del resumed, weights  # so that the run can let go of them
+        yield run
+
+
+def _starting_weights(settings: Settings, world: World) -> Weights | None:
+    if settings.pretrained in (None, "random"):
+        return None
+    if settings.pretrained.startswith("hf"):
+        return world.in_turn(lambda: read_weights(settings.pretrained))  # one download
+    return read_weights(settings.pretrained)
+
+
+def _dataset(settings: Settings) -> str:
+    return settings.dataset or ("custom" if settings.root else "cifar10")
+
+
+def _folder_path(script: str, settings: Settings) -> Path:
+    if settings.output_dir:
+        return Path(settings.output_dir)
+    names_a_checkpoint = settings.resume not in (None, "auto") and "path_to_save" not in settings.given
+    if names_a_checkpoint and (Path(settings.resume).parent / "config.yaml").exists():
+        return Path(settings.resume).parent
+    return Path(settings.path_to_save, _dataset(settings), settings.model, "" if script == "pretrain" else script)
+
+
+def _holds_another_run(folder: Path, resumed: Checkpoint | None, source: str | None) -> bool:
+    if not list_checkpoints(folder) or (resumed and source and folder.samefile(Path(source).parent)):
+        return False
+    newest = find_newest(folder) if resumed else None
+    return not (resumed and newest and load_checkpoint(newest, verify=False)["run_id"] == resumed["run_id"])
+
+
+def _require_free(folder: Path, settings: Settings, resumed: Checkpoint | None) -> None:
+    if not settings.overwrite and _holds_another_run(folder, resumed, settings.resume):
+        raise JobError(
+            f"{folder} already holds {'another' if resumed else 'a'} run. Continue it with --resume auto, choose "
+            "another --output_dir, or replace it with --overwrite."
+        )
+
+
+@dataclass
+class Run:
+    script: str
+    settings: Settings
+    job: Job
+    resumed: Checkpoint | None
+    weights: Weights | None  # to start from, or to evaluate
+
+    def apply_recipe(self, recipe: Mapping[str, Any], *, batch_size: int = 256, accumulate_to: int = 256) -> None:
+        settings, recipe = self.settings, {"betas": (0.9, 0.999), "momentum": 0.9, "lr_update": "step", **recipe}
+        settings.suggest({"max_epoch": recipe["max_epoch"], "optimizer": recipe["optimizer"], "batch_size": batch_size})
+        if settings.max_epoch < recipe["max_epoch"]:
+            recipe["wp_epoch"] = min(recipe["wp_epoch"], settings.max_epoch / 10)
+        unused = "momentum" if settings.optimizer in ("adamw", "lamb") else "betas"
+        if unused in settings.given:
+            raise JobError(f"--{unused} does not apply to --optimizer {settings.optimizer}. Leave it out.")
+        settings.suggest(recipe | {unused: None, "grad_accumulate": max(1, accumulate_to // settings.batch_size)})
+        if not settings.eval:
+            require_divisible(settings.batch_size, self.job.world.size)
+
+    def inspect(self, *image_sets: ImageSet | None) -> bool:
+        """Looks at some images of each set, on rank 0. Returns whether all are 8-bit."""
+        found = [
+            inspect_images(images, pixel_format(self.settings))
+            for images in image_sets
+            if images and self.job.world.is_main
+        ]
+        return self.job.world.from_main(all(found))
+
+    def sampler(self, train: ImageSet) -> Sampler:
+        return self.settings.section(Sampler, images=len(train), rank=self.job.world.rank, ranks=self.job.world.size)
+
+    def training_batches(self, train: ImageSet, transform: Transform, *, is_8_bit: bool) -> TrainingBatches:
+        settings = self.settings
+        maker = BatchMaker(train, pixel_format(settings), transform, settings.seed, replaces_unreadable=True)
+        batches = TrainingBatches(
+            maker,
+            self.sampler(train),
+            epochs=settings.max_epoch,
+            workers=settings.num_workers,
+            device=self.job.compute.device,
+        )
+        batches.require_shared_memory(is_8_bit=is_8_bit, ranks_on_node=self.job.world.local_size)
+        if left_out := without_meaning(settings.img_dim, is_8_bit).intersection(transform.colour_operations):
+            kind = f"{settings.img_dim}-channel images{'' if is_8_bit else ' deeper than 8 bits'}"
+            log.info(f"Augmentations left out, as they have no meaning for {kind}: {', '.join(sorted(left_out))}")
+        return batches
+
+    def describe_data(self, train: ImageSet, val: ImageSet | None, held_out_of: str | None = None) -> dict[str, Any]:
+        """Logs the data and checks it against the checkpoint. Returns what a checkpoint records about it."""
+        settings = self.settings
+        labels = f"{len(train.classes)} classes" if train.labels is not None else "no labels"
+        log.info(
+            f"Data: {settings.root if settings.dataset == 'custom' else settings.dataset}, {len(train)} training and "
+            f"{len(val or ())} validation images, {labels}, as {settings.img_dim} × {settings.img_size[0]} × "
+            f"{settings.img_size[1]}, mean {settings.mean}, std {settings.std}"
+        )
+        if settings.num_classes and settings.num_classes < len(train.classes):
+            raise JobError(f"--num_classes {settings.num_classes} is too small for {labels}. Leave it out.")
+        facts = {"fingerprint": train.fingerprint(), "images": len(train), "held_out_of": held_out_of}
+        if self.resumed:
+            engine_resume.require_same_stream(settings, facts, self.resumed)
+        return {"data": facts, "classes": list(train.classes)}
+
+    def describe_model(self, objective: Objective, spec: EncoderSpec, purpose: str) -> None:
+        if self.job.world.is_main:
+            encoder = sum(parameter.numel() for parameter in objective.encoder.parameters())
+            trained = sum(parameter.numel() for parameter in objective.parameters() if parameter.requires_grad)
+            log.info(
+                f"Model: {spec.model}, {purpose}; encoder of {encoder / 1e6:.2f} M parameters and "
+                f"{count_gflops(objective.encoder, spec):.3g} GFLOPs an image; {trained / 1e6:.3g} M parameters train"
+            )
+
+    def trainer(
+        self,
+        objective: Objective,
+        batches: BatchSource,
+        base_lr: float,
+        *,
+        rate_scales: Mapping[str, float] | None = None,
+        augment: Callable[[Batch], Batch] | None = None,
+    ) -> Trainer:
+        settings, world = self.settings, self.job.world
+        effective = settings.batch_size * settings.grad_accumulate
+        schedule = settings.section(
+            Schedule, peak_lr=base_lr * effective / 256, steps_per_epoch=batches.steps_per_epoch
+        )
+        if settings.grad_checkpoint:
+            objective.use_grad_checkpointing()
+        if settings.batch_size == world.size and any(isinstance(m, torch.nn.BatchNorm1d) for m in objective.modules()):
+            raise JobError(f"BatchNorm needs two images on each rank. Use --batch_size {2 * world.size} or more.")
+        log.info(
+            f"Optimiser: {settings.optimizer}, effective batch {effective} ({settings.batch_size} × "
+            f"{settings.grad_accumulate} passes), peak rate {schedule.peak_lr:.3g}, {settings.max_epoch} epochs of "
+            f"{batches.steps_per_epoch} steps, {settings.wp_epoch:g} of warm-up"
+        )
+        optimizer = settings.section(
+            OptimizerOptions, rate_scales=rate_scales or {}, fine_tuning=self.script == "finetune"
+        )
+        options = settings.section(TrainerOptions)
+        return Trainer(
+            objective, schedule, optimizer, options, world, self.job.compute, resumed=self.resumed, augment=augment
+        )
+
+    def open_folder(self) -> None:
+        """The first write to the run folder. Everything that can be checked beforehand has been."""
+        settings, job = self.settings, self.job
+        job.world.barrier()
+        job.folder.lock()
+        if job.world.is_main and not settings.eval:
+            _require_free(job.folder.path, settings, self.resumed)  # a twin job may have been quicker
+            if _holds_another_run(job.folder.path, self.resumed, settings.resume):
+                job.folder.clear()
+        log.info(f"Device: {job.compute}; ranks: {job.world.size}; loader workers on each: {settings.num_workers}")
+        log.info(f"Run folder: {job.folder.path}")
+        job.folder.start_log(settings.command)
+        if settings.tfboard:
+            job.folder.open_tensorboard(None if settings.eval else self.resumed["step"] + 1 if self.resumed else 0)
+        job.stop.starting_up = False
+
+    def fit(
+        self,
+        trainer: Trainer,
+        batches: BatchSource,
+        description: Mapping[str, Any],
+        evaluate: Evaluator,
+        baseline: Evaluator | None = None,
+    ) -> Progress:
+        settings, resumed = self.settings, self.resumed
+        for flag in ("root", "val_root", "pretrained"):  # so that config.yaml repeats the run from any folder
+            if (path := getattr(settings, flag)) and os.path.exists(path):
+                settings.replace(**{flag: os.path.abspath(path)})
+        if resumed:
+            progress = Progress.of(resumed)
+            if progress.step > trainer.schedule.total_steps:
+                raise JobError(
+                    f"The checkpoint is past --max_epoch {settings.max_epoch}, at epoch {progress.epoch}. Raise it."
+                )
+            log.info(f"Resuming {settings.resume} at step {progress.step}")
+            engine_resume.log_changes(settings, resumed)
+        else:
+            progress = Progress(step=settings.start_epoch * batches.steps_per_epoch, epoch=settings.start_epoch)
+            if progress.epoch >= settings.max_epoch:
+                raise JobError(
+                    f"--start_epoch {progress.epoch} leaves nothing of --max_epoch {settings.max_epoch}. Lower it."
+                )
+        self.open_folder()
+        saved = {flag: value for flag, value in settings.as_dict().items() if flag not in LAUNCH_FLAGS}
+        self.job.folder.write_config(saved)
+        run_id = resumed["run_id"] if resumed else uuid.uuid4().hex
+        description = {"script": self.script, "run_id": run_id, "settings": saved, **description}
+        self.resumed = self.weights = resumed = None  # gigabytes that the model now holds itself
+        options = settings.section(LoopOptions, keeps_numbered=self.script != "lincls")
+        Loop(self.job, trainer, batches, options, progress, description, evaluate, baseline).fit()
+        return progress
+
+    def record_evaluation(self, metrics: Mapping[str, Any]) -> None:
+        """The line that --eval adds. Its mark keeps a later resume from dropping it."""
+        epoch, step = self.weights.trained_for if self.weights else (0, 0)
+        self.job.folder.add_metrics({"epoch": epoch, "step": step, "eval": True, **metrics})

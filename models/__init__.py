@@ -1,0 +1,1 @@
+"""Encoders, pre-training methods, classifiers, and weights on their way in and out."""

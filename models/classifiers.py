@@ -1,0 +1,117 @@
+"""The objectives that learn from labels: fine-tuning, and linear heads on a frozen encoder."""
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .encoders import VITS, Encoder, family
+from .objective import Batch, Normalise, Objective
+
+# Model: base rate, layer decay, weight decay, drop path, epochs, warm-up. A size without a published recipe
+# takes its family's first.
+VIT_RECIPES = {
+    "vit_b": (5e-4, 0.65, 0.05, 0.1, 100, 5),
+    "vit_l": (1e-3, 0.75, 0.05, 0.2, 50, 5),
+    "vit_h": (1e-3, 0.75, 0.05, 0.3, 50, 5),
+}
+RESNET_RECIPES = {
+    "resnet50": (2e-3, 0.7, 0.02, 0.05, 300, 5),
+    **dict.fromkeys(("resnet101", "resnet152", "resnet200"), (1e-3, 0.8, 0.02, 0.2, 300, 5)),
+}
+CONVNEXT_RECIPES = {
+    "convnext_small": (2e-4, 0.7, 0.01, 0.3, 400, 20),
+    "convnext_base": (1e-4, 0.7, 0.01, 0.4, 400, 20),
+    "convnext_large": (1e-4, 0.7, 0.02, 0.5, 200, 10),
+}
+
+
+def fine_tuning_recipe(model: str) -> dict[str, Any]:
+    convnet = {"aa": "trivial", "crop_pct": 0.95, "sbn": True, "ema": 0.9999}
+    transformer = {"optimizer": "adamw", "mixup": 0.8, "aa": "rand-m9-mstd0.5-inc1", "crop_pct": 0.875}
+    table, own = {
+        "vit": (VIT_RECIPES, transformer | {"pool": "avg" if model in VITS else None}),
+        "resnet": (RESNET_RECIPES, convnet | {"optimizer": "lamb", "mixup": 0.1}),
+        "convnext": (CONVNEXT_RECIPES, convnet | {"optimizer": "adamw", "mixup": 0.8, "rep_aug": 3}),
+        # Layers and stochastic depth differ too much between the other families for a default.
+        "other": (VIT_RECIPES, transformer | {"layer_decay": 1.0, "drop_path": 0.0, "sbn": True}),
+    }[family(model)]
+    names = ("base_lr", "layer_decay", "weight_decay", "drop_path", "max_epoch", "wp_epoch")
+    return dict(zip(names, table.get(model.partition(".")[0], next(iter(table.values()))), strict=True)) | own
+
+
+def probing_recipe(model: str, head: str) -> dict[str, Any]:
+    shared = {"max_epoch": 90, "weight_decay": 0.0, "crop_pct": 0.875}
+    if head == "bn_linear":  # MAE's protocol
+        return shared | {"optimizer": "lars", "base_lr": [0.1], "wp_epoch": 10, "lr_update": "step"}
+    rate = 3.0 if family(model) == "vit" else 0.1
+    return shared | {"optimizer": "sgd", "base_lr": [rate], "wp_epoch": 0, "lr_update": "epoch"}
+
+
+class Classifier(Objective):
+    """A timm model with its head, trained on the soft "targets" of a batch."""
+
+    def __init__(self, encoder: Encoder, normalise: Normalise, *, loss: str = "ce") -> None:
+        super().__init__(encoder, normalise)
+        self.criterion = F.binary_cross_entropy_with_logits if loss == "bce" else F.cross_entropy
+
+    def logits(self, batch: Batch) -> Tensor:
+        return self.encoder(self.normalise(batch["images"]))[:, None].float()  # (B, 1 head, classes)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": self.criterion(self.logits(batch)[:, 0], batch["targets"])}
+
+
+class LinearProbe(Objective):
+    """Several heads on one frozen encoder. Each learns exactly as it would alone."""
+
+    fsdp_obstacle = "a probe trains only its heads, which leaves nothing worth sharding"
+
+    def __init__(self, encoder: Encoder, normalise: Normalise, *, classes: int, heads: int, batch_norm: bool) -> None:
+        super().__init__(encoder.requires_grad_(False).eval(), normalise)
+        self.width = getattr(encoder, "head_hidden_size", encoder.num_features)
+        self.norm = nn.BatchNorm1d(self.width, eps=1e-6, affine=False) if batch_norm else nn.Identity()
+        first = nn.Linear(self.width, classes)
+        nn.init.normal_(first.weight, std=0.01)
+        nn.init.zeros_(first.bias)
+        self.heads = nn.ModuleList(copy.deepcopy(first) for _ in range(heads))
+
+    def train(self, mode: bool = True) -> "LinearProbe":
+        super().train(mode)
+        self.encoder.eval()  # or its BatchNorm statistics would move
+        return self
+
+    def embed(self, images: Tensor) -> Tensor:
+        """What timm's own head would be given, so that a probed model exports as a plain timm classifier."""
+        return self.encoder(self.normalise(images))
+
+    def logits(self, batch: Batch) -> Tensor:
+        features = batch["features"] if "features" in batch else self.embed(batch["images"])
+        weight, bias = (torch.cat([getattr(head, name) for head in self.heads]) for name in ("weight", "bias"))
+        logits = F.linear(self.norm(features.float()), weight, bias)
+        return logits.unflatten(1, (len(self.heads), -1)).float()  # (B, heads, classes)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        logits = self.logits(batch)
+        heads = logits.shape[1]
+        return {"loss": heads * F.cross_entropy(logits.flatten(0, 1), batch["labels"].repeat_interleave(heads))}
+
+    def encoder_digests(self) -> dict[str, str]:
+        """A checksum of each of the encoder's tensors, to show that none has changed."""
+        return {
+            name: hashlib.sha256(tensor.cpu().contiguous().numpy().tobytes()).hexdigest()
+            for name, tensor in self.encoder.state_dict().items()
+        }
+
+
+def fold_head(state: Mapping[str, Tensor], head: int) -> tuple[Tensor, Tensor]:
+    """Weight and bias of one head of a LinearProbe's state, with its BatchNorm folded in."""
+    weight, bias = state[f"heads.{head}.weight"], state[f"heads.{head}.bias"]
+    if "norm.running_mean" not in state:
+        return weight, bias
+    weight = weight / (state["norm.running_var"] + 1e-6).sqrt()
+    return weight, bias - weight @ state["norm.running_mean"]

@@ -1,0 +1,146 @@
+"""Encoders by name. Each is a timm model with timm's parameter names."""
+
+import difflib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import timm
+import torch
+from timm.models import ConvNeXt, VisionTransformer, is_model_in_modules, split_model_name_tag
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from .conv_stem import ConvStem
+from .errors import ModelError, require_divisible
+from .vit import class_token, init_vit, is_plain_vit
+
+Encoder = Any  # a timm model; they share conventions, but no base class that says so
+
+
+class ViTSize(NamedTuple):
+    architecture: str  # the nearest of timm's, which an export names
+    width: int
+    depth: int
+    heads: int
+    has_conv_stem: bool = False
+
+
+VITS = {
+    "vit_nano": ViTSize("vit_tiny_patch16_224", 96, 4, 4),
+    "vit_t": ViTSize("vit_tiny_patch16_224", 192, 12, 3),
+    "vit_s": ViTSize("vit_small_patch16_224", 384, 12, 6),
+    "vit_b": ViTSize("vit_base_patch16_224", 768, 12, 12),
+    "vit_l": ViTSize("vit_large_patch16_224", 1024, 24, 16),
+    "vit_h": ViTSize("vit_huge_patch14_224", 1280, 32, 16),
+    "moco_vit_small": ViTSize("vit_small_patch16_224", 384, 12, 12),
+    "moco_vit_base": ViTSize("vit_base_patch16_224", 768, 12, 12),
+    "moco_vit_conv_small": ViTSize("vit_small_patch16_224", 384, 11, 12, has_conv_stem=True),
+    "moco_vit_conv_base": ViTSize("vit_base_patch16_224", 768, 11, 12, has_conv_stem=True),
+}
+POOLS = {
+    "token": {"global_pool": "token", "fc_norm": False},
+    "avg": {"global_pool": "avg", "fc_norm": True},  # the mean of the patches, then a norm: for fine-tuning
+    "norm_avg": {"global_pool": "avg", "fc_norm": False},  # the pre-trained norm, then the mean: for probing
+}
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    model: str
+    img_size: tuple[int, int] = (224, 224)
+    img_dim: int = 3
+    patch_size: int | None = None  # None for a ConvNet, or for the patch in a timm name
+    pool: str | None = None  # None for the model's own
+    num_classes: int = 0
+
+
+def family(model: str) -> str:
+    """One of vit, resnet, convnext and other."""
+    if model in VITS:
+        return "vit"
+    if not timm.is_model(model):
+        nearest = difflib.get_close_matches(model, [*VITS, *timm.list_models()], n=3)
+        advice = f"Did you mean {' or '.join(nearest)}?" if nearest else f"Use {', '.join(VITS)} or a timm name."
+        raise ModelError(f"There is no model {model!r}. {advice}")
+    modules = {"vision_transformer": "vit", "resnet": "resnet", "convnext": "convnext"}
+    return next((name for module, name in modules.items() if is_model_in_modules(model, [module])), "other")
+
+
+def timm_config(model: str) -> Any:
+    architecture = VITS[model].architecture if model in VITS else split_model_name_tag(model)[0]
+    return timm.get_pretrained_cfg(architecture) or timm.models.PretrainedCfg()
+
+
+def timm_arguments(spec: EncoderSpec) -> tuple[str, dict[str, Any]]:
+    """What timm.create_model needs to build the encoder, short of a conv stem. All of it fits in JSON."""
+    arguments: dict[str, Any] = {"in_chans": spec.img_dim, "num_classes": spec.num_classes}
+    is_vit = family(spec.model) == "vit"
+    if is_vit or timm_config(spec.model).fixed_input_size:
+        arguments["img_size"] = list(spec.img_size)
+    if is_vit:
+        arguments |= POOLS[spec.pool] if spec.pool else {}
+        arguments |= {"patch_size": spec.patch_size} if spec.patch_size else {}
+    if spec.model not in VITS:
+        return split_model_name_tag(spec.model)[0], arguments
+    size = VITS[spec.model]
+    return size.architecture, {"patch_size": 16} | arguments | {
+        "embed_dim": size.width,
+        "depth": size.depth,
+        "num_heads": size.heads,
+    }
+
+
+def has_conv_stem(model: str) -> bool:
+    return model in VITS and VITS[model].has_conv_stem
+
+
+def build_encoder(spec: EncoderSpec, drop_path: float = 0.0) -> Encoder:
+    architecture, arguments = timm_arguments(spec)
+    if has_conv_stem(spec.model):
+        if arguments["patch_size"] != 16:
+            raise ModelError(f"The stem of {spec.model} has a stride of 16. Use --patch_size 16.")
+        arguments["embed_layer"] = ConvStem
+    if "patch_size" in arguments:
+        require_divisible(spec.img_size, arguments["patch_size"], "--patch_size")
+    if spec.model in VITS:
+        arguments["weight_init"] = "skip"
+    if drop_path:
+        arguments["drop_path_rate"] = drop_path
+    try:
+        encoder = timm.create_model(architecture, **arguments)
+    except (TypeError, AssertionError) as error:
+        raise ModelError(f"timm cannot build {spec.model} with {arguments}: {error}. Change those flags.") from None
+    if spec.model in VITS:
+        init_vit(encoder, as_moco=spec.model.startswith("moco_"))
+    elif isinstance(encoder, VisionTransformer) and hasattr(encoder.patch_embed, "patch_size"):
+        require_divisible(spec.img_size, encoder.patch_embed.patch_size[0], "the patch size")
+    if isinstance(encoder, VisionTransformer) and spec.num_classes:
+        nn.init.trunc_normal_(encoder.head.weight, std=2e-5)
+    return encoder
+
+
+def features(encoder: Encoder, images: Tensor) -> Tensor:
+    """(B, D). A ViT's pooled and normed tokens; a ConvNet's mean over its last map, before any final norm."""
+    if is_plain_vit(encoder) and encoder.global_pool == "token":
+        return encoder.fc_norm(class_token(encoder, images))
+    last = encoder.forward_features(images)
+    return last.mean((2, 3)) if isinstance(encoder, ConvNeXt) else encoder.forward_head(last, pre_logits=True)
+
+
+def blank_image(spec: EncoderSpec) -> Tensor:
+    return torch.zeros(1, spec.img_dim, *spec.img_size)
+
+
+@torch.no_grad()
+def count_gflops(encoder: Encoder, spec: EncoderSpec) -> float:
+    """For one whole image, counting a multiply-add as one, as the papers do."""
+    was_training = encoder.training
+    try:
+        with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # the fused one goes uncounted
+            encoder.eval().forward_features(blank_image(spec))
+    except (RuntimeError, AssertionError) as error:
+        size = " × ".join(map(str, spec.img_size))
+        raise ModelError(f"{spec.model} cannot take images of {size}: {error}. Use another --img_size.") from None
+    encoder.train(was_training)
+    return counter.get_total_flops() / 2e9

@@ -1,0 +1,205 @@
+"""Writes an encoder or a classifier for timm, transformers or ONNX, and reads each back to check it."""
+
+import contextlib
+import importlib.util
+import io
+import json
+import logging
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import timm
+import torch
+from torch import Tensor, nn
+
+from .conv_stem import ConvStem
+from .encoders import VITS, Encoder, EncoderSpec, features, has_conv_stem, timm_arguments
+from .errors import ModelError
+from .transformers_format import to_transformers
+from .vit import has_linear_patches
+
+TOLERANCE = 1e-3  # of the output's largest magnitude
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """How images must be prepared for a model. It travels with every export."""
+
+    mean: Sequence[float]
+    std: Sequence[float]
+    value_range: Sequence[float] | None = None
+    crop_pct: float = 0.875
+    interpolation: str = "bicubic"
+
+
+@dataclass(frozen=True)
+class Trained:
+    encoder: Encoder
+    spec: EncoderSpec
+    preparation: Preparation
+    classes: Sequence[str] | None = None
+    held_out_of: str | None = None
+
+    def description(self) -> dict[str, Any]:
+        return asdict(self.spec) | asdict(self.preparation) | {"held_out_of": self.held_out_of}
+
+
+def write_timm(model: Trained, folder: Path) -> None:
+    architecture, arguments = timm_arguments(model.spec)
+    preparation = {name: value for name, value in asdict(model.preparation).items() if name != "value_range"}
+    config = {
+        "architecture": architecture,
+        "num_classes": model.spec.num_classes,
+        "num_features": model.encoder.num_features,
+        "model_args": arguments,
+        "pretrained_cfg": {
+            "input_size": [model.spec.img_dim, *model.spec.img_size],
+            "fixed_input_size": "img_size" in arguments,
+            "crop_mode": "center",
+            "num_classes": model.spec.num_classes,
+            "first_conv": model.encoder.pretrained_cfg.get("first_conv"),
+            "classifier": model.encoder.pretrained_cfg.get("classifier"),
+            **preparation,
+        },
+        **({"label_names": list(model.classes)} if model.classes else {}),
+        "selfsight": model.description(),
+    }
+    _write_files(folder, model.encoder.state_dict(), config=config)
+
+
+def run_timm(model: Trained, folder: Path, images: Tensor) -> Tensor:
+    stem = {"embed_layer": ConvStem} if has_conv_stem(model.spec.model) else {}
+    return timm.create_model(f"local-dir:{folder}", pretrained=True, **stem).eval()(images)
+
+
+def write_transformers(model: Trained, folder: Path) -> None:
+    _require_extra("transformers", "transformers")
+    spec, vit = model.spec, model.encoder
+    is_ordinary = has_linear_patches(vit) and (spec.model in VITS or _has_ordinary_layers(vit))
+    if not is_ordinary or spec.pool == "norm_avg":
+        reason = "averages after the final norm" if is_ordinary else "is not a plain ViT"
+        raise ModelError(f"transformers has no class for this {spec.model}, which {reason}. Use --format timm or onnx.")
+    # Its ViT classifies by the class token only. Its BEiT, with these settings, is a ViT that averages the patches.
+    averages = vit.global_pool == "avg"
+    kind = "Beit" if averages else "ViT"
+    config: dict[str, Any] = {
+        "model_type": kind.lower(),
+        "architectures": [kind + ("ForImageClassification" if spec.num_classes else "Model")],
+        "hidden_size": vit.embed_dim,
+        "num_hidden_layers": len(vit.blocks),
+        "num_attention_heads": vit.blocks[0].attn.num_heads,
+        "intermediate_size": vit.blocks[0].mlp.fc1.out_features,
+        "hidden_act": "gelu",
+        "layer_norm_eps": 1e-6,
+        "image_size": spec.img_size[0] if spec.img_size[0] == spec.img_size[1] else list(spec.img_size),
+        "patch_size": vit.patch_embed.patch_size[0],
+        "num_channels": spec.img_dim,
+        "selfsight": model.description(),
+    }
+    if averages:
+        config |= {"use_absolute_position_embeddings": True, "use_mean_pooling": True, "layer_scale_init_value": 0.0}
+    if spec.num_classes:
+        names = model.classes or [str(number) for number in range(spec.num_classes)]
+        config |= {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
+    preparation = model.preparation
+    preprocessor = {
+        "image_processor_type": "ViTImageProcessor",
+        "size": {"height": spec.img_size[0], "width": spec.img_size[1]},
+        "resample": {"nearest": 0, "bilinear": 2, "bicubic": 3}[preparation.interpolation],
+        "image_mean": list(preparation.mean),
+        "image_std": list(preparation.std),
+    }
+    state = to_transformers(vit.state_dict(), f"{kind.lower()}." if spec.num_classes else "")
+    _write_files(folder, state, config=config, preprocessor_config=preprocessor)
+
+
+def _has_ordinary_layers(vit: Encoder) -> bool:
+    block = vit.blocks[0]
+    extras = (vit.norm_pre, block.ls1, block.attn.q_norm)
+    return all(isinstance(layer, nn.Identity) for layer in extras) and hasattr(block.mlp, "fc1")
+
+
+def run_transformers(model: Trained, folder: Path, images: Tensor) -> Tensor:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    if model.spec.num_classes:
+        return transformers.AutoModelForImageClassification.from_pretrained(folder).eval()(images).logits
+    if model.encoder.global_pool == "avg":
+        return transformers.AutoModel.from_pretrained(folder).eval()(images).pooler_output
+    return (
+        transformers.AutoModel.from_pretrained(folder, add_pooling_layer=False).eval()(images).last_hidden_state[:, 0]
+    )
+
+
+class Outputs(nn.Module):
+    """A classifier's logits, or an encoder's features."""
+
+    def __init__(self, model: Trained) -> None:
+        super().__init__()
+        self.encoder, self.classifies = model.encoder, model.spec.num_classes > 0
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.encoder(images) if self.classifies else features(self.encoder, images)
+
+
+def write_onnx(model: Trained, file: Path) -> None:
+    _require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        program = torch.onnx.export(
+            Outputs(model).eval(),
+            (torch.zeros(2, model.spec.img_dim, *model.spec.img_size),),
+            input_names=["images"],
+            output_names=["logits" if model.spec.num_classes else "features"],
+            dynamic_shapes=({0: "batch"},),
+            dynamo=True,
+        )
+    assert program is not None
+    program.model.metadata_props["selfsight"] = json.dumps(model.description() | {"classes": model.classes})
+    program.save(file)  # weights beyond 2 GB go into a second file, FILE.data
+
+
+def run_onnx(model: Trained, file: Path, images: Tensor) -> Tensor:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(str(file), providers=["CPUExecutionProvider"])
+    return torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+
+
+@torch.no_grad()
+def export_checked(model: Trained, kind: str, path: Path) -> float:
+    """Write, reload with the format's own library, and compare. Returns the largest relative difference."""
+    write, run = {
+        "timm": (write_timm, run_timm),
+        "transformers": (write_transformers, run_transformers),
+        "onnx": (write_onnx, run_onnx),
+    }[kind]
+    model.encoder.eval()
+    write(model, path)
+    images = torch.randn(3, model.spec.img_dim, *model.spec.img_size, generator=torch.Generator().manual_seed(0))
+    expected = Outputs(model)(images) if kind == "onnx" else model.encoder(images)
+    difference = float((run(model, path, images) - expected).abs().max() / expected.abs().max().clamp(min=1e-12))
+    if not difference <= TOLERANCE:
+        raise ModelError(
+            f"Read back, the {kind} export is off by {difference:.2g}, so it was not kept. Try another --format."
+        )
+    return difference
+
+
+def _write_files(folder: Path, state: dict[str, Tensor], **configs: dict[str, Any]) -> None:
+    tensors = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
+    # Not save_file: that makes a file which only its owner can read.
+    (folder / "model.safetensors").write_bytes(safetensors.torch.save(tensors, metadata={"format": "pt"}))
+    for name, config in configs.items():
+        (folder / f"{name}.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _require_extra(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise ModelError(f"--format {extra} needs more packages. Run: pip install {' '.join(missing)}")

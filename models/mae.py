@@ -1,0 +1,178 @@
+"""Masked autoencoders (He et al. 2021), with the cross decoder of CrossMAE (Fu et al. 2024) as an option."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from timm.layers import Mlp
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+
+from .encoders import VITS, Encoder, EncoderSpec
+from .errors import ModelError
+from .masking import MaskedMethod, take, to_patches
+from .objective import Normalise
+from .vit import (
+    attend,
+    block_output,
+    embed_patches,
+    has_linear_patches,
+    init_xavier,
+    run,
+    sincos_table,
+    with_class_token,
+)
+
+LayerNorm = partial(nn.LayerNorm, eps=1e-6)
+# Encoder width: the decoder's width, heads and depth, and the cross decoder's depth.
+DECODERS = {96: (64, 4, 1, 2), 192: (192, 3, 4, 4), 384: (256, 8, 8, 8), 768: (512, 16, 8, 12)}
+
+
+class MAE(MaskedMethod):
+    flags = ("mask_ratio", "norm_pix_loss", "decoder", "decoder_dim", "decoder_depth", "decoder_heads", "predict_ratio")
+
+    @staticmethod
+    def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        is_cross = chosen.get("decoder") == "cross"
+        width, heads, depth, cross_depth = DECODERS[min(VITS[spec.model].width, 768) if spec.model in VITS else 768]
+        return {
+            "mask_ratio": 0.75,
+            "norm_pix_loss": False,
+            "decoder": "self",
+            "decoder_dim": width,
+            "decoder_depth": cross_depth if is_cross else depth,
+            "decoder_heads": heads,
+            "predict_ratio": min(0.25, chosen.get("mask_ratio", 0.75)) if is_cross else None,
+            "optimizer": "adamw",
+            "betas": (0.9, 0.95),
+            "base_lr": 1e-3,
+            "weight_decay": 0.05,
+            "max_epoch": 400,
+            "wp_epoch": 40,
+            "crop_min": 0.2,
+        }
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        spec: EncoderSpec,
+        normalise: Normalise,
+        *,
+        mask_ratio: float,
+        norm_pix_loss: bool,
+        decoder: str,
+        decoder_dim: int,
+        decoder_depth: int,
+        decoder_heads: int,
+        predict_ratio: float | None,
+    ) -> None:
+        super().__init__(encoder, normalise)
+        if not has_linear_patches(encoder):
+            raise ModelError(
+                f"MAE needs a plain ViT with linear patches, which {spec.model} is not. Use another --method."
+            )
+        if decoder_dim % decoder_heads or decoder_dim % 4:
+            raise ModelError(
+                f"--decoder_dim {decoder_dim} must be a multiple of 4 and of --decoder_heads {decoder_heads}."
+            )
+        patches = encoder.patch_embed.num_patches
+        self.set_mask(patches, int(patches * (1 - mask_ratio)), mask_ratio)
+        self.patch, self.norm_pix_loss = encoder.patch_embed.patch_size[0], norm_pix_loss
+        self.predicted = patches - self.visible
+        encoder.pos_embed.requires_grad_(False)
+
+        shape = (encoder, decoder_dim, decoder_depth, decoder_heads, self.patch**2 * spec.img_dim)
+        self.decoder = CrossDecoder(*shape) if decoder == "cross" else SelfDecoder(*shape)
+        if decoder == "cross" and predict_ratio:
+            if predict_ratio > mask_ratio or int(patches * predict_ratio) < 1:
+                raise ModelError(f"--predict_ratio must lie between {1 / patches:.3g} and --mask_ratio {mask_ratio:g}.")
+            self.predicted, self.rate_factor = int(patches * predict_ratio), predict_ratio / mask_ratio
+            encoder.norm.requires_grad_(False)  # this decoder reads the blocks' outputs, not the final norm's
+        elif predict_ratio:
+            raise ModelError("--predict_ratio applies only to --decoder cross. Add that, or leave it out.")
+        init_xavier(self.decoder)
+
+    def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
+        vit = self.encoder
+        kept = order[:, : self.visible]  # (B, K)
+        hidden = order[:, self.visible :] if every_patch else order[:, self.visible : self.visible + self.predicted]
+        tokens = embed_patches(vit, take(to_patches(images, self.patch), kept)) + vit.pos_embed[0, 1 + kept]
+        layers = [with_class_token(vit, tokens)]  # each (B, 1 + K, D)
+        for block in vit.blocks:
+            layers.append(run(block, layers[-1], recompute=self.recompute))
+        if isinstance(self.decoder, CrossDecoder):
+            return self.decoder(layers, hidden, self.recompute), hidden
+        return self.decoder(vit.norm(layers[-1]), kept, hidden, self.recompute), hidden
+
+
+class Decoder(nn.Module):
+    """The parts that both decoders have."""
+
+    pos_embed: Tensor
+
+    def __init__(self, encoder: Encoder, width: int, pixels: int) -> None:
+        super().__init__()
+        self.mask_token = nn.Parameter(nn.init.normal_(torch.empty(1, 1, width), std=0.02))
+        self.pos_embed = nn.Parameter(sincos_table(encoder.patch_embed.grid_size, width), requires_grad=False)
+        self.norm = LayerNorm(width)
+        self.pred = nn.Linear(width, pixels)
+
+    def mask_tokens(self, hidden: Tensor) -> Tensor:
+        return self.mask_token + self.pos_embed[0, 1 + hidden]  # (B, hidden, width)
+
+
+class DecoderBlock(Block):
+    def forward(self, tokens: Tensor, wanted: slice | None = None) -> Tensor:
+        return super().forward(tokens) if wanted is None else block_output(self, tokens, wanted)
+
+
+class SelfDecoder(Decoder):
+    def __init__(self, encoder: Encoder, width: int, depth: int, heads: int, pixels: int) -> None:
+        super().__init__(encoder, width, pixels)
+        self.embed = nn.Linear(encoder.embed_dim, width)
+        self.blocks = nn.ModuleList(
+            DecoderBlock(width, heads, qkv_bias=True, norm_layer=LayerNorm) for _ in range(depth)
+        )
+
+    def forward(self, encoded: Tensor, kept: Tensor, hidden: Tensor, recompute: bool) -> Tensor:
+        positions = torch.cat([torch.zeros_like(kept[:, :1]), 1 + kept], dim=1)  # (B, 1 + K), class token first
+        # Attention ignores order, so the tokens need not go back to their places.
+        tokens = torch.cat([self.embed(encoded) + self.pos_embed[0, positions], self.mask_tokens(hidden)], dim=1)
+        for number, block in enumerate(self.blocks, 1):
+            wanted = slice(encoded.shape[1], None) if number == len(self.blocks) else None
+            tokens = run(block, tokens, wanted, recompute=recompute)
+        return self.pred(self.norm(tokens))  # (B, hidden, P·P·C)
+
+
+class CrossBlock(nn.Module):
+    def __init__(self, encoder_width: int, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1, self.context_norm, self.norm2 = LayerNorm(width), LayerNorm(encoder_width), LayerNorm(width)
+        self.q = nn.Linear(width, width)
+        self.kv = nn.Linear(encoder_width, 2 * width)
+        self.proj = nn.Linear(width, width)
+        self.mlp = Mlp(width, 4 * width)
+
+    def forward(self, tokens: Tensor, context: Tensor) -> Tensor:
+        tokens = tokens + self.proj(attend(self.q(self.norm1(tokens)), self.kv(self.context_norm(context)), self.heads))
+        return tokens + self.mlp(self.norm2(tokens))
+
+
+class CrossDecoder(Decoder):
+    """Mask tokens read the visible tokens and never each other, so a subset of them is enough to train on."""
+
+    def __init__(self, encoder: Encoder, width: int, depth: int, heads: int, pixels: int) -> None:
+        super().__init__(encoder, width, pixels)
+        self.layer_mix = nn.Parameter(nn.init.normal_(torch.empty(depth, 1 + len(encoder.blocks)), std=0.02))
+        self.blocks = nn.ModuleList(CrossBlock(encoder.embed_dim, width, heads) for _ in range(depth))
+
+    def forward(self, layers: list[Tensor], hidden: Tensor, recompute: bool) -> Tensor:
+        contexts = (self.layer_mix @ torch.stack(layers).flatten(1)).unflatten(
+            1, layers[0].shape
+        )  # (depth, B, 1 + K, D)
+        tokens = self.mask_tokens(hidden)
+        for block, context in zip(self.blocks, contexts.unbind(0), strict=True):
+            tokens = run(block, tokens, context, recompute=recompute)
+        return self.pred(self.norm(tokens))  # (B, hidden, P·P·C)

@@ -1,0 +1,1 @@
+"""Commands around training: pack, check_data, export and predict."""

@@ -1,0 +1,60 @@
+"""Write an encoder, or a classifier if the weights have one, for timm, transformers or ONNX."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from utils import cli, flags
+from utils.atomic import atomic_files
+from utils.errors import JobError
+from utils.launch import run_tool
+from utils.log import log
+from utils.settings import Settings
+
+
+def build_parser() -> cli.Parser:
+    parser = cli.Parser(
+        __doc__, "python -m tools.export --pretrained RUN/checkpoint_best.pth --format onnx --output model.onnx"
+    )
+    flags.add_output(parser, "a folder, or a file for onnx")
+    parser.group("output").add(
+        "--format", choices=["timm", "transformers", "onnx"], default="timm", help="for which library"
+    )
+    flags.add_encoder(parser)
+    return parser
+
+
+def export(settings: Settings) -> None:
+    output = flags.free_output(settings)
+    from engine_inputs import load_for_tool
+    from models.encoders import has_conv_stem
+    from models.export import export_checked
+
+    is_file = settings.format == "onnx"
+    if output.exists() and output.is_dir() == is_file:
+        raise JobError(f"--format {settings.format} writes a {'file' if is_file else 'folder'}, which {output} is not.")
+    model = load_for_tool(settings)
+    with atomic_files(output.parent if is_file else output, output.name) as staging:
+        difference = export_checked(model, settings.format, Path(staging, output.name) if is_file else staging)
+    what = f"classifier of {model.spec.num_classes} classes" if model.spec.num_classes else "encoder"
+    log.info(
+        f"Wrote the {model.spec.model} {what} to {output}. Read back, it is within {difference:.1e} of its source."
+    )
+    if is_file:
+        log.info(
+            f"Its input is (batch, {model.spec.img_dim}, {model.spec.img_size[0]}, {model.spec.img_size[1]}): "
+            f"values from 0 to 1, minus {settings.mean}, divided by {settings.std}."
+        )
+    elif has_conv_stem(model.spec.model):
+        log.warning(
+            "timm cannot build this convolutional stem by itself. Load it with "
+            f"timm.create_model('local-dir:{output}', pretrained=True, embed_layer=ConvStem), taking ConvStem from "
+            "selfsight.models.conv_stem, or export it with --format onnx."
+        )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_tool(build_parser(), export, argv)
+
+
+if __name__ == "__main__":
+    main()

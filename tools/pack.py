@@ -1,0 +1,98 @@
+"""Pack a data set into WebDataset tar shards, which --root reads in place."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from utils import cli, flags
+from utils.atomic import atomic_file, sync
+from utils.errors import JobError
+from utils.launch import run_tool
+from utils.log import log, progress_bar
+from utils.settings import Settings
+
+if TYPE_CHECKING:
+    from data.image_set import ImageSet
+
+SHARD_IMAGES = 2000
+SHARD_NAMES = "shard-" + "[0-9]" * 6 + ".tar"
+
+
+def build_parser() -> cli.Parser:
+    parser = cli.Parser(__doc__, "python -m tools.pack --root IMAGES --output SHARDS --short_side 256")
+    flags.add_root(parser)
+    flags.add_val_root(parser)
+    flags.add_output(parser, "a new folder")
+    add = parser.group("output").add
+    add("--short_side", type=cli.positive_count, metavar="N", help="shrink larger images to this short side")
+    add("--encoding", choices=["keep", "jpeg", "raw"], default="keep", help="raw needs no decoding, and most space")
+    return parser
+
+
+def pack(settings: Settings) -> None:
+    from data.layouts import open_splits
+    from data.shards import INCOMPLETE, MANIFEST
+
+    output, root = Path(flags.required(settings, "output")), Path(flags.required(settings, "root"))
+    if not (output / INCOMPLETE).exists():  # an interrupted pack is simply made again
+        flags.free_output(settings)
+    for source in (Path(path).resolve() for path in (root, settings.val_root) if path):
+        if output.resolve().is_relative_to(source) or source.is_relative_to(output.resolve()):
+            raise JobError(f"--output {output} and the data {source} lie inside each other. Choose a folder elsewhere.")
+    splits = open_splits(str(root), settings.val_root)
+
+    output.mkdir(parents=True, exist_ok=True)
+    (output / INCOMPLETE).write_text("tools.pack has not finished this folder. Run it again.\n")
+    sync(output)
+    for stale in [*output.glob(SHARD_NAMES), *output.glob(f"*/{SHARD_NAMES}"), *output.glob(MANIFEST)]:
+        stale.unlink()
+    parts = {"": splits.train} if splits.val is None else {"train": splits.train, "val": splits.val}
+    shards = [shard for name, images in parts.items() for shard in write_shards(images, output / name, settings)]
+    sizes = {shard.relative_to(output).as_posix(): shard.stat().st_size for shard in shards}
+    with atomic_file(output / MANIFEST) as file:
+        file.write_text(
+            json.dumps({"classes": [] if splits.train.numbered else splits.train.classes, "shards": sizes}, indent=1)
+        )
+    (output / INCOMPLETE).unlink()
+    log.info(f"Wrote {len(shards)} shards, {sum(sizes.values()) / 1e6:.1f} MB. Train on them with --root {output}")
+
+
+def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[Path]:
+    from data.packing import Shard, ShardWriter
+    from data.workers import map_in_workers
+
+    folder.mkdir(exist_ok=True)
+    size = min(
+        SHARD_IMAGES, math.ceil(len(images) / max(settings.num_workers, 1))
+    )  # a small set still uses every worker
+    starts = range(0, len(images), size)
+    shards = [
+        Shard(folder / f"shard-{n:06d}.tar", range(at, min(at + size, len(images)))) for n, at in enumerate(starts)
+    ]
+    left_out = 0
+    with (
+        map_in_workers(settings.section(ShardWriter, images=images), shards, workers=settings.num_workers) as results,
+        progress_bar(len(images), f"packing {folder.name}") as bar,
+    ):
+        for shard, (unreadable, refusal) in zip(shards, results, strict=True):
+            if refusal:
+                raise JobError(refusal)
+            for name, reason in unreadable.items():
+                log.warning(f"Unreadable image, left out: {name}: {reason}")
+            sync(shard.path)
+            left_out += len(unreadable)
+            bar.update(len(shard.items))
+    if left_out == len(images):
+        raise JobError(f"None of the {len(images)} images could be read, for the reasons above. Check --root.")
+    log.info(f"{folder}: {len(images) - left_out} images" + (f", without {left_out} unreadable" if left_out else ""))
+    return [shard.path for shard in shards]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_tool(build_parser(), pack, argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Running a job: flags, the loop, optimisers, checkpoints, ranks, stops and the log."""

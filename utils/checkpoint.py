@@ -1,0 +1,122 @@
+"""Checkpoint files: their format version, safe writing, and finding the newest one that is whole."""
+
+import shutil
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .atomic import atomic_file
+from .errors import JobError
+from .log import log
+from .weight_files import read_tensor_file
+
+FORMAT_VERSION = 1
+LAST, BEST = "checkpoint_last.pth", "checkpoint_best.pth"
+
+Checkpoint = dict[str, Any]
+
+
+def numbered(epoch: int) -> str:
+    return f"checkpoint_{epoch:04d}.pth"
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    return sorted(folder.glob("checkpoint_*.pth"))
+
+
+def require_finite(state: Mapping[str, Any], step: int) -> None:
+    if name := next(_non_finite(state), None):
+        raise JobError(
+            f"At step {step}, {name} is not finite, so nothing was saved and the last checkpoint stands. Continue "
+            "from it with --resume auto and a lower --base_lr, or with --max_grad_norm 1."
+        )
+
+
+def _non_finite(state: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in state.items():
+        if isinstance(value, Mapping):
+            yield from _non_finite(value, f"{prefix}{name}.")
+        elif isinstance(value, torch.Tensor) and not value.isfinite().all():
+            yield prefix + name
+
+
+def save_checkpoint(checkpoint: Checkpoint, folder: Path, also_as: Sequence[str] = ()) -> None:
+    """checkpoint_last.pth is renamed into place last: a resumed run then never finds its other copies missing."""
+    require_finite(checkpoint, checkpoint["step"])
+    try:
+        with atomic_file(folder / LAST) as partial:
+            with partial.open("wb") as file:
+                torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
+            for name in also_as:
+                with atomic_file(folder / name) as copy:
+                    shutil.copyfile(partial, copy)
+    except (OSError, RuntimeError) as error:
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch hides the OSError
+        raise JobError(
+            f"The checkpoint of step {checkpoint['step']} could not be written to {folder}: {cause}. Earlier "
+            "checkpoints are intact. Free some disk space, then continue with --resume auto."
+        ) from None
+
+
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, dict) and "format_version" in content
+
+
+def require_known_version(checkpoint: Checkpoint, source: str | Path) -> None:
+    if checkpoint["format_version"] > FORMAT_VERSION:
+        raise JobError(
+            f"{source} has format version {checkpoint['format_version']}, and this selfsight reads up to "
+            f"{FORMAT_VERSION}. Upgrade selfsight."
+        )
+
+
+def load_checkpoint(path: Path, *, verify: bool = True) -> Checkpoint:
+    if path.is_dir():
+        raise JobError(f"--resume {path} is a folder. Name a checkpoint, or use --output_dir {path} --resume auto.")
+    if not path.exists():
+        raise JobError(f"The checkpoint {path} does not exist. Check --resume; 'auto' continues a run if there is one.")
+    content = _read_whole(path) if verify else read_tensor_file(path)
+    if not is_checkpoint(content):
+        raise JobError(f"{path} is not a selfsight checkpoint, so it has no run to continue. Use --pretrained.")
+    require_known_version(content, path)
+    return content
+
+
+def _read_whole(path: Path) -> Any:
+    content = read_tensor_file(path)
+    if is_checkpoint(content):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                is_damaged = archive.testzip() is not None  # torch.load does not compare the checksums
+        except zipfile.BadZipFile:
+            is_damaged = True
+        if is_damaged:
+            raise JobError(f"{path} is damaged: its checksums do not match. Use an earlier checkpoint.")
+    return content
+
+
+def find_newest(folder: Path) -> Path | None:
+    """The checkpoint that --resume auto continues, or None if the folder holds no run."""
+    paths = list_checkpoints(folder)
+    last = [path for path in paths if path.name == LAST]
+    best = [path for path in paths if path.name == BEST]
+    by_epoch = [path for path in reversed(paths) if path not in last + best]
+    whole = _first_whole(last) or max(_first_whole(by_epoch), _first_whole(best))
+    if paths and not whole:
+        raise JobError(f"Every checkpoint in {folder} is damaged. Restore one, or start again with --overwrite alone.")
+    return whole[1] if whole else None
+
+
+def _first_whole(paths: list[Path]) -> tuple[int, Path] | tuple[()]:
+    for path in paths:
+        try:
+            content = _read_whole(path)
+        except JobError:
+            content = None
+        if is_checkpoint(content):
+            return content.get("step", 0), path
+        log.warning(f"{path} is damaged. Passing over it to the checkpoint before.")
+    return ()

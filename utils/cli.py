@@ -1,0 +1,182 @@
+"""The argument parser of every script and tool. It imports nothing heavy, so that --help is quick."""
+
+import argparse
+import difflib
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from .config_file import Entry, find_config, read_config
+from .errors import JobError
+from .settings import Settings
+
+TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def path(text: str) -> str | None:
+    """Job scripts write an empty string or `None` for a path that they do not give."""
+    return None if text.strip().lower() in ("", "none") else os.path.expanduser(text)
+
+
+def number(kind: type, wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        value = float(text) if _is_number(text) else math.nan
+        if not math.isfinite(value) or (kind is int and not value.is_integer()) or not accepts(value):
+            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+        return int(text) if kind is int and text.isdecimal() else kind(value)
+
+    return convert
+
+
+integer = number(int, "a whole number", lambda value: True)
+count = number(int, "a whole number of 0 or more", lambda value: value >= 0)
+positive_count = number(int, "a whole number of 1 or more", lambda value: value >= 1)
+real = number(float, "a number", lambda value: True)
+amount = number(float, "a number of 0 or more", lambda value: value >= 0)
+positive = number(float, "a number above 0", lambda value: value > 0)
+share = number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+positive_share = number(float, "a number above 0 and at most 1", lambda value: 0 < value <= 1)
+below_one = number(float, "a number of at least 0 and below 1", lambda value: 0 <= value < 1)
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
+
+
+class Group:
+    """A titled part of --help."""
+
+    def __init__(self, parser: "Parser", title: str) -> None:
+        self._parser = parser
+        self._group = parser.add_argument_group(title)
+        self.flags: list[argparse.Action] = []
+
+    def add(self, name: str, *aliases: str, help: str, default: Any = None, **options: Any) -> None:
+        """Declare a flag. Without a `default`, `help` says where the value comes from."""
+        dest = name.removeprefix("--")
+        spellings = sorted([name, *aliases, *self._parser.aliases.get(dest, ())], key=lambda text: text[1] == "-")
+        if default not in (None, False) or type(default) in (int, float):
+            help += f" (default: {default})"
+        if "choices" in options:
+            options.setdefault("type", str.lower)
+        flag = self._group.add_argument(*spellings, dest=dest, help=help, default=argparse.SUPPRESS, **options)
+        self.flags.append(flag)
+        self._parser.flags[dest] = flag
+        self._parser.defaults[dest] = default
+
+    def switch(self, name: str, *aliases: str, help: str, default: bool | None = False) -> None:
+        """An on/off flag. Its --no_ form overrides a recipe or a config file."""
+        self.add(name, *aliases, help=help, default=default, action="store_true")
+        dest = name.removeprefix("--")
+        hidden = argparse.SUPPRESS
+        self._group.add_argument(f"--no_{dest}", dest=dest, action="store_false", default=hidden, help=hidden)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, description: str, example: str, aliases: dict[str, list[str]] | None = None) -> None:
+        super().__init__(
+            usage="%(prog)s [flags]",
+            description=description,
+            epilog=f"Long flags take _ or - between words. A switch --NAME is turned off by --no_NAME.\n\n"
+            f"example:\n  {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        self.aliases = aliases or {}
+        self.groups: dict[str, Group] = {}
+        self.flags: dict[str, argparse.Action] = {}
+        self.defaults: dict[str, Any] = {}
+
+    def group(self, title: str) -> Group:
+        if title not in self.groups:
+            self.groups[title] = Group(self, title)
+        return self.groups[title]
+
+    def error(self, message: str) -> NoReturn:
+        raise JobError(f"{message}. See --help.")
+
+    def parse(self, argv: Sequence[str] | None = None) -> Settings:
+        words = list(sys.argv[1:] if argv is None else argv)
+        parsed, unknown = self.parse_known_args(self._respell(words))
+        if unknown:
+            raise JobError(self._describe_unknown(unknown[0]))
+        given = vars(parsed)
+        if folder := given.pop("DIR", None):
+            if given.get("root") not in (None, folder):
+                raise JobError(f"The data is given twice, as {folder} and as --root {given['root']}. Keep one.")
+            given["root"] = folder
+        if given.get("config"):
+            given = self._read(given["config"]) | given
+        return Settings(given, self.defaults, [self.prog, *words])
+
+    def _spellings(self) -> dict[str, argparse.Action]:
+        return {spelling: flag for flag in self.flags.values() for spelling in flag.option_strings}
+
+    def _respell(self, words: list[str]) -> list[str]:
+        """Turn --a-b into --a_b, and keep a list of numbers from swallowing a positional folder."""
+        spellings = self._spellings()
+        respelled: list[str] = []
+        numbers_seen = None  # how many values the current list flag has had
+        for word in words:
+            if word.startswith("-") and not _is_number(word):
+                name, equals, value = word.partition("=")
+                if name.startswith("--"):
+                    name = "--" + name[2:].replace("-", "_")
+                elif name not in spellings and any(known.startswith(name) for known in spellings):
+                    raise JobError(self._describe_unknown(name))  # argparse would take it as an abbreviation
+                numbers_seen = 0 if name in spellings and spellings[name].nargs == "+" else None
+                respelled.append(name + equals + value)
+            elif numbers_seen and not _is_number(word):
+                respelled.insert(0, word)
+            else:
+                numbers_seen = None if numbers_seen is None else numbers_seen + 1
+                respelled.append(word)
+        return respelled
+
+    def _describe_unknown(self, word: str) -> str:
+        if not word.startswith("-"):
+            return f"{word!r} belongs to no flag. See --help."
+        name = word.partition("=")[0]
+        nearest = difflib.get_close_matches(name, list(self._spellings()), n=1)
+        return f"{self.prog} has no flag {name}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help.")
+
+    def _read(self, config: str) -> dict[str, Any]:
+        flags = {spelling.lstrip("-"): flag for spelling, flag in self._spellings().items() if flag.dest != "config"}
+        values: dict[str, Any] = {}
+        for entry in read_config(find_config(config)):
+            flag = flags.get(entry.key.lstrip("-").replace("-", "_"))
+            if flag is None:
+                raise JobError(f"{entry.place}: {self._describe_unknown('--' + entry.key.lstrip('-'))}")
+            if flag.dest in values:
+                raise JobError(f"{entry.place}: {flag.dest} is set a second time. Keep one of the two.")
+            try:
+                values[flag.dest] = _convert(flag, entry) if entry.words else None
+            except argparse.ArgumentTypeError as error:
+                raise JobError(f"{entry.place}: {entry.key}: {error}.") from None
+        return values
+
+
+def _convert(flag: argparse.Action, entry: Entry) -> Any:
+    """A config file's value as the command line would have given it."""
+    words = entry.words
+    if flag.nargs in (None, 0):
+        if len(words) != 1:
+            raise argparse.ArgumentTypeError("takes one value, not a list")
+    else:
+        words = [part for word in words for part in word.replace(", ", " ").split()]
+        if isinstance(flag.nargs, int) and len(words) != flag.nargs:
+            raise argparse.ArgumentTypeError(f"takes {flag.nargs} values, not {len(words)}")
+    if flag.nargs == 0:
+        if words[0].lower() not in TRUTH:
+            raise argparse.ArgumentTypeError(f"{words[0]!r} is neither true nor false")
+        return TRUTH[words[0].lower()]
+    values = [flag.type(word) if callable(flag.type) else word for word in words]
+    if flag.choices and values[0] not in flag.choices:
+        raise argparse.ArgumentTypeError(f"{words[0]!r} is not one of {', '.join(flag.choices)}")
+    return values if flag.nargs else values[0]

@@ -1,0 +1,64 @@
+"""Reads a YAML file of flag values as text, so that each value passes through its flag's own type."""
+
+import difflib
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from .errors import JobError
+
+RECIPES = Path(__file__).resolve().parents[1] / "configs"
+MAX_BYTES = 64 * 1024
+
+
+class Entry(NamedTuple):
+    key: str
+    words: list[str]  # empty for null
+    place: str  # file and line, for messages
+
+
+def find_config(name: str) -> Path:
+    for path in (Path(name), RECIPES / name, RECIPES / f"{name}.yaml"):
+        if path.exists() and not path.is_dir():
+            return path
+    nearest = difflib.get_close_matches(Path(name).stem, [path.stem for path in RECIPES.glob("*.yaml")], n=3)
+    advice = f"Did you mean {' or '.join(nearest)}?" if nearest else f"The recipes are in {RECIPES}."
+    raise JobError(f"--config {name} is neither a file nor the name of a recipe. {advice}")
+
+
+def read_config(path: Path) -> list[Entry]:
+    root = _compose(path)
+    if root is None:
+        raise JobError(f"{path} is empty. Write one 'flag: value' on each line, or leave out --config.")
+    if not isinstance(root, yaml.MappingNode):
+        raise JobError(f"{path} is not a YAML mapping. Write one 'flag: value' on each line, a space after the colon.")
+    entries = []
+    for key, value in root.value:
+        place = f"{path}, line {key.start_mark.line + 1}"
+        items = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        if not all(isinstance(node, yaml.ScalarNode) for node in (key, *items)):
+            raise JobError(f"{place}: nested lists, mappings or aliases. A flag takes one value or a flat list.")
+        is_null = isinstance(value, yaml.ScalarNode) and not value.style and value.value.lower() in ("", "~", "null")
+        entries.append(Entry(key.value, [] if is_null else [item.value.strip() for item in items], place))
+    return entries
+
+
+def _compose(path: Path) -> yaml.Node | None:
+    """The node graph. Aliases stay shared in it, so nesting them costs neither time nor memory."""
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise JobError(f"{path} is larger than {MAX_BYTES // 1024} KB, so it is no config file. Check --config.")
+    try:
+        return yaml.compose(content, Loader=yaml.BaseLoader)
+    except RecursionError:
+        raise JobError(f"{path} is nested too deeply. A flag takes one value or a flat list.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise JobError(
+            f"{path}, line {line} is not valid YAML: {error.problem}. "
+            "Write one 'flag: value' on each line, with spaces and no tabs."
+        ) from None
+    except yaml.YAMLError:
+        raise JobError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None

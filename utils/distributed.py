@@ -1,0 +1,154 @@
+"""The process group: joining it, small collectives, and leaving it together, in success or in failure."""
+
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .errors import JobError
+from .log import log
+from .ranks import Place, export_srun_meeting_point, under_torchrun
+
+T = TypeVar("T")
+MEETING_TIMEOUT = timedelta(minutes=15)
+COLLECTIVE_TIMEOUT = timedelta(hours=2)  # the others wait while rank 0 lists or indexes the data
+
+_store: dist.Store | None = None
+_leaving = threading.Event()
+
+
+@dataclass(frozen=True)
+class World(Place):
+    """This rank among the others. With one rank, each collective is a no-op."""
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def from_main(self, value: T) -> T:
+        return self.gather(value if self.is_main else None)[0]  # type: ignore[return-value]
+
+    def barrier(self) -> None:
+        self.gather(None)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def share_buffers(self, module: nn.Module) -> None:
+        """Give every rank the BatchNorm statistics of rank 0, which are the ones that a checkpoint holds."""
+        if self.size > 1:
+            for buffer in module.buffers():
+                dist.broadcast(buffer, 0)
+
+    def in_turn(self, work: Callable[[], T]) -> T:
+        """Rank 0 first, then one rank per node, then the rest: whoever comes later finds a filled cache."""
+        my_turn = 0 if self.is_main else 1 if self.local_rank == 0 else 2
+        for turn in range(3):
+            if turn == my_turn:
+                result = work()
+            self.barrier()
+        return result
+
+    def share_of(self, total: int) -> range:
+        """This rank's part of `total` items. The parts cover each item exactly once, and may be empty."""
+        return range(total * self.rank // self.size, total * (self.rank + 1) // self.size)
+
+
+def join(place: Place, device: torch.device, *, url: str, backend: str | None) -> World:
+    global _store
+    if place.launcher is None:
+        return World()
+    if backend == "nccl" and device.type != "cuda":
+        log.warning("NCCL needs GPUs. Using gloo.")
+        backend = None
+    backend = backend or ("nccl" if device.type == "cuda" else "gloo")
+    if under_torchrun():
+        url = "env://"
+    elif place.launcher == "srun" and url == "env://":
+        export_srun_meeting_point()
+    try:
+        store, _, _ = next(dist.rendezvous(url, place.rank, place.size, timeout=MEETING_TIMEOUT))
+        store = dist.PrefixStore(_agree_on_attempt(store, place), store)
+        dist.init_process_group(
+            backend,
+            store=store,
+            rank=place.rank,
+            world_size=place.size,
+            timeout=COLLECTIVE_TIMEOUT,
+            device_id=device if backend == "nccl" else None,
+        )
+    except (ValueError, RuntimeError) as error:
+        reason = str(error).splitlines()[0]
+        raise JobError(f"The ranks cannot meet at {url}: {reason}. Check the address and the port.") from None
+    _store = store
+    _leaving.clear()
+    threading.Thread(target=_exit_when_a_rank_fails, args=(store,), daemon=True).start()
+    return World(**vars(place))
+
+
+def _agree_on_attempt(store: dist.Store, place: Place) -> str:
+    """A fresh key prefix. torchrun's store outlives a restart, and still holds the dead ranks' addresses."""
+    mine = uuid.uuid4().hex
+    if place.rank != 0:
+        store.set(f"hello/{place.rank}", mine)
+        attempt = store.get(f"answer/{mine}").decode()
+        store.set(f"{attempt}/joined/{place.rank}", "")
+        return attempt
+    deadline = time.monotonic() + MEETING_TIMEOUT.total_seconds()
+    waiting = list(range(1, place.size))
+    while waiting := [rank for rank in waiting if not store.check([f"{mine}/joined/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"rank {waiting[0]} did not arrive")
+        for rank in waiting:
+            store.set(f"answer/{store.get(f'hello/{rank}').decode()}", mine)
+        time.sleep(0.02)
+    return mine
+
+
+def _exit_when_a_rank_fails(store: dist.Store) -> None:
+    """An NCCL collective waits for a failed rank until it times out, so each rank watches for one."""
+    while not _leaving.wait(1):
+        try:
+            if store.check(["failures"]) and not _leaving.wait(2):
+                os._exit(1)
+        except RuntimeError:  # the store's host is gone, which the collectives or the stop request will notice
+            return
+
+
+def is_joined() -> bool:
+    return _store is not None
+
+
+def announce_failure() -> bool:
+    """Tell the other ranks to exit. True on the first rank to fail, whose error is the cause."""
+    _leaving.set()
+    try:
+        return _store is None or _store.add("failures", 1) == 1
+    except RuntimeError:
+        return True
+
+
+def leave() -> None:
+    global _store
+    if _store is not None:
+        dist.all_gather_object([None] * dist.get_world_size(), None)  # rank 0 may still be writing
+        _leaving.set()
+        dist.destroy_process_group()
+        _store = None

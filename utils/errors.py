@@ -1,0 +1,11 @@
+"""Errors that end a job with one message and no traceback."""
+
+
+class JobError(Exception):
+    """Something that the user can mend. The text names the cause and the cure."""
+
+    user_facing = True  # read by utils.launch; data and models mark their errors the same way
+
+
+class Stopped(Exception):
+    """The ranks have agreed to stop, and every one of them raises this."""

@@ -1,0 +1,121 @@
+"""Runs a script or tool, and turns what goes wrong into one message and an exit status."""
+
+import os
+import re
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+from urllib.parse import urlparse
+
+from .cli import Parser
+from .errors import JobError, Stopped
+from .log import log, start_log
+from .preemption import StopRequest
+from .ranks import find_place, under_torchrun, usable_cores
+from .settings import Settings
+
+LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe.*gloo|gloo.*Broken pipe|remote process exited")
+
+
+def run_script(parser: Parser, run: Callable[[Settings, StopRequest], None], argv: Sequence[str] | None) -> None:
+    """Parse the flags, then call `run` with clean stops armed."""
+    settings = _parse(parser, argv)
+    try:
+        if getattr(settings, "multiprocessing_distributed", False) and not under_torchrun():
+            return _start_ranks(run.__code__.co_filename, settings)
+        rank = find_place(world_size=settings.world_size, rank=settings.rank).rank
+        start_log(rank, settings.timezone)
+        with StopRequest(rank=rank, stop_file=settings.stop_file, max_hours=settings.max_hours) as stop:
+            try:
+                run(settings, stop)
+            except Stopped:
+                if settings.eval:
+                    raise JobError(
+                        f"Evaluation was stopped by {stop.reason or 'another rank'}. Run it again."
+                    ) from None
+                stop.confirm()
+            except Exception as error:
+                _fail(error)  # while signals are still caught: the launcher's SIGTERM must not cut the message
+            if ranks := sys.modules.get("utils.distributed"):
+                ranks.leave()
+    except JobError as error:
+        _fail(error)
+
+
+def run_tool(parser: Parser, run: Callable[[Settings], None], argv: Sequence[str] | None) -> None:
+    settings = _parse(parser, argv)
+    try:
+        run(settings)
+    except KeyboardInterrupt:
+        log.error("Interrupted before the result was complete. Run the same command again.")
+        raise SystemExit(130) from None
+    except Exception as error:
+        _fail(error)
+
+
+def _parse(parser: Parser, argv: Sequence[str] | None) -> Settings:
+    rank = find_place().rank
+    start_log(rank)
+    try:
+        settings = parser.parse(argv)
+    except (JobError, OSError) as error:
+        if rank == 0:
+            _report(error)
+        else:
+            time.sleep(2)  # all ranks read the same flags: let rank 0 speak before the launcher ends the job
+        raise SystemExit(2) from None
+    settings.replace(num_workers=min(getattr(settings, "num_workers", 0), usable_cores()))
+    return settings
+
+
+def _fail(error: Exception) -> NoReturn:
+    ranks = sys.modules.get("utils.distributed")  # not imported here, since that would load torch
+    if ranks is None or not ranks.is_joined():
+        _report(error)
+        raise SystemExit(1)
+    if ranks.announce_failure():
+        _report(error)
+    else:
+        time.sleep(1)  # the first rank to fail is printing the cause
+    os._exit(1)  # an orderly exit would wait for collectives that the others will never join
+
+
+def _report(error: Exception) -> None:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    source = {"source": f"{Path(frame.filename).name}:{frame.lineno}"}
+    if getattr(error, "user_facing", False):
+        log.error(str(error), extra=source)
+    elif isinstance(error, OSError) and error.filename:
+        log.error(f"{error.filename}: {error.strerror}. Check the path, its permissions and the disk.", extra=source)
+    elif isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
+        log.error("Another rank has died; its own error, or the launcher's, says why.", extra=source)
+    else:
+        log.error(f"{type(error).__name__}: {error}", exc_info=error, extra=source)
+
+
+def _start_ranks(script: str, settings: Settings) -> None:
+    """--multiprocessing-distributed: run this same command once per GPU, through torch's launcher."""
+    import torch
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing import ChildFailedError, SignalException
+
+    nodes, node = max(settings.world_size or 1, 1), max(settings.rank or 0, 0)
+    url = urlparse(settings.dist_url)
+    host = url.hostname or os.environ.get("MASTER_ADDR", "127.0.0.1" if nodes == 1 else None)
+    if url.scheme not in ("tcp", "env") or host is None or node >= nodes:
+        raise JobError(
+            "--multiprocessing-distributed needs --dist-url tcp://HOST:PORT, --world-size NODES and a --rank below it."
+        )
+    gpus = 0 if settings.device in ("cpu", "mps") else len(settings.gpu or range(torch.cuda.device_count()))
+    options = [f"--nnodes={nodes}", f"--node-rank={node}", f"--nproc-per-node={max(gpus, 1)}"]
+    options += [f"--master-addr={host}", f"--master-port={url.port or os.environ.get('MASTER_PORT', 29500)}"]
+    try:
+        torchrun.run(torchrun.parse_args([*options, "--", script, *settings.command[1:]]))
+    except (ChildFailedError, SignalException):
+        raise SystemExit(1) from None  # the ranks have said why
+    except torch.distributed.DistError as error:
+        reason = str(error).splitlines()[0]
+        raise JobError(f"The nodes cannot meet at {settings.dist_url}: {reason}. Try another port.") from None

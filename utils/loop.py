@@ -1,0 +1,225 @@
+"""The one training loop: steps, epochs, evaluation, saves and stops."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Protocol
+
+import torch
+
+from .checkpoint import BEST, LAST, numbered, save_checkpoint
+from .errors import JobError, Stopped
+from .job import Job
+from .log import log, progress_bar
+from .meter import Meter, describe_steps
+from .trainer import Batch, StepResult, Trainer
+
+MAX_SKIPS_IN_A_ROW = 5
+MAX_UNREADABLE_SHARE = 0.01
+
+
+class BatchSource(Protocol):
+    steps_per_epoch: int
+    images: int
+    unreadable: dict[str, str]  # file: reason, for those that this rank has met and the loop has not yet taken
+
+    def open(self, start_step: int) -> AbstractContextManager[Iterator[Batch]]: ...
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: dict[str, Any]
+    winner: dict[str, Any] | None = None  # "acc1", and which weights reached it; None where nothing competes
+
+
+@dataclass(frozen=True)
+class LoopOptions:
+    batch_size: int
+    grad_accumulate: int
+    eval_epoch: int
+    print_freq: int
+    save_steps: int = 0
+    save_minutes: float = 0.0
+    keeps_numbered: bool = True
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    epoch: int = 0  # epochs that are closed: trained, evaluated and recorded
+    has_baseline: bool = False
+    winner: dict[str, Any] | None = None  # of the latest evaluation
+    best: dict[str, Any] | None = None  # of all evaluations
+    meter: Meter = field(default_factory=Meter)  # of the open epoch
+
+    @classmethod
+    def of(cls, checkpoint: Mapping[str, Any]) -> "Progress":
+        return cls(
+            **{item.name: checkpoint[item.name] for item in fields(cls)} | {"meter": Meter(**checkpoint["meter"])}
+        )
+
+
+@dataclass
+class Loop:
+    job: Job
+    trainer: Trainer
+    batches: BatchSource
+    options: LoopOptions
+    progress: Progress
+    description: Mapping[str, Any]  # what a checkpoint says about the run, besides its state
+    evaluate: Callable[[Trainer, Progress], Evaluation]
+    baseline: Callable[[Trainer, Progress], Evaluation] | None = None  # measured before the first step
+
+    def __post_init__(self) -> None:
+        self._images_per_step = self.options.batch_size * self.options.grad_accumulate
+        self._recent = Meter()
+        self._saved_at = time.monotonic()
+        self._saved = (self.progress.step, self.progress.epoch) if self.progress.has_baseline else None
+        self._skips_in_a_row = 0
+        self._unreadable: set[str] = set()
+
+    def fit(self) -> None:
+        """Train to the last epoch, or save and raise Stopped."""
+        progress = self.progress
+        self.job.folder.keep_metrics(lambda line: progress.has_baseline and line["epoch"] <= progress.epoch)
+        if progress.epoch >= self.trainer.schedule.max_epoch:
+            log.info(f"This run has finished its {progress.epoch} epochs. A larger --max_epoch continues it.")
+            return
+        try:
+            self.job.stop_if_asked()
+            if self.baseline and not progress.has_baseline:
+                metrics = self.baseline(self.trainer, progress).metrics
+                self.job.folder.add_metrics({"epoch": progress.epoch, "step": progress.step, **metrics})
+            progress.has_baseline = True
+            with self.batches.open(progress.step) as stream:
+                while progress.epoch < self.trainer.schedule.max_epoch:
+                    self._train_epoch(stream)
+                    self._close_epoch()
+        except Stopped:
+            if self._saved != (progress.step, progress.epoch):
+                self._save()
+            log.info(f"Saved step {progress.step} in {self.job.folder.path / LAST}")
+            raise
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+                raise JobError(self._out_of_memory_advice()) from None
+            raise
+
+    def _train_epoch(self, stream: Iterator[Batch]) -> None:
+        progress, options, per_epoch = self.progress, self.options, self.batches.steps_per_epoch
+        end = (progress.epoch + 1) * per_epoch
+        label = f"epoch {progress.epoch + 1}/{self.trainer.schedule.max_epoch}"
+        with progress_bar(per_epoch, label, shown=self.job.world.is_main, done=progress.step % per_epoch) as bar:
+            while progress.step < end:
+                began = time.perf_counter()
+                micro_batches = [next(stream) for _ in range(options.grad_accumulate)]
+                waited = time.perf_counter() - began
+                save_is_due = 0 < options.save_minutes * 60 < time.monotonic() - self._saved_at
+                votes = [self.job.stop.requested(), save_is_due, bool(self.batches.unreadable)]
+                result = self.trainer.step(micro_batches, progress.step, votes)
+                must_stop, save_is_due, met_unreadable = result.votes
+                progress.step += 1
+
+                scalars = result.scalars | {"grad_norm": result.grad_norm} if result.applied else None
+                for meter in (progress.meter, self._recent):
+                    meter.add(scalars, time.perf_counter() - began, waited)
+                bar.update()
+                self._count_skips(result)
+                if progress.step % per_epoch % options.print_freq == 0:  # and at the end of each epoch
+                    self._print(label, result.rate)
+                if met_unreadable:
+                    self._count_unreadable()
+                if must_stop:
+                    raise Stopped
+                save_is_due |= options.save_steps > 0 and progress.step % options.save_steps == 0
+                if save_is_due and (progress.step < end or self._evaluation_is_due()):
+                    self._save()
+
+    def _evaluation_is_due(self) -> bool:
+        epoch = self.progress.epoch + 1
+        return epoch % self.options.eval_epoch == 0 or epoch == self.trainer.schedule.max_epoch
+
+    def _close_epoch(self) -> None:
+        """Until its save, an epoch stays open: a run stopped before that evaluates it when it resumes."""
+        progress, epoch = self.progress, self.progress.epoch + 1
+        line: dict[str, Any] = {"epoch": epoch, "step": progress.step}
+        line |= progress.meter.averages(self._images_per_step) | {"lr": self.trainer.schedule.rate(progress.step - 1)}
+        if skipped := progress.meter.steps - progress.meter.applied_steps:
+            line["skipped_steps"] = skipped
+        if self._unreadable:
+            line["unreadable"] = len(self._unreadable)
+        copies = []
+        if self._evaluation_is_due():
+            evaluation = self.evaluate(self.trainer, progress)
+            line |= evaluation.metrics
+            copies = [numbered(epoch)] * self.options.keeps_numbered
+            progress.winner = evaluation.winner
+            if evaluation.winner and (progress.best is None or evaluation.winner["acc1"] > progress.best["acc1"]):
+                progress.best = evaluation.winner | {"epoch": epoch}
+                copies.append(BEST)
+        self.job.folder.add_metrics(line)
+        progress.epoch, progress.meter = epoch, Meter()
+        self._save(*copies)
+
+    def _save(self, *copies: str) -> None:
+        if self.job.world.is_main or self.trainer.options.fsdp:
+            checkpoint = {**self.description, **asdict(self.progress), **self.trainer.state()}
+            if self.job.world.is_main:
+                save_checkpoint(checkpoint, self.job.folder.path, copies)
+        self._saved, self._saved_at = (self.progress.step, self.progress.epoch), time.monotonic()
+
+    def _print(self, label: str, rate: float) -> None:
+        step, total = self.progress.step, self.trainer.schedule.total_steps
+        averages = self._recent.averages(self._images_per_step)
+        seconds_left = (total - step) * self._recent.seconds / self._recent.steps
+        log.info(
+            f"{label}  step {step}/{total}  {describe_steps(averages, rate, seconds_left, self.job.compute.device)}"
+        )
+        self.job.folder.plot("train", averages | {"lr": rate}, step)
+        self._recent = Meter()
+
+    def _count_skips(self, result: StepResult) -> None:
+        step = self.progress.step
+        if result.applied:
+            self._skips_in_a_row = 0
+        elif result.overflowed:
+            log.info(f"Step {step} skipped: its fp16 gradients overflowed, so the loss scale is halved.")
+        else:
+            self._skips_in_a_row += 1
+            log.warning(
+                f"Step {step} skipped on all ranks: the loss ({result.scalars['loss']:.4g}) or the gradient norm "
+                f"({result.grad_norm:.4g}) is not finite."
+            )
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise JobError(
+                f"The loss or gradient was not finite in {MAX_SKIPS_IN_A_ROW} steps in a row, up to step {step}. "
+                "Resume from a checkpoint before them with a lower --base_lr, a longer --wp_epoch, "
+                "--max_grad_norm 1, or --precision bf16 or fp32; tools.check_data finds bad images."
+            )
+
+    def _count_unreadable(self) -> None:
+        for found in self.job.world.gather(dict(self.batches.unreadable)):
+            for name in sorted(found.keys() - self._unreadable):
+                self._unreadable.add(name)
+                log.warning(f"Unreadable image {len(self._unreadable)}, replaced by another: {name}: {found[name]}")
+        self.batches.unreadable.clear()
+        if len(self._unreadable) > MAX_UNREADABLE_SHARE * self.batches.images:
+            self._save()
+            self.job.world.barrier()  # no rank may end the job while rank 0 is saving
+            raise JobError(
+                f"{len(self._unreadable)} of {self.batches.images} training images are unreadable, which is more than "
+                f"{MAX_UNREADABLE_SHARE:.0%}. Step {self.progress.step} is saved. List them all with tools.check_data, "
+                "restore them under the same names, and continue with --resume auto."
+            )
+
+    def _out_of_memory_advice(self) -> str:
+        batch, ranks = self.options.batch_size, self.job.world.size
+        factor = next((n for n in range(2, batch // ranks + 1) if batch // ranks % n == 0), None)
+        smaller = (
+            f"--batch_size {batch // factor} --grad_accumulate {self.options.grad_accumulate * factor} keeps the "
+            f"effective batch of {self._images_per_step}; "
+            if factor
+            else ""
+        )
+        return f"Out of memory at step {self.progress.step}. {smaller}--grad_checkpoint and --fsdp save memory too."

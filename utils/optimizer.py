@@ -1,0 +1,81 @@
+"""The four optimisers, their parameter groups, and their state by parameter name."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .sharding import laid_out_like, whole
+
+NEVER_DECAYED = re.compile(r"token|pos_embed|position_bias|rel_pos|gamma|logit_scale")
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    optimizer: str = "adamw"
+    momentum: float = 0.9
+    betas: Sequence[float] = (0.9, 0.999)
+    rate_scales: Mapping[str, float] = field(default_factory=dict)  # by parameter name; 1 if absent
+    fine_tuning: bool = False  # that recipe's LAMB always adapts, and has no bias correction
+
+
+def parameter_groups(module: nn.Module, rate_scales: Mapping[str, float]) -> list[dict[str, Any]]:
+    groups: dict[tuple[float, bool], dict[str, Any]] = {}
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            scale = rate_scales.get(name, 1.0)
+            decays = parameter.ndim > 1 and not NEVER_DECAYED.search(name.replace("mlp_tokens", ""))
+            group = groups.setdefault((scale, decays), {"params": [], "lr_scale": scale, "decays": decays})
+            group["params"].append((name, parameter))
+    return list(groups.values())
+
+
+def build_optimizer(module: nn.Module, options: OptimizerOptions) -> Optimizer:
+    """Rate and decay are placeholders here: `set_rates` sets them before every step."""
+    groups = parameter_groups(module, options.rate_scales)
+    betas = (options.betas[0], options.betas[1])
+    if options.optimizer == "adamw":
+        return torch.optim.AdamW(groups, betas=betas, fused=True)
+    if options.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=options.momentum, fused=True)
+    from timm.optim import Lamb, Lars
+
+    if options.optimizer == "lamb":
+        tuning = options.fine_tuning
+        return Lamb(groups, betas=betas, max_grad_norm=None, always_adapt=tuning, bias_correction=not tuning)
+    # Without always_adapt, timm's LARS turns into plain SGD at a weight decay of 0.
+    return Lars([group | {"always_adapt": group["decays"]} for group in groups], momentum=options.momentum)
+
+
+def set_rates(optimizer: Optimizer, rate: float, weight_decay: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group["lr_scale"]
+        group["weight_decay"] = weight_decay if group["decays"] else 0.0
+
+
+def optimizer_state(optimizer: Optimizer) -> dict[str, dict[str, Tensor]]:
+    """Whole CPU tensors by parameter name, so that neither groups nor sharding shape the checkpoint."""
+    named = {}
+    for group in optimizer.param_groups:
+        for name, parameter in zip(group["param_names"], group["params"], strict=True):
+            state = {key: whole(value) for key, value in optimizer.state.get(parameter, {}).items()}
+            if "step" in group:  # LAMB counts per group
+                state["group_step"] = torch.as_tensor(group["step"]).clone()
+            named[name] = state
+    return named
+
+
+def load_optimizer_state(optimizer: Optimizer, named: Mapping[str, Mapping[str, Tensor]]) -> None:
+    for group in optimizer.param_groups:
+        for name, parameter in zip(group["param_names"], group["params"], strict=True):
+            for key, value in named[name].items():
+                if key == "group_step":
+                    group["step"] = value.clone()
+                elif key == "step":
+                    optimizer.state[parameter][key] = value.to(parameter.device, copy=True)
+                else:
+                    optimizer.state[parameter][key] = laid_out_like(parameter, value)

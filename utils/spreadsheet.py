@@ -1,0 +1,34 @@
+"""CSV output that a spreadsheet opens without running or rewriting any name in it."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from .atomic import atomic_file
+
+FORMULA = re.compile(r"\s*[=+\-@]|[\t\r']")
+NUMBER_OR_DATE = re.compile(
+    r"[\d\s.,:/%$-]*\d[\d\s.,:/%-]*(e[+-]?\d+)?|true|false"
+    r"|(\d+[ -]?)?(jan|feb|mar|march|apr|may|jun|jul|aug|sep|sept|oct|nov|dec)(?(2)([ -]?\d+)?|[ -]?\d+)",
+    re.IGNORECASE,
+)
+PLAIN_INTEGER = re.compile(r"0|[1-9]\d{0,10}")  # shown as it is written
+
+
+def as_text(name: str) -> str:
+    """Put an apostrophe before a name that would be taken for a formula, a number or a date."""
+    is_risky = FORMULA.match(name) or (NUMBER_OR_DATE.fullmatch(name) and not PLAIN_INTEGER.fullmatch(name))
+    return f"'{name}" if is_risky else name
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    writer.writerow(header)
+    writer.writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    text = buffer.getvalue()
+    with atomic_file(path) as file:
+        # Excel reads UTF-8 only after a byte-order mark, which ASCII can do without.
+        file.write_bytes(text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace"))

@@ -1,0 +1,136 @@
+"""Finds and reads a file of tensors without running any code from it, and says what a bad file really is."""
+
+import argparse
+import json
+import pathlib
+import pickle
+import re
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from .errors import JobError
+
+WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
+CONFIG_NAMES = ("preprocessor_config.json", "config.json")
+
+
+class WeightFile(NamedTuple):
+    content: Any
+    config: dict[str, Any]  # the JSON files of an export or a hub repository, merged
+
+
+def read_source(source: str) -> WeightFile:
+    """A file, an exported folder, a run folder or hf-hub:OWNER/NAME."""
+    if source.startswith(("hf-hub:", "hf_hub:")):
+        files = _download(source.partition(":")[2])
+    else:
+        path = Path(source.removeprefix("local-dir:"))
+        if not path.exists():
+            raise JobError(f"The weights {source} do not exist. Give a file, an exported folder or hf-hub:OWNER/NAME.")
+        if not path.is_dir() and path.name not in WEIGHT_NAMES:
+            return WeightFile(read_tensor_file(path), {})
+        folder = path if path.is_dir() else path.parent
+        names = (*WEIGHT_NAMES, *CONFIG_NAMES) if path.is_dir() else (path.name, *CONFIG_NAMES)
+        files = {name: folder / name for name in names if (folder / name).exists()}
+    weights = next((files[name] for name in WEIGHT_NAMES if name in files), None)
+    if weights is None:
+        raise JobError(
+            f"{source} holds no {' or '.join(WEIGHT_NAMES)}. In a run folder, name encoder/ or one of the checkpoints."
+        )
+    config: dict[str, Any] = {}
+    for name in filter(files.__contains__, CONFIG_NAMES):
+        try:
+            config |= json.loads(files[name].read_bytes())
+        except (ValueError, TypeError) as error:
+            raise JobError(f"{files[name]} is not valid JSON ({error}). Copy or export it again.") from None
+    return WeightFile(read_tensor_file(weights), config)
+
+
+def _download(repository: str) -> dict[str, Path]:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    name, _, revision = repository.partition("@")
+    files = {}
+    for alternatives in (["config.json"], WEIGHT_NAMES, ["preprocessor_config.json"]):
+        for file in alternatives:
+            try:
+                files[file] = Path(hf_hub_download(name, file, revision=revision or None))
+                break
+            except Exception as error:  # the hub client raises a different type for each thing that can go wrong
+                if file == "preprocessor_config.json" or (
+                    file in WEIGHT_NAMES and isinstance(error, EntryNotFoundError)
+                ):
+                    continue
+                raise JobError(
+                    f"hf-hub:{repository} could not be fetched: {str(error).strip().splitlines()[0]} Check the name, "
+                    "or download the repository on a machine with a network and give its folder."
+                ) from None
+    return files
+
+
+def read_tensor_file(path: Path) -> Any:
+    with path.open("rb") as file:
+        start = file.read(1024)
+    try:
+        if start[8:9] == b"{":
+            return safetensors.torch.load_file(path)
+        with torch.serialization.safe_globals(_harmless_classes()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise JobError(f"{path} {_diagnose(path, start, error)}") from None
+
+
+def _harmless_classes() -> list[Any]:
+    """Plain data that training scripts leave beside their tensors."""
+    scalar = np.float64(0).__reduce__()[0]
+    dtypes = [type(np.dtype(kind)) for kind in ("f2", "f4", "f8", "i4", "i8", "?")]
+    return [
+        argparse.Namespace,
+        (pathlib.PurePosixPath, "pathlib.PosixPath"),
+        (pathlib.PurePosixPath, "pathlib._local.PosixPath"),
+        (pathlib.PureWindowsPath, "pathlib.WindowsPath"),
+        torch.torch_version.TorchVersion,
+        (scalar, "numpy.core.multiarray.scalar"),
+        (scalar, "numpy._core.multiarray.scalar"),
+        np.dtype,
+        *dtypes,
+    ]
+
+
+def _diagnose(path: Path, start: bytes, error: Exception) -> str:
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not start:
+        return "is empty. Download or copy it again."
+    if text.startswith(b"<"):
+        return "is an HTML page, not weights: the download fetched a web page. Use the file's direct link."
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not weights. Run 'git lfs pull' in its repository."
+    if start[:1] == b"\x80" and _is_paddle(path, start):
+        return "is a PaddlePaddle file, which PyTorch cannot read. Download the PyTorch (.pth) version."
+    if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
+        return (
+            f"holds a pickled Python object ({found[1]}), which could run code when loaded. If you trust the file, "
+            "open it with torch.load(weights_only=False) and save only its state dict."
+        )
+    if "TorchScript" in str(error):
+        return "is a TorchScript program. Save its state dict and give that."
+    if start[:2] == b"PK" or start[:1] == b"\x80" or start[8:9] == b"{":
+        return "is truncated or damaged. Download or copy it again."
+    return "is neither a PyTorch nor a safetensors file. Check the path; unpack it first if it is an archive."
+
+
+def _is_paddle(path: Path, start: bytes) -> bool:
+    """Paddle pickles a dict of NumPy arrays, with its table of names at the end."""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 2**20, 0))
+        ends = start + file.read()
+    return path.suffix in (".pdparams", ".pd") or b"StructuredToParameterName@@" in ends or b"paddle" in ends
