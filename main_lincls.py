@@ -57,7 +57,7 @@ def probe(settings: Settings, stop: StopRequest) -> None:
             raise JobError("A probe needs an encoder. Give --pretrained WEIGHTS, --resume, or --pretrained random.")
         recipe = {"eval_epoch": 1, "print_freq": 10, "crop_min": 0.08} | probing_recipe(settings.model, settings.head)
         run.apply_recipe(recipe, batch_size=1024, accumulate_to=1)
-        if settings.eval and not settings.knn:
+        if settings.eval and not (settings.knn and "knn" in settings.given):  # a checkpoint's --knn does not count
             return evaluate_only(run)
         rates, job = settings.base_lr, run.job
         if settings.drop_path or settings.grad_checkpoint:

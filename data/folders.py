@@ -45,7 +45,7 @@ def list_folder(root: Path) -> IndexBuilder:
 
     shards = [name for name in others if name.lower().endswith(".tar")]
     manifests = [name for name in others if os.path.basename(name) == MANIFEST]
-    if shards and (manifests or not len(index)):
+    if manifests or (shards and not len(index)):
         stamps, index = index.tables.stamps, IndexBuilder(root)
         index.tables.stamps = stamps
         add_shards(index, shards, manifests)

@@ -24,7 +24,7 @@ LABEL_HEADINGS = {"label", "labels", "class", "category", "target", "y", "class_
 COUNTER_HEADINGS = {"id", "index", "idx", "no", "nr", "#", "row", "unnamed:_0"}
 SPLIT_HEADINGS = {"split", "subset", "set", "partition", "is_valid"}
 
-_SUFFIX = rf"[^\s,;]\.(?:{'|'.join(suffix[1:] for suffix in IMAGE_SUFFIXES)})"
+_SUFFIX = rf"\S\.(?:{'|'.join(suffix[1:] for suffix in IMAGE_SUFFIXES)})"
 PATH_THEN_DELIMITER = re.compile(rf'{_SUFFIX}[ \xa0]*"?[ \xa0]*([,;\t|])', re.IGNORECASE)
 PATH_AT_END = re.compile(rf'{_SUFFIX}\s*"?\s*$', re.IGNORECASE)
 PATH_THEN_LABEL = re.compile(rf'\s*"?(.*{_SUFFIX})"?(?:\s+"?(.*?)"?)?\s*$', re.IGNORECASE)

@@ -40,8 +40,12 @@ def add_shards(index: IndexBuilder, shards: list[str], manifests: list[str]) -> 
         raise DataError(
             f"{index.base} holds several packs. Give --root one, such as {posixpath.dirname(manifests[0])}."
         )
-    if manifests:
-        index.tables.classes = _read_manifest(index.base / manifests[0])
+    # A pack's manifest also vouches for its train/ or val/ when that is given alone.
+    above = (
+        [f"../{MANIFEST}"] if index.base.name in ("train", "val") and (index.base.parent / MANIFEST).exists() else []
+    )
+    for manifest in manifests or above:
+        index.tables.classes = _read_manifest(index.base / manifest, index.base)
     splits = [SPLIT_IN_NAME.search(posixpath.basename(shard).lower()) for shard in shards]
     # train-000.tar beside val-000.tar is as good as two folders.
     is_split_by_name = len({found[1] for found in splits if found}) > 1 and not manifests
@@ -75,15 +79,16 @@ def _folder_of(within: str, name: str) -> str:
     return "/".join(parts)
 
 
-def _read_manifest(path: Path) -> list[str]:
+def _read_manifest(path: Path, within: Path) -> list[str]:
     try:
         manifest = json.loads(path.read_bytes())
         sizes, classes = manifest["shards"], manifest["classes"]
     except (ValueError, KeyError, TypeError):
         raise DataError(f"{path} is damaged. Copy the pack again.") from None
     for name, size in sizes.items():
-        shard = path.parent / name
-        if not shard.exists() or shard.stat().st_size != size:
+        shard = path.parent.resolve() / name
+        is_ours = shard.is_relative_to(within.resolve())
+        if is_ours and (not shard.exists() or shard.stat().st_size != size):
             raise DataError(f"{shard} is missing or incomplete: the pack wrote {size} bytes there. Copy it again.")
     return classes
 

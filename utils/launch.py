@@ -100,7 +100,8 @@ def _start_ranks(script: str, settings: Settings) -> None:
     """--multiprocessing-distributed: run this same command once per GPU, through torch's launcher."""
     import torch
     from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing import ChildFailedError, SignalException
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     nodes, node = max(settings.world_size or 1, 1), max(settings.rank or 0, 0)
     url = urlparse(settings.dist_url)

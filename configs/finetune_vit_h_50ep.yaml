@@ -1,0 +1,14 @@
+# MAE's fine-tuning. Add --root and --pretrained.
+dataset: imagenet_1k
+model: vit_h
+optimizer: adamw
+base_lr: 1e-3
+layer_decay: 0.75
+weight_decay: 0.05
+drop_path: 0.3
+mixup: 0.8
+crop_pct: 0.875
+max_epoch: 50
+wp_epoch: 5
+batch_size: 128
+grad_accumulate: 8

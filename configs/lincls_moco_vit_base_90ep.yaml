@@ -1,0 +1,9 @@
+# MoCo v3's linear probe. Add --root and --pretrained.
+dataset: imagenet_1k
+model: moco_vit_base
+head: linear
+optimizer: sgd
+base_lr: 3
+max_epoch: 90
+batch_size: 1024
+grad_accumulate: 1

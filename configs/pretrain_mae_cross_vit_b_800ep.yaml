@@ -1,0 +1,14 @@
+# CrossMAE (Fu et al. 2024). Add --root.
+dataset: imagenet_1k
+model: vit_b
+method: mae
+decoder: cross
+mask_ratio: 0.75
+predict_ratio: 0.25
+norm_pix_loss: true
+base_lr: 1.5e-4
+weight_decay: 0.05
+max_epoch: 800
+wp_epoch: 40
+batch_size: 1024
+grad_accumulate: 4

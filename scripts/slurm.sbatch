@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# Runs any of the three scripts on any number of nodes, and brings it back after the time limit or pre-emption.
+# Activate your Python environment, then submit from a folder that every node sees:
+#
+#   sbatch --nodes=2 --gpus-per-node=8 --cpus-per-task=96 --time=24:00:00 \
+#       scripts/slurm.sbatch main_pretrain.py --config pretrain_mae_vit_b_800ep --root /data/imagenet
+#
+#SBATCH --job-name=selfsight
+#SBATCH --ntasks-per-node=1
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# The warning must leave time for one step and one save.
+#SBATCH --signal=B:USR1@300
+set -u
+
+if (($# == 0)); then
+    echo "Name the script and its flags: sbatch scripts/slurm.sbatch main_pretrain.py --root IMAGES" >&2
+    exit 2
+fi
+if [[ " $* " =~ \ --overwrite\ |\ --resume[\ =][^\ ]*\.pth\  ]]; then
+    echo "Every restart would repeat --overwrite or --resume FILE. Leave it out: the job continues the run folder's" \
+        "checkpoint_last.pth, so copy the file there, or choose a new --output_dir." >&2
+    exit 2
+fi
+
+# The training script saves and stops once this file exists, and then writes $stop_file.saved.
+stop_file=$PWD/.selfsight-stop-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
+cancelled=false
+trap 'touch "$stop_file"' USR1
+trap 'cancelled=true; touch "$stop_file"' TERM
+
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+torchrun_flags=(
+    --nnodes="$SLURM_JOB_NUM_NODES"
+    --nproc_per_node="${SLURM_GPUS_ON_NODE:-1}"
+    --master_addr="${MASTER_ADDR:-$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')}"
+    --master_port="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
+)
+[[ $1 == *.py ]] || torchrun_flags+=(--no-python) # an installed command, such as selfsight-pretrain
+
+srun --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
+    bash -c 'exec torchrun --node_rank="$SLURM_NODEID" "$@"' torchrun "${torchrun_flags[@]}" \
+    "$@" --resume auto --stop_file "$stop_file" &
+step=$!
+while :; do # a trap interrupts wait
+    wait "$step"
+    status=$?
+    kill -0 "$step" 2>/dev/null || break
+done
+
+# The status of a clean stop may be 0, 1 or 143, so only the marker tells it from a crash. After TERM to this shell,
+# either the user has cancelled the job or SLURM is requeueing it itself.
+saved=false
+[[ -e $stop_file.saved ]] && saved=true
+rm -f "$stop_file" "$stop_file.saved"
+if $saved && ! $cancelled; then
+    echo "The run is saved. Requeueing job $SLURM_JOB_ID."
+    scontrol requeue "$SLURM_JOB_ID"
+    exit
+fi
+exit "$status"

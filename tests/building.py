@@ -1,0 +1,53 @@
+"""Small models and batches for tests that need no script."""
+
+import torch
+
+from models.encoders import EncoderSpec, build_encoder
+from models.methods import METHODS
+from models.objective import Normalise
+
+NANO = EncoderSpec("vit_nano", (32, 48), 2, 8)
+MOCO = {"moco_dim": 16, "moco_mlp_dim": 32}
+MASKED = {
+    "mae": ("mae", NANO, {"decoder_depth": 2, "norm_pix_loss": True}),
+    "cross": ("mae", NANO, {"decoder": "cross"}),
+    "simmim-vit": ("simmim", EncoderSpec("vit_nano", (56, 64), 2, 4), {}),
+    "simmim-resnet": ("simmim", EncoderSpec("resnet10t", (64, 96), 2), {}),
+    "simmim-mobilenet": ("simmim", EncoderSpec("mobilenetv3_small_050", (64, 96), 2), {}),
+    "spark-resnet": ("spark", EncoderSpec("resnet18", (64, 96), 2), {"decoder_dim": 32}),
+    "spark-resnet-d": ("spark", EncoderSpec("resnet26d", (64, 96), 2), {"decoder_dim": 32}),
+    "spark-convnext": ("spark", EncoderSpec("convnext_atto", (64, 96), 2), {"decoder_dim": 32}),
+}
+ALL = MASKED | {
+    "moco-vit": ("moco", NANO, MOCO),
+    "moco-resnet": ("moco", EncoderSpec("resnet10t", (32, 48), 2), MOCO),
+}
+
+
+def build_method(name, spec, chosen, encoder=None):
+    kind = METHODS[name]
+    recipe = kind.recipe(spec, chosen) | chosen
+    identity = Normalise([0.0] * spec.img_dim, [1.0] * spec.img_dim)
+    return kind(encoder or build_encoder(spec), spec, identity, **{flag: recipe[flag] for flag in kind.flags})
+
+
+def make_batch(method, spec, size=4):
+    def images():
+        return torch.rand(size, *spec.img_size, spec.img_dim).permute(0, 3, 1, 2)
+
+    if method.needs_two_views:
+        return {"images": images(), "second_images": images()}
+    return {"images": images(), "order": torch.rand(size, method.mask_cells).argsort(1)}
+
+
+def shake(module):
+    """Fresh residual branches are scaled to nothing, which would hide whatever goes wrong inside them."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.3 * torch.randn_like(parameter))
+    return module
+
+
+def gradient_norm(module):
+    return torch.cat([p.grad.flatten() for p in module.parameters() if p.grad is not None]).double().norm().item()

@@ -1,0 +1,87 @@
+import os
+
+os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}  # before torch loads; children inherit them
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image
+
+from data.builtin import open_built_in
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # the other tests start more ranks than a machine has GPUs
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device, and -m gpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["SELFSIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def sample():
+    return open_built_in("sample")
+
+
+@pytest.fixture(scope="session")
+def clothes(tmp_path_factory, sample):
+    """Real images as train/ and val/ folders of five classes: 65 and 25 PNG files."""
+    root = tmp_path_factory.mktemp("clothes")
+    for split, images, count in (("train", sample.train, 13), ("val", sample.val, 5)):
+        for label, name in {1: "trouser", 3: "dress", 5: "sandal", 8: "bag", 9: "boot"}.items():
+            (root / split / name).mkdir(parents=True)
+            for item in np.flatnonzero(images.labels == label)[:count]:
+                Image.fromarray(images.decode(item).pixels[..., 0]).save(root / split / name / f"{item}.png")
+    return root
+
+
+@pytest.fixture(scope="session")
+def tiny(clothes):
+    """Flags for a run of two epochs of four steps."""
+    return f"--root {clothes} --img_dim 1 --img_size 32 --batch_size 16 -accu 1 --max_epoch 2 --num_workers 0"
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory, tiny):
+    """The folder of a finished MAE run."""
+    from running import NANO, run
+
+    folder = tmp_path_factory.mktemp("pretrained")
+    run("pretrain", f"{tiny} {NANO} --output_dir {folder} --tfboard --eval_epoch 1")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finetuned(tmp_path_factory, tiny, pretrained):
+    from running import run
+
+    folder = tmp_path_factory.mktemp("finetuned")
+    run("finetune", f"{tiny} --pretrained {pretrained}/encoder --output_dir {folder} --base_lr 0.02 --max_epoch 3")
+    return folder
+
+
+@pytest.fixture
+def hub():
+    """Fetches a model's files, or skips."""
+    from utils.errors import JobError
+    from utils.weight_files import read_source
+
+    def fetch(name):
+        try:
+            read_source(f"hf-hub:{name}")
+        except JobError as error:
+            pytest.skip(f"the model hub is out of reach: {error}")
+        return f"hf-hub:{name}"
+
+    return fetch

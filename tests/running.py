@@ -1,0 +1,111 @@
+"""Runs the scripts, in this process or under a real launcher, and reads what they leave."""
+
+import contextlib
+import io
+import json
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from faults import perform
+
+ROOT = Path(__file__).resolve().parents[1]
+NANO = "-m vit_nano --patch_size 8"
+SMALL_MOCO = "--method moco --moco_dim 16 --moco_mlp_dim 32"
+METHODS = {
+    "mae": NANO,
+    "cross": f"{NANO} --decoder cross",
+    "simmim": f"{NANO} --method simmim",
+    "spark": "-m convnext_atto --img_size 64 --decoder_dim 32 --drop_path 0.1",
+    "moco": f"{NANO} {SMALL_MOCO}",
+}
+
+
+def _capture(script, flags, faults):
+    output, status = io.StringIO(), 0
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        try:
+            perform(script, shlex.split(flags), faults)
+        except SystemExit as error:
+            status = error.code
+    return status, output.getvalue()
+
+
+def run(script, flags, **faults):
+    """What the script printed. It must succeed."""
+    status, output = _capture(script, flags, faults)
+    assert status == 0, output
+    return output
+
+
+def refused(script, flags, **faults):
+    """The one error that the script must end in."""
+    status, output = _capture(script, flags, faults)
+    assert status != 0, output
+    assert output.count("ERROR") == 1 and "Traceback" not in output, output
+    return output[output.index("ERROR") :]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun_command(ranks, *options):
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}", *meeting, *options]
+
+
+def finish(command, *, succeeds=True, **options):
+    result = subprocess.run(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=600, **options
+    )
+    assert (result.returncode == 0) == succeeds, result.stdout
+    return result.stdout
+
+
+def plan(*jobs):
+    """Arguments that run several (script, flags, faults) in one launch, which saves importing torch for each."""
+    steps = [[script, shlex.split(flags), faults[0] if faults else {}] for script, flags, *faults in jobs]
+    return [str(ROOT / "tests" / "faults.py"), json.dumps(steps)]
+
+
+def torchrun(ranks, *jobs, options=(), succeeds=True):
+    return finish([*torchrun_command(ranks, *options), *plan(*jobs)], succeeds=succeeds)
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(folder):
+    return [line["loss"] for line in metrics(folder) if "loss" in line]
+
+
+def checkpoint(folder, name="last"):
+    return torch.load(Path(folder) / f"checkpoint_{name}.pth", weights_only=True)
+
+
+def resumed_steps(text):
+    return [int(step) for step in re.findall(r"Resuming \S+ at step (\d+)", text)]
+
+
+def assert_same_run(first, second):
+    """Bit for bit: weights, averages, optimiser, best score, and every metric that is not a timing."""
+    ours, theirs = checkpoint(first), checkpoint(second)
+    for part in ("model", "ema", "optimizer"):
+        torch.testing.assert_close(ours[part], theirs[part], rtol=0, atol=0)
+    assert (ours["step"], ours["best"]) == (theirs["step"], theirs["best"])
+    timeless = [[line | {"images_per_s": 0, "data_wait": 0} for line in metrics(folder)] for folder in (first, second)]
+    assert timeless[0] == timeless[1]
+
+
+def assert_same_losses(first, second):
+    assert len(losses(first)) > 1
+    assert losses(second) == pytest.approx(losses(first), abs=1e-4)

@@ -1,0 +1,191 @@
+"""main_finetune.py and main_lincls.py."""
+
+import csv
+import re
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from running import NANO, ROOT, assert_same_run, checkpoint, finish, free_port, metrics, refused, resumed_steps, run
+from torchvision import transforms
+
+from models.encoders import EncoderSpec, build_encoder
+from utils.mixup import Mixer
+
+
+def classify_with_timm(export, folder, crop_pct):
+    """An answer that owes nothing to our loader or our evaluation."""
+    model = timm.create_model(f"local-dir:{export}", pretrained=True).eval()
+    config = model.pretrained_cfg
+    view = [transforms.Resize(int(32 / crop_pct), 3), transforms.CenterCrop(32), transforms.ToTensor()]
+    prepare = transforms.Compose([*view, transforms.Normalize(config["mean"], config["std"])])
+    paths = sorted(folder.glob("*/*.png"))
+    with torch.no_grad():
+        logits = model(torch.stack([prepare(Image.open(path)) for path in paths]))
+    return logits, torch.tensor([config["label_names"].index(path.parent.name) for path in paths])
+
+
+def test_reported_scores_are_those_of_the_exported_model(finetuned, clothes, tmp_path):
+    run("export", f"--pretrained {finetuned}/checkpoint_last.pth --output {tmp_path}/export")
+    logits, labels = classify_with_timm(tmp_path / "export", clothes / "val", 0.875)
+    line, right = metrics(finetuned)[-1], logits.argmax(1) == labels
+    assert (line["val_images"], line["acc1"], line["acc5"]) == (25, 4 * right.sum().item(), 100)
+    assert line["val_loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), abs=1e-3)
+    rows = list(csv.DictReader((finetuned / "per_class.csv").read_text().splitlines()))
+    assert [(row["images"], int(row["correct"])) for row in rows] == [("5", right[labels == n].sum()) for n in range(5)]
+    assert re.search(r"\]  \* Acc@1 \d+\.\d{3} Acc@5 100\.000", (finetuned / "log.txt").read_text())
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ("finetune", f"{NANO} --ema 0.5 --base_lr 0.02 --batch_size 7 -accu 2 --rep_aug 3"),
+        ("finetune", "-m resnet10t --ema 0.5 --base_lr 0.1"),
+        ("lincls", f"{NANO} --ema 0.5 --lr 0.3 3"),
+        ("lincls", f"{NANO} --head bn_linear --cache_features --knn"),
+    ],
+)
+def test_resume_is_exact_with_averages_and_the_best_score(script, flags, tiny, tmp_path):
+    flags = f"{tiny} {flags} --pretrained random --max_epoch 3"
+    run(script, f"{flags} --output_dir {tmp_path}/whole")
+    run(script, f"{flags} --output_dir {tmp_path}/broken", stop=6)
+    printed = run(script, f"{flags} --output_dir {tmp_path}/broken --resume auto")
+    assert resumed_steps(printed) == [6] and "Encoding" not in printed
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+    scores = [
+        (line[key], -line["epoch"], key == "acc1")
+        for line in metrics(tmp_path / "whole")
+        for key in ("acc1", "ema_acc1")
+        if key in line
+    ]
+    accuracy, epoch, is_live = max(scores)
+    best = checkpoint(tmp_path / "broken", "best")
+    assert (best["best"]["acc1"], best["epoch"], best["best"]["weights"]) == (
+        accuracy,
+        -epoch,
+        "model" if is_live else "ema",
+    )
+    run(script, f"--eval --resume {tmp_path}/broken/checkpoint_best.pth --num_workers 0")
+    assert metrics(tmp_path / "broken")[-1]["acc1"] == accuracy
+    assert not list(tmp_path.glob("*/features_*"))
+    assert bool(list(tmp_path.glob("*/checkpoint_0*"))) == (script == "finetune")
+
+
+def test_the_averaged_weights_are_used_when_they_won(tiny, tmp_path):
+    run("finetune", f"{tiny} {NANO} --ema 0.5 --output_dir {tmp_path}/run --max_epoch 1")
+    saved = checkpoint(tmp_path / "run")
+    saved["winner"]["weights"] = "ema"
+    torch.save(saved, tmp_path / "won.pth")
+    assert "averaged weights" in run("export", f"--pretrained {tmp_path}/won.pth --output {tmp_path}/export")
+    head = timm.create_model(f"local-dir:{tmp_path}/export", pretrained=True).head.weight
+    assert torch.equal(head, saved["ema"]["encoder.head.weight"]) and not torch.equal(
+        head, saved["model"]["encoder.head.weight"]
+    )
+
+
+def test_each_head_learns_as_it_would_alone_and_cached_features_change_nothing(tiny, pretrained, tmp_path):
+    flags = f"{tiny} --pretrained {pretrained}/encoder --crop_min 1 --hflip 0 --crop_pct 1"
+    printed = run("lincls", f"{flags} --lr 0.01 0.1 --cache_features --output_dir {tmp_path}/both")
+    assert "best, picked on the validation set" in printed
+    run("lincls", f"{flags} --lr 0.1 --output_dir {tmp_path}/alone")
+    together, alone = (checkpoint(tmp_path / name)["model"] for name in ("both", "alone"))
+    torch.testing.assert_close(together["heads.1.weight"], alone["heads.0.weight"], atol=5e-5, rtol=0)  # half precision
+    assert not torch.allclose(together["heads.0.weight"], alone["heads.0.weight"], atol=1e-3)
+
+
+def test_a_probe_leaves_batch_norm_statistics_alone(tiny, tmp_path):
+    source = build_encoder(EncoderSpec("resnet10t", img_dim=1)).state_dict()
+    torch.save(source, tmp_path / "encoder.pth")
+    printed = run("lincls", f"{tiny} -a resnet10t --pretrained {tmp_path}/encoder.pth --output_dir {tmp_path}/run")
+    assert printed.count("The encoder is unchanged") == 2
+    trained = checkpoint(tmp_path / "run")["model"]
+    assert all(torch.equal(tensor, trained[f"encoder.{name}"]) for name, tensor in source.items())
+
+
+def test_the_probe_notices_an_encoder_that_moves(tiny, tmp_path, monkeypatch):
+    monkeypatch.delattr("models.classifiers.LinearProbe.train")
+    assert "running_mean changed" in refused(
+        "lincls", f"{tiny} -a resnet10t --pretrained random --output_dir {tmp_path}"
+    )
+
+
+def test_knn_alone(tiny, pretrained, tmp_path):
+    run("lincls", f"{tiny} --pretrained {pretrained}/encoder --eval --knn --pool avg --output_dir {tmp_path}")
+    assert [line["knn_acc1"] for line in metrics(tmp_path)] == [metrics(pretrained)[-1]["knn_acc1"]]
+
+
+def test_a_held_out_tenth_stays_held_out_in_evaluation(tiny, clothes, tmp_path):
+    flags = f"--root {clothes}/train --num_workers 0 --output_dir {tmp_path}"
+    assert "tenth is held out: 5 images" in run(
+        "finetune", f"{tiny} {NANO} {flags} --batch_size 8 --label_fraction 0.5"
+    )
+    assert checkpoint(tmp_path)["data"]["images"] == 30
+    for root, count in (("train", 5), ("val", 25)):
+        run("finetune", f"--eval --pretrained {tmp_path}/checkpoint_last.pth {flags} --root {clothes}/{root}")
+        assert metrics(tmp_path)[-1]["val_images"] == count
+
+
+def test_evaluation_matches_classes_by_name_and_never_replaces_an_image(finetuned, clothes, tmp_path):
+    shutil.copytree(clothes / "val" / "sandal", tmp_path / "val" / "sandal")
+    (tmp_path / "val" / "sandal" / "empty.png").touch()
+    flags = f"--eval --pretrained {finetuned}/checkpoint_last.pth --root {tmp_path}/val --output_dir {tmp_path}/run"
+    printed = run("finetune", flags)
+    assert "empty.png" in printed and "on 5 images, without 1 unreadable" in printed
+    assert (tmp_path / "run" / "per_class.csv").read_text().splitlines()[1] in (finetuned / "per_class.csv").read_text()
+    shutil.copytree(clothes / "val" / "bag", tmp_path / "val" / "hat")
+    assert "'hat'" in refused("finetune", flags)
+
+
+def test_top_5_is_left_out_below_five_classes(tiny, clothes, tmp_path):
+    for name in ("bag", "boot"):
+        shutil.copytree(clothes / "train" / name, tmp_path / "two" / name)
+    printed = run("lincls", f"{tiny} {NANO} --root {tmp_path}/two --pretrained random --output_dir {tmp_path}/run")
+    assert "Acc@1" in printed and "Acc@5" not in printed and "acc5" not in metrics(tmp_path / "run")[-1]
+
+
+def test_moco_command_line_with_its_own_launcher(clothes, tmp_path):
+    state = build_encoder(EncoderSpec("moco_vit_small", (32, 32))).state_dict()
+    torch.save({"state_dict": {f"module.base_encoder.{k}": v for k, v in state.items()}}, tmp_path / "moco.pth.tar")
+    flags = (
+        f"-a moco_vit_small --lr=3 -b 32 -j 1 --epochs 1 --wd 0 -p 1 --dist-url tcp://127.0.0.1:{free_port()} "
+        f"--multiprocessing-distributed --world-size 1 --rank 0 --pretrained moco.pth.tar {clothes}"
+    )
+    assert " * Acc@1" in finish([sys.executable, ROOT / "main_lincls.py", *flags.split()], cwd=tmp_path)
+    assert metrics(tmp_path / "weights" / "custom" / "moco_vit_small" / "lincls")[0]["lr"] == 3 * 32 / 256
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "words"),
+    [
+        ("lincls", "", "--pretrained random"),
+        ("lincls", "--pretrained random --root {clothes}/train/bag", "Labels are needed"),
+        ("lincls", "--pretrained random -a resnet10t --pool avg", "applies to ViTs"),
+        ("lincls", "--resume {pretrained}/checkpoint_last.pth", "Use --pretrained"),
+        ("finetune", "--root {clothes}/train/bag", "class folders (train/CLASS/"),
+        ("finetune", "--num_classes 4", "too small"),
+        ("finetune", "--aa original", "rand-m9-mstd0.5-inc1"),
+        ("finetune", "--eval --pretrained {pretrained}/encoder", "no classifier"),
+        ("finetune", "--eval --pretrained {finetuned}/checkpoint_last.pth --pool token", "Leave out --pool"),
+    ],
+)
+def test_mistakes(script, flags, words, tiny, clothes, pretrained, finetuned, tmp_path):
+    flags = flags.format(clothes=clothes, pretrained=pretrained, finetuned=finetuned)
+    assert words in refused(script, f"{tiny} {flags} --path_to_save {tmp_path}")
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_mixed_targets_are_the_shares_of_the_pixels(size):
+    """Image n is a flat field in channel n, so a mixed image's channel means are its true label."""
+    torch.manual_seed(0)
+    images = (255 * torch.eye(5)[:size, :, None, None].expand(-1, -1, 12, 20)).byte()
+    mixer, cut = Mixer(5, mixup=0.8, cutmix=1.0, smoothing=0.1), []
+    for _ in range(200):
+        mixed = mixer({"images": images, "labels": torch.arange(size)})
+        torch.testing.assert_close(mixed["targets"], 0.9 * mixed["images"].mean((2, 3)) + 0.02)
+        cut.append(np.isin(mixed["images"], (0, 1)).all())
+    assert size == 1 or 0.4 < np.mean(cut) < 0.6
