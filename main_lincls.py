@@ -89,10 +89,7 @@ def probe(settings: Settings, stop: StopRequest) -> None:
         else:
             transform = settings.section(RandomView, size=spec.img_size)
             batches = run.training_batches(data.train, transform, is_8_bit=data.is_8_bit)
-        scales = {
-            f"heads.{head}.{name}": rate / rates[0] for head, rate in enumerate(rates) for name in ("weight", "bias")
-        }
-        trainer = run.trainer(model, batches, rates[0], rate_scales=scales)
+        trainer = run.trainer(model, batches, rates[0], rate_scales=model.rate_scales(rates))
         frozen = FrozenEncoder(model, data, passes)
 
         def val_batches() -> Iterable[Batch]:

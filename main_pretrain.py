@@ -72,8 +72,7 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
 
         encoder = build_encoder(spec, settings.drop_path)
         report = load_encoder(encoder, spec, run.weights) if run.weights else None
-        options = {flag: getattr(settings, flag) for flag in kind.flags}
-        method = kind(encoder, spec, Normalise(settings.mean, settings.std), **options)  # type: ignore[call-arg, arg-type]
+        method = kind.create(encoder, spec, Normalise(settings.mean, settings.std), settings.as_dict())
         if run.weights and report:
             if continues:
                 load_method(method, spec, run.weights, report)

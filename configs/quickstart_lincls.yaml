@@ -2,10 +2,8 @@
 dataset: sample
 model: vit_nano
 pool: avg
-head: bn_linear
-optimizer: sgd
 cache_features: true
-base_lr: [0.01, 0.03, 0.1, 0.3]
+base_lr: [0.1, 0.3, 1, 3]
 batch_size: 256
 max_epoch: 30
 eval_epoch: 30

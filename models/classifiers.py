@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -99,6 +99,10 @@ class LinearProbe(Objective):
         logits = self.logits(batch)
         heads = logits.shape[1]
         return {"loss": heads * F.cross_entropy(logits.flatten(0, 1), batch["labels"].repeat_interleave(heads))}
+
+    def rate_scales(self, rates: Sequence[float]) -> dict[str, float]:
+        """Each head's rate as a multiple of the first, by parameter name."""
+        return {f"heads.{n}.{name}": rate / rates[0] for n, rate in enumerate(rates) for name in ("weight", "bias")}
 
     def encoder_digests(self) -> dict[str, str]:
         """A checksum of each of the encoder's tensors, to show that none has changed."""

@@ -60,7 +60,7 @@ class Objective(nn.Module):
 
 
 class Method(Objective):
-    """A way to pre-train. Its constructor takes an encoder, its spec, a Normalise, and `flags` as keywords."""
+    """A way to pre-train. Its constructor takes an encoder, its spec, a Normalise, and its `flags` as keywords."""
 
     flags: ClassVar[tuple[str, ...]] = ()
     needs_two_views: ClassVar[bool] = False
@@ -71,6 +71,13 @@ class Method(Objective):
     def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:
         """The published value of each of `flags` and of the training flags, given what the user has chosen."""
         raise NotImplementedError
+
+    @classmethod
+    def create(cls, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, chosen: Mapping[str, Any]) -> "Method":
+        """With the recipe's value for each flag that is not among `chosen`."""
+        values = cls.recipe(spec, chosen) | dict(chosen)
+        constructor: Callable[..., Method] = cls
+        return constructor(encoder, spec, normalise, **{flag: values[flag] for flag in cls.flags})
 
 
 def freeze_unused(encoder: Encoder, spec: EncoderSpec, output: Callable[[Tensor], Tensor]) -> Tensor:

@@ -25,10 +25,8 @@ ALL = MASKED | {
 
 
 def build_method(name, spec, chosen, encoder=None):
-    kind = METHODS[name]
-    recipe = kind.recipe(spec, chosen) | chosen
     identity = Normalise([0.0] * spec.img_dim, [1.0] * spec.img_dim)
-    return kind(encoder or build_encoder(spec), spec, identity, **{flag: recipe[flag] for flag in kind.flags})
+    return METHODS[name].create(encoder or build_encoder(spec), spec, identity, chosen)
 
 
 def make_batch(method, spec, size=4):

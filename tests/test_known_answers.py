@@ -95,13 +95,14 @@ def check_training_pass(case, file, images):
 def test_published_mae_has_the_loss_of_transformers(hub, sample):
     method, report = load_whole(hub("facebook/vit-mae-base"), "vit_b", {})
     assert not report.fresh and not report.dropped
-    peer = transformers.ViTMAEForPreTraining.from_pretrained("facebook/vit-mae-base").eval()
+    # The weights were trained with an epsilon of 1e-6; the 1e-12 in the hub's config is transformers' default.
+    peer = transformers.ViTMAEForPreTraining.from_pretrained("facebook/vit-mae-base", layer_norm_eps=1e-6).eval()
     small = torch.from_numpy(sample.train.source.pixels[:2]).permute(0, 3, 1, 2) / 64 - 2
     images = torch.nn.functional.interpolate(small, 224, mode="bicubic").expand(-1, 3, -1, -1)
     noise = torch.rand(2, 196, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         loss = method.eval()({"images": images, "order": noise.argsort(1)})["loss"]
-        assert loss.item() == pytest.approx(peer(images, noise=noise).loss.item(), rel=1e-4)
+        assert loss.item() == pytest.approx(peer(images, noise=noise).loss.item(), rel=1e-5)
     torch.testing.assert_close(build_encoder(EncoderSpec("vit_b")).pos_embed, method.encoder.pos_embed)
 
 

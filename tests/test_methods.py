@@ -6,10 +6,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from building import ALL, MASKED, NANO, build_method, make_batch, shake
+from building import ALL, MASKED, NANO, build_method, gradient_norm, make_batch, shake
 from running import ROOT, finish, torchrun_command
 from torch._dynamo.testing import CompileCounter
 
+from benchmarks.peers import DenseSparK
 from models.classifiers import Classifier, LinearProbe
 from models.encoders import EncoderSpec, build_encoder, count_gflops, features
 from models.knn import feature_spread, knn_predict
@@ -159,3 +160,14 @@ def test_knn_in_chunks_is_the_plain_vote(monkeypatch):
 def test_spread_runs_from_collapsed_to_uniform():
     assert feature_spread(torch.ones(50, 16) * torch.rand(50, 1)) < 1e-5
     assert feature_spread(torch.randn(5000, 16)) == pytest.approx(1, abs=0.01)
+
+
+def test_spark_on_tiles_is_spark_done_densely():
+    """The dense form is the benchmark's peer, so this also shows that the two compute the same."""
+    name, spec, chosen = MASKED["spark-convnext"]
+    ours = shake(build_method(name, spec, chosen))
+    dense, batch = DenseSparK(ours), make_batch(ours, spec)
+    loss, dense_loss = ours(batch)["loss"], dense(batch["images"], batch["order"])
+    (loss + dense_loss).backward()
+    torch.testing.assert_close(loss, dense_loss)
+    assert gradient_norm(ours) == pytest.approx(gradient_norm(dense), rel=1e-4)

@@ -1,0 +1,1 @@
+"""selfsight beside what users would pick instead. See docs/performance.md."""

@@ -1,0 +1,88 @@
+"""From files to batches, on one core."""
+
+import contextlib
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from data.auto_augment import parse_policy
+from data.layouts import open_everything
+from data.loader import BatchMaker, TrainingBatches
+from data.pixels import PixelFormat
+from data.sampler import Sampler
+from data.transforms import AugmentedView, RandomView, Transform, TwoViews
+from tools import pack
+
+from . import peers
+from .measure import MEAN, STD, Bench, Result
+
+BATCH_SIZE, LEAST_IMAGES = 64, 512
+MAE_VIEW = RandomView(size=(224, 224), crop_min=0.2, mask_cells=196)
+
+
+def as_class_folders(bench: Bench, count: int) -> Path:
+    """`count` links to the photos, in the layout that ImageFolder needs."""
+    root = bench.scratch / f"folder-{count}"
+    if not root.exists():
+        photos = open_everything(str(bench.photos))
+        (root / "photos").mkdir(parents=True)
+        for number in range(count):
+            (root / "photos" / f"{number:07d}.jpg").symlink_to(photos.name(number % len(photos)))
+    return root
+
+
+def packed(bench: Bench, folder: Path, encoding: str) -> Path:
+    output = bench.scratch / f"{folder.name}-{encoding}"
+    if not output.exists():
+        with contextlib.redirect_stdout(io.StringIO()):
+            flags = ["--short_side", "256", "--encoding", encoding, "--num_workers", "64"]
+            pack.main(["--root", str(folder), "--output", str(output), *flags])
+    return output
+
+
+def training_batches(
+    root: Path, view: Transform, batch_size: int, device: torch.device, *, workers: int = 0, epochs: int = 1
+) -> TrainingBatches:
+    maker = BatchMaker(open_everything(str(root)), PixelFormat(), view, replaces_unreadable=True)
+    return TrainingBatches(maker, Sampler(len(maker.images), batch_size), epochs=epochs, workers=workers, device=device)
+
+
+def _compare(bench: Bench, view: Transform, peer_transform: Any, encoding: str | None = None) -> Result:
+    folder = as_class_folders(bench, LEAST_IMAGES)
+    root = packed(bench, folder, encoding) if encoding else folder
+    batches = training_batches(root, view, BATCH_SIZE, torch.device("cpu"))
+    loader = peers.image_folder_loader(folder, peer_transform, BATCH_SIZE)
+
+    def ours() -> int:
+        with batches.open(0) as stream:
+            return sum(1 for _ in stream)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return bench.compare(ours, lambda: sum(1 for _ in loader), LEAST_IMAGES)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def loader(bench: Bench) -> Result:
+    return _compare(bench, MAE_VIEW, peers.crop_transform(0.2))
+
+
+def loader_packed(bench: Bench) -> Result:
+    return _compare(bench, MAE_VIEW, peers.crop_transform(0.2), "jpeg")
+
+
+def loader_raw(bench: Bench) -> Result:
+    return _compare(bench, MAE_VIEW, peers.crop_transform(0.2), "raw")
+
+
+def loader_moco(bench: Bench) -> Result:
+    return _compare(bench, TwoViews(size=(224, 224)), peers.MoCoViews())
+
+
+def loader_finetune(bench: Bench) -> Result:
+    view = AugmentedView(size=(224, 224), policy=parse_policy("rand-m9-mstd0.5-inc1"), reprob=0.25, mean=MEAN, std=STD)
+    return _compare(bench, view, peers.finetune_transform())

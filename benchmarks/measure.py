@@ -1,0 +1,89 @@
+"""Times two pieces of work in turn, and measures arithmetic and memory."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from utils.device import Compute
+
+Work = Callable[[], Any]
+Result = dict[str, Any]
+MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+
+
+@dataclass(frozen=True)
+class Bench:
+    photos: Path  # a folder of JPEG files
+    scratch: Path
+    compute: Compute
+    rounds: int = 5
+    batch_size: int = 8  # of the training steps
+
+    def seconds(self, work: Work) -> float:
+        self._wait()
+        began = time.perf_counter()
+        work()
+        self._wait()
+        return time.perf_counter() - began
+
+    def _wait(self) -> None:
+        if self.compute.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def compare(self, ours: Work, peer: Work, images: int, *, peer_repeats: int = 1, warm_ups: int = 1) -> Result:
+        """Images per second, and the median and range of the ratios. Who goes first alternates from round to round."""
+        for work in (ours, peer) * warm_ups:
+            work()
+        times = []
+        for number in range(self.rounds):
+            taken = {work: self.seconds(work) for work in ((peer, ours) if number % 2 else (ours, peer))}
+            times.append((taken[ours], taken[peer] * peer_repeats))
+        ratios = [theirs / own for own, theirs in times]
+        rates = [images / statistics.median(side) for side in zip(*times, strict=True)]
+        return {
+            "ours": rates[0],
+            "peer": rates[1],
+            "ratio": statistics.median(ratios),
+            "spread": [min(ratios), max(ratios)],
+        }
+
+    def matrix_rate(self) -> float:
+        """Floating-point operations per second in a large product, at the precision of the steps."""
+        side = 8192 if self.compute.device.type == "cuda" else 2048
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.compute.precision, torch.float32)
+        matrix = torch.randn(side, side, device=self.compute.device, dtype=dtype)
+        return 2 * side**3 / statistics.median(self.seconds(lambda: matrix @ matrix) for _ in range(11))
+
+    def peak_memory(self, work: Work) -> int:
+        """The most bytes that `work` holds at once, beyond what was held before."""
+        if self.compute.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            work()
+            return torch.cuda.max_memory_allocated() - before
+        with torch.profiler.profile(profile_memory=True) as profile:
+            work()
+        events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+        changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+        return max(itertools.accumulate(size for _, size in changes))
+
+
+def count_operations(work: Work) -> int:
+    def convolution_backward(gradient: Any, inputs: Any, weight: Any, *options: Any, **_: Any) -> int:
+        """torch's own count of this leaves out the groups, which inflates a depth-wise layer a hundredfold."""
+        is_transposed, wanted = options[4], options[7]
+        positions = inputs if is_transposed else gradient
+        return 2 * positions[0] * positions[2:].numel() * weight.numel() * sum(wanted[:2])
+
+    formulas = {torch.ops.aten.convolution_backward: convolution_backward}
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter, sdpa_kernel(SDPBackend.MATH):
+        work()
+    return counter.get_total_flops()

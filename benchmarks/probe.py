@@ -1,0 +1,64 @@
+"""A sweep of eight rates over 30 epochs on a frozen moco_vit_small, without validation on either side."""
+
+import timm
+import torch
+import torch.nn.functional as F
+
+from data.feature_file import FeatureBatches, FeatureFile
+from data.layouts import open_everything
+from data.loader import BatchMaker, single_pass
+from data.pixels import PixelFormat
+from data.sampler import Sampler
+from data.transforms import CentreView
+from models.classifiers import LinearProbe
+from models.encoders import EncoderSpec, build_encoder
+from models.objective import Normalise
+from utils.distributed import World
+from utils.optimizer import OptimizerOptions
+from utils.schedule import Schedule
+from utils.trainer import Trainer, TrainerOptions
+
+from . import peers
+from .loaders import as_class_folders
+from .measure import MEAN, STD, Bench, Result
+
+IMAGES, BATCH_SIZE, CLASSES, EPOCHS, RATES = 128, 64, 1000, 30, 8
+
+
+def probe(bench: Bench) -> Result:
+    """Ours is timed whole. The peer is timed for one epoch of one rate, and multiplied by 240."""
+    folder, device = as_class_folders(bench, IMAGES), bench.compute.device
+    encoder = build_encoder(EncoderSpec("moco_vit_small"))
+    model = LinearProbe(encoder, Normalise(MEAN, STD), classes=CLASSES, heads=RATES, batch_norm=False)
+    maker, sampler = (
+        BatchMaker(open_everything(str(folder)), PixelFormat(), CentreView(size=(224, 224))),
+        Sampler(IMAGES, BATCH_SIZE),
+    )
+    options = OptimizerOptions("sgd", rate_scales=model.rate_scales([2.0**head for head in range(RATES)]))
+    trainer = Trainer(
+        model, Schedule(0.01, sampler.steps_per_epoch, EPOCHS), options, TrainerOptions(), World(), bench.compute
+    )
+
+    def encode() -> FeatureFile:
+        file = FeatureFile(bench.scratch / "features.bin", model.width)
+        with single_pass(maker, range(IMAGES), batch_size=BATCH_SIZE, workers=0, device=device) as results:
+            for number, (batch, _) in enumerate(results):
+                file.write(number * BATCH_SIZE, model.embed(batch["images"]), batch["items"] % CLASSES)
+        return file
+
+    def ours() -> None:
+        with FeatureBatches(encode, sampler, epochs=EPOCHS, device=device).open(0) as stream:
+            for step, batch in enumerate(stream):
+                trainer.step([batch], step)
+
+    plain = timm.create_model("vit_small_patch16_224", num_heads=12).requires_grad_(False).eval().to(device)
+    optimizer = torch.optim.SGD(plain.head.requires_grad_().parameters(), 0.01, 0.9, fused=True)
+    loader = peers.image_folder_loader(folder, peers.crop_transform(0.08), BATCH_SIZE)
+
+    def peer() -> None:
+        for images, labels in loader:
+            optimizer.zero_grad()
+            F.cross_entropy(plain(images.to(device)), labels.to(device)).backward()
+            optimizer.step()
+
+    return bench.compare(ours, peer, IMAGES * EPOCHS * RATES, peer_repeats=EPOCHS * RATES, warm_ups=0)

@@ -1,0 +1,93 @@
+"""Measure selfsight beside its peers: python -m benchmarks.run [NAME ...] --root PHOTOS --json FILE"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from utils.device import Compute
+
+from . import loaders, steps
+from .measure import Bench, Result
+from .probe import probe
+
+
+def time_to_help(bench: Bench) -> Result:
+    def show_help(script: Path) -> None:
+        subprocess.run([sys.executable, script, "--help"], check=True, capture_output=True)
+
+    scripts = sorted(Path(__file__).resolve().parents[1].glob("main_*.py"))
+    return {
+        "seconds": max(
+            statistics.median(bench.seconds(partial(show_help, script)) for _ in range(5)) for script in scripts
+        )
+    }
+
+
+BENCHMARKS: dict[str, tuple[Callable[[Bench], Result], float | None]] = {  # name: the work, and its target ratio
+    "loader": (loaders.loader, 2.2),
+    "loader_packed": (loaders.loader_packed, 5),
+    "loader_raw": (loaders.loader_raw, 10),
+    "loader_moco": (loaders.loader_moco, 2),
+    "loader_finetune": (loaders.loader_finetune, 1.5),
+    "mae": (partial(steps.compare_steps, name="mae"), 1.1),
+    "mae_cross": (partial(steps.compare_steps, name="mae_cross"), 1.5),
+    "spark": (partial(steps.compare_steps, name="spark"), 1.6),
+    "moco": (partial(steps.compare_steps, name="moco"), 1.05),
+    "probe": (probe, 100),
+}
+EXTRAS: dict[str, Callable[[Bench], Result]] = {
+    "loop": steps.loop_overhead,
+    "help": time_to_help,
+    **{f"profile_{name}": partial(steps.profile_step, name=name) for name in steps.CONTESTS},
+}
+NOTES = {"mae_cross": "another objective than the peer's", "probe": "peer: one epoch of one rate, times 240"}
+HEADING = f"{'':26}{'ours':>9}{'peer':>9}{'ratio':>8}  {'range':15}target   (images/s)"
+
+
+def describe(name: str, result: Result, target: float | None = None) -> str:
+    details = [f"{key} {value:.4g}" for key, value in result.items() if key not in ("ours", "peer", "ratio", "spread")]
+    if "ratio" not in result:
+        return f"{name:26}{', '.join(details)}"
+    verdict = f"{target:g} {'met' if result['ratio'] >= target else 'MISSED'}" if target else ""
+    spread = "{:.2f} to {:.2f}".format(*result["spread"])
+    line = f"{name:26}{result['ours']:9.1f}{result['peer']:9.1f}{result['ratio']:8.2f}  {spread:15}{verdict}"
+    return line + "".join(f"\n    {text}" for text in (NOTES.get(name), ", ".join(details)) if text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*BENCHMARKS, *EXTRAS]))
+    parser.add_argument("--root", type=Path, required=True, help="a folder of JPEG photos, such as ImageNet's")
+    parser.add_argument("--json", type=Path, help="write the results here")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--batch_size", type=int, default=8, help="of the training steps")
+    options = parser.parse_args()
+    if unknown := set(options.names) - BENCHMARKS.keys() - EXTRAS.keys():
+        parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join([*BENCHMARKS, *EXTRAS])}")
+    if not options.root.is_dir():
+        parser.error(f"--root {options.root} is not a folder")
+
+    results = {}
+    print(HEADING)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["SELFSIGHT_CACHE"] = scratch
+        bench = Bench(options.root, Path(scratch), Compute(torch.device("cpu")), options.rounds, options.batch_size)
+        for name in options.names or [*BENCHMARKS, "loop", "help"]:
+            work, target = BENCHMARKS.get(name) or (EXTRAS[name], None)
+            results[name] = work(bench)
+            print(describe(name, results[name], target), flush=True)
+            if options.json:
+                options.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

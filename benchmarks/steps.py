@@ -1,0 +1,161 @@
+"""Whole optimiser steps at 224 pixels: forward, backward and update."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from data.transforms import RandomView, Transform, TwoViews
+from models.encoders import EncoderSpec, build_encoder
+from models.methods import METHODS
+from models.objective import Batch, Method, Normalise
+from utils.distributed import World
+from utils.job import Job
+from utils.loop import Evaluation, Loop, LoopOptions, Progress
+from utils.optimizer import OptimizerOptions
+from utils.preemption import StopRequest
+from utils.run_folder import RunFolder
+from utils.schedule import Schedule
+from utils.trainer import Trainer, TrainerOptions
+
+from . import peers
+from .loaders import as_class_folders, training_batches
+from .measure import MEAN, STD, Bench, Result, count_operations
+
+
+@dataclass(frozen=True)
+class Contest:
+    method: str
+    model: str
+    make_peer: Callable[[Any], nn.Module]  # given our module
+    chosen: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        return METHODS[self.method].recipe(EncoderSpec(self.model), self.chosen) | self.chosen
+
+    def build(self) -> Method:
+        kind, spec = METHODS[self.method], EncoderSpec(self.model)
+        return kind.create(build_encoder(spec), spec, Normalise(MEAN, STD), self.recipe)
+
+    def view(self, method: Method) -> Transform:
+        kind = TwoViews if method.needs_two_views else RandomView
+        return kind(size=(224, 224), crop_min=self.recipe["crop_min"], mask_cells=method.mask_cells)
+
+    def trainer(self, bench: Bench, method: Method, *, compiled: bool = False, steps: int = 10**6) -> Trainer:
+        options = TrainerOptions(max_grad_norm=self.recipe.get("max_grad_norm", 0), compile=compiled)
+        schedule = Schedule(1e-4, steps, 1, weight_decay=0.01)
+        return Trainer(method, schedule, OptimizerOptions(self.recipe["optimizer"]), options, World(), bench.compute)
+
+    def peer_step(self, bench: Bench, method: Method, *, compiled: bool = False) -> Callable[..., None]:
+        return peers.plain_step(
+            self.make_peer(method), bench.compute, lamb=self.recipe["optimizer"] == "lamb", compiled=compiled
+        )
+
+
+CONTESTS = {
+    "mae": Contest("mae", "vit_b", lambda _: peers.TransformersMAE(), {"norm_pix_loss": True}),
+    "mae_cross": Contest(
+        "mae", "vit_b", lambda _: peers.TransformersMAE(), {"norm_pix_loss": True, "decoder": "cross"}
+    ),
+    "simmim": Contest("simmim", "vit_b", lambda _: peers.TransformersSimMIM()),
+    "spark": Contest("spark", "convnext_small", peers.DenseSparK),
+    "moco": Contest("moco", "moco_vit_small", lambda _: peers.LightlyMoCo()),
+}
+
+
+def one_batch(bench: Bench, view: Transform) -> Batch:
+    root = as_class_folders(bench, bench.batch_size)
+    with training_batches(root, view, bench.batch_size, bench.compute.device).open(0) as stream:
+        return next(stream)
+
+
+def compare_steps(bench: Bench, name: str, *, compiled: bool = False, peer_compiled: bool = False) -> Result:
+    contest = CONTESTS[name]
+    method = contest.build()
+    peer_step, trainer = (
+        contest.peer_step(bench, method, compiled=peer_compiled),
+        contest.trainer(bench, method, compiled=compiled),
+    )
+    batch = one_batch(bench, contest.view(method))
+    inputs = [method.normalise(images) for key, images in batch.items() if key.endswith("images")]
+    repeats = 5 if bench.compute.device.type == "cuda" else 1  # lets the peer queue ahead, as it does in training
+    ours, peer = (lambda: trainer.step([dict(batch)], 1)), (lambda: peer_step(*inputs))
+
+    result = bench.compare(
+        lambda: [ours() for _ in range(repeats)], lambda: [peer() for _ in range(repeats)], repeats * bench.batch_size
+    )
+    rate = bench.matrix_rate()
+    for side, work, is_compiled in (("ours", ours, compiled), ("peer", peer, peer_compiled)):
+        result[f"{side}_memory_mb"] = bench.peak_memory(work) / 2**20
+        if not is_compiled:  # the counter cannot see into compiled code
+            result[f"{side}_gflop_per_image"] = count_operations(work) / bench.batch_size / 1e9
+            result[f"{side}_share_of_matrix_rate"] = result[side] * result[f"{side}_gflop_per_image"] * 1e9 / rate
+    return result | {"matrix_gflop_per_s": rate / 1e9}
+
+
+def loop_overhead(bench: Bench, steps: int = 12) -> Result:
+    """What a vit_t step costs in the real loop, besides its batch, forward, backward and the optimiser's update."""
+    contest = Contest("mae", "vit_t", nn.Identity)
+    method = contest.build()
+    trainer, batch = contest.trainer(bench, method, steps=steps), one_batch(bench, contest.view(method))
+    trainer.step([batch], 0)
+    inside = [0.0]
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            results = []
+            inside[0] += bench.seconds(lambda: results.append(function(*args)))
+            return results[0]
+
+        return call
+
+    job = Job(
+        World(), bench.compute, RunFolder(bench.scratch, writes=False), StopRequest(stop_file=f"{bench.scratch}/stop")
+    )
+    batches = mock.Mock(steps_per_epoch=steps, unreadable={})
+    loop = Loop(
+        job, trainer, batches, LoopOptions(bench.batch_size, 1, 2, 20), Progress(), {}, lambda *_: Evaluation({})
+    )
+    with (
+        mock.patch.object(trainer, "_backward", timed(trainer._backward)),
+        mock.patch.object(trainer.optimizer, "step", timed(trainer.optimizer.step)),
+    ):
+        began = time.perf_counter()
+        loop._train_epoch(iter([batch] * steps))
+        total = time.perf_counter() - began
+    return {
+        "step_ms": 1e3 * total / steps,
+        "own_ms": 1e3 * (total - inside[0]) / steps,
+        "own_share": 1 - inside[0] / total,
+    }
+
+
+def profile_step(bench: Bench, name: str) -> Result:
+    """Shares of our step's time, by the kind of kernel."""
+    contest = CONTESTS[name]
+    method = contest.build()
+    trainer, batch = contest.trainer(bench, method), one_batch(bench, contest.view(method))
+    trainer.step([dict(batch)], 1)
+    with torch.profiler.profile() as profile:
+        trainer.step([dict(batch)], 1)
+    kinds = {
+        "products": ("mm", "addmm", "bmm"),
+        "convolutions": ("convolution",),
+        "attention": ("attention",),
+        "optimiser": ("_fused_", "_foreach_"),
+    }
+    times = dict.fromkeys([*kinds, "other"], 0.0)
+    for event in profile.key_averages():
+        key = event.key.removeprefix("aten::")
+        matches = (
+            kind
+            for kind, words in kinds.items()
+            if any(key == word or (len(word) > 5 and word in key) for word in words)
+        )
+        times[next(matches, "other")] += event.self_cpu_time_total
+    return {kind: value / sum(times.values()) for kind, value in times.items()}
