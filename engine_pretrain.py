@@ -128,8 +128,7 @@ class Monitor:
             scores = [line for line in read_metrics(folder) if "knn_acc1" in line and not line.get("eval")]
             if len(scores) > 1 and "loss" not in scores[0]:
                 log.info(f"k-NN accuracy: {scores[0]['knn_acc1']:.1f}% before, {scores[-1]['knn_acc1']:.1f}% after")
-        for name in filter(lambda name: (folder / name).exists(), ("pictures", "encoder")):
-            log.info(f"{name.capitalize()}: {folder / name}")
+        log.info(f"Encoder: {folder / 'encoder'}")
 
 
 def _at_most(images: ImageSet, count: int) -> ImageSet:

@@ -14,13 +14,7 @@ def build_parser() -> cli.Parser:
     flags.add_training(parser)
     flags.add_labels(parser)
     add = parser.group("fine-tuning (default: the recipe of the model's family)").add
-    add(
-        "--layer_decay",
-        "--lr_scale",
-        type=cli.positive_share,
-        metavar="X",
-        help="rate factor from one level to the next",
-    )
+    add("--layer_decay", "--lr_scale", type=cli.positive_share, metavar="X", help="rate factor from level to level")
     add("--mixup", type=cli.amount, metavar="ALPHA", help="0 for off")
     add("--cutmix", type=cli.amount, default=1.0, metavar="ALPHA", help="0 for off")
     add("--smoothing", type=cli.below_one, default=0.1, metavar="X", help="label smoothing")
@@ -46,14 +40,12 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
     from utils.mixup import Mixer
 
     with start_run("finetune", settings, stop) as run:
-        recipe = {"eval_epoch": 1, "print_freq": 20, "crop_min": 0.08, "rep_aug": 1} | fine_tuning_recipe(
-            settings.model
-        )
+        recipe = fine_tuning_recipe(settings.model)
         default_pool = recipe.pop("pool", None)
         if not (run.weights or run.resumed or settings.eval):
             log.warning("No --pretrained weights: training from scratch.")
             recipe["layer_decay"] = 1.0  # it protects what the early layers have learnt
-        run.apply_recipe(recipe)
+        run.apply_recipe({"eval_epoch": 1, "print_freq": 20, "crop_min": 0.08, "rep_aug": 1} | recipe)
         if settings.eval:
             return evaluate_only(run)
         settings.suggest({"loss": "bce" if settings.optimizer == "lamb" else "ce"})

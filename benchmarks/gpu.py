@@ -3,10 +3,8 @@
 import argparse
 import gc
 import json
-import os
 import subprocess
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -24,7 +22,7 @@ from utils.ranks import Place, usable_cores
 
 from . import peers
 from .loaders import as_class_folders, packed, training_batches
-from .measure import Bench, Result
+from .measure import Bench, Result, scratch_folder
 from .run import HEADING, describe
 from .steps import CONTESTS, compare_steps
 
@@ -114,10 +112,9 @@ def main() -> None:
         failed += ["tests"] * bool(subprocess.run(tests, cwd=Path(__file__).resolve().parents[1]).returncode)
     compute, results = choose_compute(DeviceOptions(options.device), Place()), {}
     print(f"{compute}; {usable_cores()} cores; torch {torch.__version__}; batch {options.batch_size}\n{HEADING}")
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["SELFSIGHT_CACHE"] = scratch
-        photos = options.root or make_photos(Path(scratch, "made"))
-        bench = Bench(photos, Path(scratch), compute, options.rounds, options.batch_size)
+    with scratch_folder() as scratch:
+        photos = options.root or make_photos(scratch / "made")
+        bench = Bench(photos, scratch, compute, options.rounds, options.batch_size)
         for name, work in plan(options.steps).items():
             if options.names and name not in options.names:
                 continue

@@ -1,7 +1,5 @@
 """From files to batches, on one core."""
 
-import contextlib
-import io
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +34,8 @@ def as_class_folders(bench: Bench, count: int) -> Path:
 def packed(bench: Bench, folder: Path, encoding: str) -> Path:
     output = bench.scratch / f"{folder.name}-{encoding}"
     if not output.exists():
-        with contextlib.redirect_stdout(io.StringIO()):
-            flags = ["--short_side", "256", "--encoding", encoding, "--num_workers", "64"]
-            pack.main(["--root", str(folder), "--output", str(output), *flags])
+        flags = ["--short_side", "256", "--encoding", encoding, "--num_workers", "64"]
+        pack.main(["--root", str(folder), "--output", str(output), *flags])
     return output
 
 

@@ -1,9 +1,13 @@
 """Times two pieces of work in turn, and measures arithmetic and memory."""
 
+import contextlib
 import itertools
+import logging
+import os
 import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,9 +75,18 @@ class Bench:
             return torch.cuda.max_memory_allocated() - before
         with torch.profiler.profile(profile_memory=True) as profile:
             work()
-        events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+        events = profile.profiler.kineto_results.events()
         changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
         return max(itertools.accumulate(size for _, size in changes))
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Holds the data and its listings. Meanwhile the log is quiet, so that the table stays whole."""
+    logging.disable(logging.INFO)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["SELFSIGHT_CACHE"] = scratch
+        yield Path(scratch)
 
 
 def count_operations(work: Work) -> int:

@@ -103,7 +103,8 @@ class DenseSparK(nn.Module):
         def mask_for(maps: Tensor) -> Tensor:
             return F.interpolate(shown.view(batch, 1, *parts.grid), maps.shape[2:]).to(maps.dtype)
 
-        maps, stages = parts.encoder.stem(images * mask_for(images)), []
+        maps = parts.encoder.stem(images * mask_for(images))
+        stages: list[tuple[Tensor, Tensor]] = []
         for stage in parts.encoder.stages:
             maps = stage.downsample(maps)
             mask = mask_for(maps)
@@ -141,8 +142,10 @@ class LightlyMoCo(nn.Module):
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
         self.update_momentum(self.online, self.momentum, 0.99)
-        pairs = ((first, second), (second, first))
-        return sum(self.criterion(self.predictor(self.online(query)), self.momentum(key)) for query, key in pairs)
+        return self._contrast(first, second) + self._contrast(second, first)
+
+    def _contrast(self, query: Tensor, key: Tensor) -> Tensor:
+        return self.criterion(self.predictor(self.online(query)), self.momentum(key))
 
 
 def plain_step(

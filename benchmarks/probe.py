@@ -30,10 +30,8 @@ def probe(bench: Bench) -> Result:
     folder, device = as_class_folders(bench, IMAGES), bench.compute.device
     encoder = build_encoder(EncoderSpec("moco_vit_small"))
     model = LinearProbe(encoder, Normalise(MEAN, STD), classes=CLASSES, heads=RATES, batch_norm=False)
-    maker, sampler = (
-        BatchMaker(open_everything(str(folder)), PixelFormat(), CentreView(size=(224, 224))),
-        Sampler(IMAGES, BATCH_SIZE),
-    )
+    maker = BatchMaker(open_everything(str(folder)), PixelFormat(), CentreView(size=(224, 224)))
+    sampler = Sampler(IMAGES, BATCH_SIZE)
     options = OptimizerOptions("sgd", rate_scales=model.rate_scales([2.0**head for head in range(RATES)]))
     trainer = Trainer(
         model, Schedule(0.01, sampler.steps_per_epoch, EPOCHS), options, TrainerOptions(), World(), bench.compute

@@ -2,11 +2,9 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,7 +14,7 @@ import torch
 from utils.device import Compute
 
 from . import loaders, steps
-from .measure import Bench, Result
+from .measure import Bench, Result, scratch_folder
 from .probe import probe
 
 
@@ -78,9 +76,8 @@ def main() -> None:
 
     results = {}
     print(HEADING)
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["SELFSIGHT_CACHE"] = scratch
-        bench = Bench(options.root, Path(scratch), Compute(torch.device("cpu")), options.rounds, options.batch_size)
+    with scratch_folder() as scratch:
+        bench = Bench(options.root, scratch, Compute(torch.device("cpu")), options.rounds, options.batch_size)
         for name in options.names or [*BENCHMARKS, "loop", "help"]:
             work, target = BENCHMARKS.get(name) or (EXTRAS[name], None)
             results[name] = work(bench)

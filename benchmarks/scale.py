@@ -2,10 +2,8 @@
 
 import argparse
 import multiprocessing
-import os
 import resource
 import struct
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -22,6 +20,8 @@ from data.sampler import Request, Sampler
 from data.workers import map_in_workers
 from utils.config_file import read_config
 from utils.errors import JobError
+
+from .measure import scratch_folder
 
 BATCH_SIZE = 1000
 
@@ -93,16 +93,13 @@ def main() -> None:
     sizes = parser.parse_args().entries
     # A new process for each measurement, since a peak never comes down.
     fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
-    with tempfile.TemporaryDirectory() as scratch, fresh:
-        os.environ["SELFSIGHT_CACHE"] = scratch
+    with scratch_folder() as scratch, fresh:
         for entries in sizes:
-            file = Path(scratch, f"{entries}.csv")
-            with file.open("w") as stream:
-                stream.writelines(
-                    f"images/class_{n % 1000:04d}/{n:038d}.jpg,{n % 1000}\n" for n in range(entries)
-                )  # 60 characters
+            file = scratch / f"{entries}.csv"
+            with file.open("w") as stream:  # paths of 60 characters
+                stream.writelines(f"images/class_{n % 1000:04d}/{n:038d}.jpg,{n % 1000}\n" for n in range(entries))
             print(fresh.submit(measure_list, file, entries).result(), flush=True)
-        print(fresh.submit(measure_refusals, Path(scratch)).result())
+        print(fresh.submit(measure_refusals, scratch).result())
 
 
 if __name__ == "__main__":

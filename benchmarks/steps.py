@@ -77,10 +77,8 @@ def one_batch(bench: Bench, view: Transform) -> Batch:
 def compare_steps(bench: Bench, name: str, *, compiled: bool = False, peer_compiled: bool = False) -> Result:
     contest = CONTESTS[name]
     method = contest.build()
-    peer_step, trainer = (
-        contest.peer_step(bench, method, compiled=peer_compiled),
-        contest.trainer(bench, method, compiled=compiled),
-    )
+    peer_step = contest.peer_step(bench, method, compiled=peer_compiled)
+    trainer = contest.trainer(bench, method, compiled=compiled)
     batch = one_batch(bench, contest.view(method))
     inputs = [method.normalise(images) for key, images in batch.items() if key.endswith("images")]
     repeats = 5 if bench.compute.device.type == "cuda" else 1  # lets the peer queue ahead, as it does in training

@@ -58,9 +58,8 @@ class Sampler:
 
     def order(self, epoch: int) -> np.ndarray:
         # RandomState's stream is the same in every NumPy release, so an upgrade in mid-run keeps the order.
-        order = np.random.RandomState(np.random.SeedSequence((self.seed, epoch)).generate_state(4)).permutation(
-            self.images
-        )
+        state = np.random.SeedSequence((self.seed, epoch)).generate_state(4)
+        order = np.random.RandomState(state).permutation(self.images)
         return order if self.rep_aug == 1 else order[np.arange(self.images) // self.rep_aug]
 
     def requests(self, start_step: int, end_step: int) -> Iterator[Request]:

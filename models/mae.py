@@ -169,9 +169,8 @@ class CrossDecoder(Decoder):
         self.blocks = nn.ModuleList(CrossBlock(encoder.embed_dim, width, heads) for _ in range(depth))
 
     def forward(self, layers: list[Tensor], hidden: Tensor, recompute: bool) -> Tensor:
-        contexts = (self.layer_mix @ torch.stack(layers).flatten(1)).unflatten(
-            1, layers[0].shape
-        )  # (depth, B, 1 + K, D)
+        mixes = self.layer_mix @ torch.stack(layers).flatten(1)
+        contexts = mixes.unflatten(1, layers[0].shape)  # (depth, B, 1 + K, D)
         tokens = self.mask_tokens(hidden)
         for block, context in zip(self.blocks, contexts.unbind(0), strict=True):
             tokens = run(block, tokens, context, recompute=recompute)

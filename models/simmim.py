@@ -68,9 +68,8 @@ class SimMIM(MaskedMethod):
     def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
         hidden = self._patches_in(order[:, self.visible :])
         patches = to_patches(images, self.patch)
-        is_hidden = torch.zeros_like(patches[..., 0], dtype=torch.bool).scatter_(1, hidden, True)[
-            ..., None
-        ]  # (B, N, 1)
+        is_hidden = torch.zeros_like(patches[..., :1], dtype=torch.bool)  # (B, N, 1)
+        is_hidden.scatter_(1, hidden[..., None], True)
         if self.is_vit:
             vit = self.encoder
             tokens = torch.where(is_hidden, self.mask_token, embed_patches(vit, patches))

@@ -42,7 +42,7 @@ def init_vit(vit: VisionTransformer, *, as_moco: bool) -> None:
             nn.init.uniform_(block.attn.qkv.weight, -bound, bound)
 
 
-def is_plain_vit(model: nn.Module) -> bool:
+def is_plain_vit(model: Any) -> bool:
     """One class token, one position table that includes it, and ordinary blocks."""
     return (
         type(model) is VisionTransformer

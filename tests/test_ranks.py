@@ -26,7 +26,7 @@ from running import (
 
 def test_ranks_passes_workers_and_sharding_give_the_same_losses(tiny, tmp_path):
     def job(name, flags="", **faults):
-        return "pretrain", f"{tiny} {NANO} --base_lr 0.02 --max_epoch 3 --output_dir {tmp_path}/{name} {flags}", faults
+        return "pretrain", f"{tiny} {NANO} --base_lr 0.02 --output_dir {tmp_path}/{name} {flags}", faults
 
     torchrun(1, job("one"), job("halves", "--batch_size 8 -accu 2 --num_workers 1"))
     printed = torchrun(
@@ -62,11 +62,11 @@ def test_every_method_and_script_resumes_exactly_on_two_ranks(tiny, tmp_path):
         broken = f"{tiny} {flags} --output_dir {tmp_path}/{name}-broken --resume auto"
         jobs += [
             (script, f"{tiny} {flags} --output_dir {tmp_path}/{name}"),
-            (script, broken, {"stop": 5}),
+            (script, broken, {"stop": 6}),
             (script, broken),
         ]
     printed = torchrun(2, *jobs)
-    assert resumed_steps(printed) == [5] * len(runs) and "SyncBatchNorm needs GPUs" in printed
+    assert resumed_steps(printed) == [6] * len(runs) and "SyncBatchNorm needs GPUs" in printed
     for name in runs:
         assert_same_run(tmp_path / name, tmp_path / f"{name}-broken")
 
@@ -106,7 +106,8 @@ def test_the_classic_command_line(clothes, tmp_path):
         "--patch_size 16 --max_epoch 2 --wp_epoch 1 --eval_epoch 1 -opt adamw -lrs cosine --base_lr 0.00015 "
         "--min_lr 0 -wd 0.05 --mask_ratio 0.75 --norm_pix_loss --tfboard"
     )
-    printed = finish([*torchrun_command(2), ROOT / "main_pretrain.py", *flags.split()], cwd=tmp_path)
+    env = os.environ | {"SELFSIGHT_CACHE": str(tmp_path)}
+    printed = finish([*torchrun_command(2), ROOT / "main_pretrain.py", *flags.split()], cwd=tmp_path, env=env)
     assert printed.count("Listing") == 1 and printed.count("epoch 2/2") == 1
     assert printed.count("Using the CPU") == 1
     assert checkpoint(tmp_path / "weights" / "custom" / "vit_t")["step"] == 8

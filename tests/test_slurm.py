@@ -116,7 +116,7 @@ def cluster():
 
 @pytest.fixture(scope="module")
 def flags(tiny):
-    return f"{tiny} {NANO} --max_epoch 20 --batch_size 8 --num_workers 1 --knn_images 20"
+    return f"{tiny} {NANO} --max_epoch 12 --batch_size 8 --num_workers 1 --knn_images 20"
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +142,7 @@ def test_a_stopped_job_comes_back_and_ends_with_the_same_weights(command, cluste
     outcome, printed = submit_and_interrupt(cluster, tmp_path, flags, *command)
     assert outcome == ("COMPLETED", "1"), printed
     (step,) = resumed_steps(printed)
-    assert 8 <= step < 160 and f"Saved step {step} " in printed
+    assert 8 <= step < 96 and f"Saved step {step} " in printed
     assert_same_run(unbroken, tmp_path / "run")
     assert not list(tmp_path.glob(".selfsight-stop*"))
 

@@ -64,9 +64,8 @@ def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[P
     from data.workers import map_in_workers
 
     folder.mkdir(exist_ok=True)
-    size = min(
-        SHARD_IMAGES, math.ceil(len(images) / max(settings.num_workers, 1))
-    )  # a small set still uses every worker
+    per_worker = math.ceil(len(images) / max(settings.num_workers, 1))
+    size = min(SHARD_IMAGES, per_worker)  # a small set still uses every worker
     starts = range(0, len(images), size)
     shards = [
         Shard(folder / f"shard-{n:06d}.tar", range(at, min(at + size, len(images)))) for n, at in enumerate(starts)

@@ -1,6 +1,7 @@
 """Run a model over images: features into an .npz file, or the likeliest classes into a .csv file."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from utils import cli, flags
 from utils.atomic import atomic_file
@@ -66,34 +67,34 @@ def predict(settings: Settings) -> None:
                 paths += map(images.name, batch["items"].tolist())
                 with torch.no_grad(), compute.autocast():
                     if classifies:
-                        found = model.logits(batch)[:, 0].softmax(1).topk(min(TOP_CLASSES, trained.spec.num_classes))
-                    results.append(
-                        tuple(part.cpu() for part in (found if classifies else [model.embed(batch["images"]).float()]))
-                    )
+                        top = model.logits(batch)[:, 0].softmax(1).topk(min(TOP_CLASSES, trained.spec.num_classes))
+                        results.append((top.indices.cpu(), top.values.cpu()))
+                    else:
+                        results.append((model.embed(batch["images"]).float().cpu(),))
                 bar.update(len(batch["items"]))
 
     columns = [torch.cat(parts).numpy() for parts in zip(*results, strict=True)]
     output.parent.mkdir(parents=True, exist_ok=True)
     if classifies:
         names = trained.classes or [str(number) for number in range(trained.spec.num_classes)]
-        header = [f"{word}_{place}" for place in range(1, columns[0].shape[1] + 1) for word in ("class", "probability")]
-        rows = (
-            [
-                path,
-                *(
-                    cell
-                    for chance, label in zip(chances, labels, strict=True)
-                    for cell in (names[label], round(float(chance), 6))
-                ),
-            ]
-            for path, chances, labels in zip(paths, *columns, strict=True)
-        )
-        write_csv(output, ["path", *header], rows)
+        write_top_classes(output, paths, names, columns[0].tolist(), columns[1].tolist())
     else:
         with atomic_file(output) as partial, partial.open("wb") as file:
             np.savez(file, paths=np.array(paths), features=columns[0])
     left_out = f", without {len(images) - len(paths)} unreadable" if len(paths) < len(images) else ""
     log.info(f"Wrote {len(paths)} images to {output}{left_out}")
+
+
+def write_top_classes(
+    output: Path, paths: list[str], names: Sequence[str], labels: list[list[int]], chances: list[list[float]]
+) -> None:
+    places = range(len(labels[0]))
+    header = [f"{word}_{place + 1}" for place in places for word in ("class", "probability")]
+    rows = (
+        [path, *(cell for place in places for cell in (names[labels[row][place]], round(chances[row][place], 6)))]
+        for row, path in enumerate(paths)
+    )
+    write_csv(output, ["path", *header], rows)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,5 +1,7 @@
 """Runs a script or tool, and turns what goes wrong into one message and an exit status."""
 
+import atexit
+import gc
 import os
 import re
 import sys
@@ -57,6 +59,9 @@ def run_tool(parser: Parser, run: Callable[[Settings], None], argv: Sequence[str
 
 
 def _parse(parser: Parser, argv: Sequence[str] | None) -> Settings:
+    # torch's import makes millions of lasting objects. Searching them for garbage costs seconds, at start and at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     rank = find_place().rank
     start_log(rank)
     try:

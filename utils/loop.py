@@ -55,9 +55,9 @@ class Progress:
 
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any]) -> "Progress":
-        return cls(
-            **{item.name: checkpoint[item.name] for item in fields(cls)} | {"meter": Meter(**checkpoint["meter"])}
-        )
+        values = {item.name: checkpoint[item.name] for item in fields(cls)}
+        values["meter"] = Meter(**values["meter"])
+        return cls(**values)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -108,7 +109,10 @@ class Trainer:
     def _replicate(self) -> nn.Module:
         if self.world.size == 1 or self.options.fsdp:
             return self.objective
-        return DistributedDataParallel(self.objective, broadcast_buffers=False, gradient_as_bucket_view=True)
+        # Buffers are shared before evaluation, not at every pass. Later torch releases renamed that option.
+        is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+        return DistributedDataParallel(self.objective, gradient_as_bucket_view=True, **options)
 
     def step(self, micro_batches: Sequence[Batch], step: int, votes: Sequence[bool] = ()) -> StepResult:
         """`votes` ride on the step's one small collective, so that ranks can agree on a stop at no extra cost."""
