@@ -1,7 +1,6 @@
 """Resizing, cropping and warping of (H, W, C) images, 8-bit or float32, with any number of channels."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 
 import cv2
@@ -13,8 +12,6 @@ from .pixels import full_scale
 
 Size = tuple[int, int]  # height, width
 WARP_FILTERS = {"bicubic": cv2.INTER_CUBIC, "bilinear": cv2.INTER_LINEAR, "nearest": cv2.INTER_NEAREST}
-
-warnings.filterwarnings("ignore", message="The given NumPy array is not writable")  # resizing only reads it
 
 
 def by_four_channels(function: Callable[[np.ndarray, slice], np.ndarray], image: np.ndarray) -> np.ndarray:
@@ -28,14 +25,16 @@ def resize(image: np.ndarray, size: Size, interpolation: str = "bicubic") -> np.
     """Antialiased as Pillow does it, which cv2.resize is not."""
     if image.shape[:2] == size:
         return image
-    if min(image.strides) < 0 or image.strides[2] > image.strides[1]:  # turned or planar
-        image = image.copy()
-    batch = torch.from_numpy(image[None]).permute(0, 3, 1, 2)  # (1, C, H, W), channels-last: torch's AVX path
+    # torch's AVX kernel works on RGBA, and OpenCV adds and drops that channel far faster than torch does.
+    is_padded = image.shape[2] == 3 and image.dtype == np.uint8
+    dense = cv2.cvtColor(image, cv2.COLOR_RGB2RGBA) if is_padded else image.copy()
+    batch = torch.from_numpy(dense).unsqueeze(0).permute(0, 3, 1, 2)  # (1, C, H, W), channels-last
     if interpolation == "nearest":
         batch = F.interpolate(batch, size, mode="nearest-exact")
     else:
         batch = F.interpolate(batch, size, mode=interpolation, antialias=True)
-    return batch.numpy()[0].transpose(1, 2, 0)
+    resized = batch.numpy()[0].transpose(1, 2, 0)
+    return cv2.cvtColor(resized, cv2.COLOR_RGBA2RGB) if is_padded else resized
 
 
 def random_crop(image: np.ndarray, size: Size, least_area: float, rng: np.random.Generator) -> np.ndarray:
