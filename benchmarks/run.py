@@ -48,7 +48,7 @@ EXTRAS: dict[str, Callable[[Bench], Result]] = {
     **{f"profile_{name}": partial(steps.profile_step, name=name) for name in steps.CONTESTS},
 }
 NOTES = {"mae_cross": "another objective than the peer's", "probe": "peer: one epoch of one rate, times 240"}
-HEADING = f"{'':26}{'ours':>9}{'peer':>9}{'ratio':>8}  {'range':15}target   (images/s)"
+HEADING = f"{'':26}{'ours':>9}{'peer':>9}{'ratio':>8}  {'range':18}target   (images/s)"
 
 
 def describe(name: str, result: Result, target: float | None = None) -> str:
@@ -57,7 +57,7 @@ def describe(name: str, result: Result, target: float | None = None) -> str:
         return f"{name:26}{', '.join(details)}"
     verdict = f"{target:g} {'met' if result['ratio'] >= target else 'MISSED'}" if target else ""
     spread = "{:.2f} to {:.2f}".format(*result["spread"])
-    line = f"{name:26}{result['ours']:9.1f}{result['peer']:9.1f}{result['ratio']:8.2f}  {spread:15}{verdict}"
+    line = f"{name:26}{result['ours']:9.1f}{result['peer']:9.1f}{result['ratio']:8.2f}  {spread:18}{verdict}"
     return line + "".join(f"\n    {text}" for text in (NOTES.get(name), ", ".join(details)) if text)
 
 

@@ -1,6 +1,5 @@
 # Fine-tuning on a tenth of the bundled sample's labels. Add --pretrained.
 dataset: sample
-model: vit_nano
 label_fraction: 0.1
 batch_size: 50
 grad_accumulate: 1

@@ -1,7 +1,5 @@
 # A linear probe on the bundled sample. Add --pretrained.
 dataset: sample
-model: vit_nano
-pool: avg
 cache_features: true
 base_lr: [0.1, 0.3, 1, 3]
 batch_size: 256

@@ -17,7 +17,7 @@ from .index import IMAGE_SUFFIXES, IndexBuilder
 from .labels import MAX_CLASSES, find_ambiguous
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt")
-CHUNK_ROWS = 2**14
+CHUNK_ROWS = 2**10  # few enough to stay in the processor's cache
 MAX_HEADING_LINES = 100
 SPACE, NO_DELIMITER = " ", "\x1f"
 LABEL_HEADINGS = {"label", "labels", "class", "category", "target", "y", "class_id", "class_name", "classname"}

@@ -8,10 +8,9 @@ runs=weights/quickstart
 
 $python main_pretrain.py --config quickstart --output_dir $runs/pretrain --overwrite
 for script in lincls finetune; do
-    $python main_$script.py --config quickstart_$script --overwrite \
-        --pretrained random --output_dir $runs/$script-random
-    $python main_$script.py --config quickstart_$script --overwrite \
-        --pretrained $runs/pretrain/encoder --output_dir $runs/$script-pretrained
+    command="$python main_$script.py --config quickstart_$script -m vit_nano --pool avg --overwrite"
+    $command --pretrained random --output_dir $runs/$script-random
+    $command --pretrained $runs/pretrain/encoder --output_dir $runs/$script-pretrained
 done
 
 $python - $runs <<'PYTHON'

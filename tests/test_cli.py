@@ -15,7 +15,7 @@ from running import ROOT, finish, refused
 
 import main_lincls
 import main_pretrain
-from engine_inputs import encoder_spec, settle_images
+from engine_inputs import encoder_spec, settle_images, settle_model
 from models.encoders import build_encoder
 from models.methods import METHOD_FLAGS, METHODS, default_method
 from scripts.make_flags_page import PROGRAMS, describe_flags, flags_page
@@ -134,6 +134,7 @@ def test_bad_configs(text, words, tmp_path):
 def test_every_recipe_parses_and_builds_its_model(path):
     script = next((name for name in ("finetune", "lincls") if name in path.stem), "pretrain")
     settings = parse(f"--config {path.stem}", importlib.import_module(f"main_{script}"))
+    settle_model(settings, None)
     settle_images(settings, None, settings.dataset)
     if published := re.fullmatch(r"\w+_(\d+)ep", path.stem):
         assert settings.max_epoch == int(published[1]) and settings.model in path.stem
