@@ -210,6 +210,11 @@ class Run:
             f"{settings.grad_accumulate} passes), peak rate {schedule.peak_lr:.3g}, {settings.max_epoch} epochs of "
             f"{batches.steps_per_epoch} steps, {settings.wp_epoch:g} of warm-up"
         )
+        if settings.ema and (kept := settings.ema**schedule.total_steps) > 0.5:
+            log.warning(
+                f"After all {schedule.total_steps} steps, --ema {settings.ema:g} still keeps {kept:.0%} of the "
+                "starting weights, so the averaged ones will score poorly. Lower it, or use --ema 0."
+            )
         optimizer = settings.section(
             OptimizerOptions, rate_scales=rate_scales or {}, fine_tuning=self.script == "finetune"
         )

@@ -60,11 +60,11 @@ class Bench:
         }
 
     def matrix_rate(self) -> float:
-        """Floating-point operations per second in a large product, at the precision of the steps."""
+        """The most floating-point operations per second in a large product, at the precision of the steps."""
         side = 8192 if self.compute.device.type == "cuda" else 2048
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.compute.precision, torch.float32)
         matrix = torch.randn(side, side, device=self.compute.device, dtype=dtype)
-        return 2 * side**3 / statistics.median(self.seconds(lambda: matrix @ matrix) for _ in range(11))
+        return 2 * side**3 / min(self.seconds(lambda: matrix @ matrix) for _ in range(31))
 
     def peak_memory(self, work: Work) -> int:
         """The most bytes that `work` holds at once, beyond what was held before."""

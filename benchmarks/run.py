@@ -57,7 +57,7 @@ def describe(name: str, result: Result, target: float | None = None) -> str:
         return f"{name:26}{', '.join(details)}"
     verdict = f"{target:g} {'met' if result['ratio'] >= target else 'MISSED'}" if target else ""
     spread = "{:.2f} to {:.2f}".format(*result["spread"])
-    line = f"{name:26}{result['ours']:9.1f}{result['peer']:9.1f}{result['ratio']:8.2f}  {spread:18}{verdict}"
+    line = f"{name:26}{result['ours']:9.2f}{result['peer']:9.2f}{result['ratio']:8.2f}  {spread:18}{verdict}"
     return line + "".join(f"\n    {text}" for text in (NOTES.get(name), ", ".join(details)) if text)
 
 
