@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import itertools
 import multiprocessing.resource_tracker
 import shutil
 import signal
 import sys
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from .errors import DataError
 HELD_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 SHARED_MEMORY = Path("/dev/shm")
 PR_SET_PDEATHSIG = 1
+START_ATTEMPTS, START_WAIT_S = 4, 10
 
 
 @contextlib.contextmanager
@@ -29,25 +32,7 @@ def map_in_workers(
     if workers == 0:
         yield (task[request] for request in requests)
         return
-    loader = DataLoader(
-        task,
-        batch_size=None,
-        sampler=requests,
-        collate_fn=_unchanged,
-        num_workers=workers,
-        prefetch_factor=prefetch,
-        pin_memory=pin,
-        worker_init_fn=_set_up_worker,
-        generator=torch.Generator(),  # or it would draw from the global one
-    )
-    if multiprocessing.get_start_method() != "fork":
-        multiprocessing.resource_tracker.ensure_running()  # its start unblocks signals, so it must come first
-    # Blocked, not ignored: workers inherit the mask, and this process gets the signal once it is lifted.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
-    try:
-        results: Any = iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    results = _start_workers(task, requests, num_workers=workers, prefetch_factor=prefetch, pin_memory=pin)
     try:
         yield results
     except (RuntimeError, OSError, EOFError) as error:
@@ -63,6 +48,39 @@ def map_in_workers(
         _end_workers(results)
 
 
+def _start_workers(task: Any, requests: Iterable[Any], **options: Any) -> Any:
+    """A child hangs for good if it is forked while another thread, such as gloo's, holds one of Python's locks.
+
+    So each forked worker must report in, or all are started again.
+    """
+    forks = multiprocessing.get_start_method() == "fork"
+    if not forks:
+        multiprocessing.resource_tracker.ensure_running()  # its start unblocks signals, so it must come first
+    for _ in range(START_ATTEMPTS):
+        requests, attempt = itertools.tee(requests)
+        started = multiprocessing.Semaphore(0) if forks else None
+        loader = DataLoader(
+            task,
+            batch_size=None,
+            sampler=attempt,
+            collate_fn=_unchanged,
+            worker_init_fn=partial(_set_up_worker, started),
+            generator=torch.Generator(),  # or it would draw from the global one
+            **options,
+        )
+        # Blocked, not ignored: workers inherit the mask, and this process gets the signal once it is lifted.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
+        try:
+            results = iter(loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with contextlib.suppress(RuntimeError):  # DataLoader's way to say that a worker has died
+            if started is None or all(started.acquire(timeout=START_WAIT_S) for _ in range(loader.num_workers)):
+                return results
+        _end_workers(results)
+    raise DataError("The loader workers do not start. Give the job more memory, or use --num_workers 0.")
+
+
 def _end_workers(results: Any) -> None:
     """DataLoader's last resort is SIGTERM, which these workers hold back."""
     with contextlib.suppress(RuntimeError):  # raised once more for a worker that has died
@@ -76,10 +94,12 @@ def _unchanged(result: Any) -> Any:
     return result
 
 
-def _set_up_worker(_: int) -> None:
+def _set_up_worker(started: Any, _: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
     if sys.platform == "linux":  # an orphan would hold the dead rank's sockets open, and keep its peers waiting
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if started is not None:
+        started.release()
 
 
 def require_shared_memory(needed: int) -> None:

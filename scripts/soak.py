@@ -111,6 +111,16 @@ def differences(folder: Path, unbroken: Path) -> str:
     return "" if lines[0] == lines[1] and ours["best"] == theirs["best"] else "metrics.jsonl differs"
 
 
+def succeeds(job: subprocess.Popen[bytes]) -> bool:
+    try:
+        return job.wait(300) == 0
+    except subprocess.TimeoutExpired:
+        for process in psutil.Process(job.pid).children(recursive=True):
+            process.kill()
+        job.wait()
+        return False
+
+
 def try_kill(kill: Kill, data: Path, folder: Path, unbroken: Path) -> str:
     """What went wrong, if anything."""
     job = launch(kill.run, data, folder)
@@ -122,8 +132,8 @@ def try_kill(kill: Kill, data: Path, folder: Path, unbroken: Path) -> str:
             process.kill()
         return f"{len(left)} processes were left"
     is_finished = job.returncode == 0 and "Stopped by" not in folder.with_suffix(".out").read_text()
-    if not is_finished and launch(kill.run, data, folder).wait(300):
-        return "the restart failed"
+    if not is_finished and not succeeds(launch(kill.run, data, folder)):
+        return "the restart failed or hung"
     return differences(folder, unbroken)
 
 
@@ -141,7 +151,7 @@ def main() -> None:
         Image.fromarray(images.decode(item).pixels[..., 0]).save(home / "data" / str(item % 4) / f"{item}.png")
     failures = 0
     for number, kill in enumerate(kills):
-        if not (home / kill.run).exists() and launch(kill.run, home / "data", home / kill.run).wait():
+        if not (home / kill.run).exists() and not succeeds(launch(kill.run, home / "data", home / kill.run)):
             raise RuntimeError(f"the unbroken run failed: see {home / kill.run}.out")
         problem = try_kill(kill, home / "data", home / str(number), home / kill.run)
         failures += bool(problem)

@@ -1,7 +1,11 @@
 """Sampling, augmentation and batching, against Pillow, torchvision and timm."""
 
+import contextlib
 import itertools
+import multiprocessing
+import os
 import random
+import time
 from collections import namedtuple
 
 import numpy as np
@@ -17,12 +21,14 @@ from torchvision.transforms import functional
 
 from data import colour
 from data.auto_augment import RAND_OPERATIONS, TRIVIAL_OPERATIONS, RandAugment, TrivialAugment, apply_step, parse_policy
+from data.errors import DataError
 from data.geometry import random_crop, resize
 from data.layouts import open_splits
 from data.loader import BatchMaker
 from data.pixels import PixelFormat
 from data.sampler import Request, Sampler, sample_rng
 from data.transforms import AugmentedView, CentreView, RandomView, TwoViews
+from data.workers import map_in_workers
 
 
 @pytest.fixture(scope="module")
@@ -190,3 +196,23 @@ def test_too_little_shared_memory_is_named_at_the_start(tiny, tmp_path, monkeypa
     monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("Usage", "free")(10_000))
     assert "--shm-size" in refused("pretrain", f"{tiny} {NANO} --num_workers 1 --output_dir {tmp_path}/run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("hangs", [1, 100])
+def test_workers_that_hang_in_the_fork_are_started_again(hangs, monkeypatch):
+    fork, forks = os.fork, []
+
+    def faulty_fork():
+        forks.append(None)
+        if (child := fork()) == 0 and 1 < len(forks) <= 1 + hangs:
+            time.sleep(3600)
+        return child
+
+    monkeypatch.setattr("multiprocessing.context._default_context._actual_context", multiprocessing.get_context("fork"))
+    monkeypatch.setattr("os.fork", faulty_fork)
+    monkeypatch.setattr("data.workers.START_WAIT_S", 2 if hangs == 1 else 0.1)
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
+    outcome = contextlib.nullcontext() if hangs == 1 else pytest.raises(DataError, match="do not start")
+    with outcome, map_in_workers("abcdefghij", iter(range(10)), workers=2) as results:
+        assert "".join(results) == "abcdefghij"
+    assert len(forks) > 2 and not multiprocessing.active_children()

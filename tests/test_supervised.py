@@ -189,3 +189,9 @@ def test_mixed_targets_are_the_shares_of_the_pixels(size):
         torch.testing.assert_close(mixed["targets"], 0.9 * mixed["images"].mean((2, 3)) + 0.02)
         cut.append(np.isin(mixed["images"], (0, 1)).all())
     assert size == 1 or 0.4 < np.mean(cut) < 0.6
+
+
+@pytest.mark.parametrize(("decay", "warns"), [(0.9999, True), (0.5, False)])
+def test_an_average_too_slow_for_the_run_is_named(decay, warns, tiny, tmp_path):
+    printed = run("finetune", f"{tiny} {NANO} --max_epoch 1 --ema {decay} --output_dir {tmp_path}")
+    assert ("of the starting weights" in printed) == warns
