@@ -54,7 +54,9 @@ class Monitor:
             log.info(f"Monitor: k-NN of {len(self.queries)} images among {len(self.bank)}")
         else:
             self.queries = _at_most(replace(self.splits.train, labels=None), min(self.knn_images, SPREAD_IMAGES))
-            why = val.why_unlabelled.partition(". ")[0] if val and train.labels is not None else "too few labels"
+            why = "no labels" if train.labels is None else "too few labels"
+            if train.labels is not None and val and val.labels is None:
+                why = val.why_unlabelled.partition(". ")[0]
             log.info(f"Monitor: feature spread of {len(self.queries)} images; no k-NN ({why})")
 
     def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:

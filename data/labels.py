@@ -1,13 +1,17 @@
 """What a written label means: whole numbers are class indices, anything else is a name."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 MAX_CLASSES = 1_000_000
 WHOLE_NUMBER = re.compile(r"([+-]?\d+)(?:[.,]0{1,2})?", re.ASCII)  # spreadsheets and pandas write 7 as 7.0
+EXPONENT_FORM = re.compile(r"[+-]?\d+(\.\d+)?[eE][+-]\d+", re.ASCII)  # and NumPy as 7.000e+00
 
 
 def as_index(label: str) -> int | None:
+    if EXPONENT_FORM.fullmatch(label):
+        return int(float(label)) if float(label).is_integer() else None
     found = WHOLE_NUMBER.fullmatch(label)
     return int(found[1]) if found else None
 
@@ -21,7 +25,8 @@ def find_ambiguous(labels: Sequence[str]) -> tuple[int, str] | None:
             return position, f"the labels {labels[0]!r} and {label!r} mix class indices with names. Use one kind."
         if index is not None and not 0 <= index < MAX_CLASSES:
             return position, f"{label} is no class index: those run from 0 to {MAX_CLASSES - 1}. Use names instead."
-        if spellings.setdefault(label.casefold(), label) != label:
-            other = spellings[label.casefold()]
-            return position, f"the labels {other!r} and {label!r} differ only in letter case. Spell them alike."
+        other = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        if other != label:
+            how = "letter case" if other.casefold() == label.casefold() else "how they are typed"
+            return position, f"the labels {other!r} and {label!r} differ only in {how}. Spell them alike."
     return None

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import json
+import os
 import re
 import sys
 
@@ -51,6 +52,12 @@ def test_help_loads_nothing_heavy():
     )
     printed = finish([sys.executable, "-c", code], cwd=ROOT)
     assert printed.count("example:") == len(PROGRAMS) and "(default: 42)" in printed
+
+
+def test_the_log_survives_a_locale_without_its_characters():
+    code = "from utils.log import log, start_log; start_log(); log.info('Zo\\xeb')"
+    printed = finish([sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert printed.endswith("] Zo\\xeb\n")
 
 
 @given(st.lists(st.sampled_from("-_"), min_size=2, max_size=2), st.sampled_from([" ", "="]), st.floats(0, 1e6))

@@ -133,7 +133,7 @@ ENTRIES = [("pics/a b.png", "tabby cat"), ("pics/é,;.png", "dog"), ("pics/c.PNG
     blank=st.sampled_from([[], [""], ["{0}"], ["  "]]),
     slash=st.sampled_from("/\\"),
     quotes_all=st.booleans(),
-    numbers=st.sampled_from([None, ("7", "0"), ("7.0", "00")]),
+    numbers=st.sampled_from([None, ("7", "0"), ("7.0", "00"), ("7.00E+00", "0.000000e+00")]),
 )
 def test_lists_as_people_save_them(
     tmp_path_factory, delimiter, newline, encoding, heading, blank, slash, quotes_all, numbers
@@ -178,6 +178,7 @@ def test_other_lists(text, expected, tmp_path):
         (b"a.png,1\nb.png,cat\n", "line 2: .* mix class indices with names"),
         (b"a.png,1\nb.png,-1\n", "line 2: -1 is no class index"),
         (b"a.png,cat\nb.png,Cat\n", "line 2: .* letter case"),
+        (b"a.png,cat\nb.png,cat.\n", "line 2: .* how they are typed"),
         (b"path,label\na.png,1\nTotal,1\n", "line 3"),
         (b"0,a.png,1\n", "line 1: several columns"),
         (b"a.png,b.png\n", "line 1: two images"),

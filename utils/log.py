@@ -38,7 +38,8 @@ class _Printer(logging.Handler):
         with contextlib.suppress(OSError):
             self.write_file()
         with contextlib.suppress(OSError), tqdm.external_write_mode(stream, nolock=True):
-            stream.write(text)
+            encoding = stream.encoding or "utf-8"  # a job's locale may lack the characters of a name
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             stream.flush()
 
     def write_file(self) -> None:
