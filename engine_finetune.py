@@ -14,6 +14,7 @@ from engine_passes import Passes, percent
 from engine_setup import Run
 from models.classifiers import Classifier
 from models.objective import Batch, Normalise
+from utils.checkpoint import BEST
 from utils.errors import JobError
 from utils.job import Job
 from utils.log import log
@@ -145,12 +146,11 @@ class Validation:
         )
 
 
-def report_best(progress: Progress) -> None:
+def report_best(run: Run, progress: Progress) -> None:
     if best := progress.best:
         weights = "averaged" if best["weights"] == "ema" else "live"
-        log.info(
-            f"Best Acc@1 {best['acc1']:.3f}, at epoch {best['epoch']} with the {weights} weights: checkpoint_best.pth"
-        )
+        path = run.job.folder.path / BEST
+        log.info(f"Best Acc@1 {best['acc1']:.3f}, at epoch {best['epoch']} with the {weights} weights: {path}")
 
 
 def evaluate_only(run: Run) -> None:
@@ -175,7 +175,8 @@ def evaluate_only(run: Run) -> None:
     run.inspect(val)
     trained = load_trained(settings, weights, pool=chosen_pool(settings, weights, default=None, average="avg"))
     model = Classifier(trained.encoder, Normalise(settings.mean, settings.std)).eval()
-    log.info(f"Data: {settings.root or settings.dataset}, {len(val)} images to evaluate at {settings.img_size}")
+    height, width = settings.img_size
+    log.info(f"Data: {settings.root or settings.dataset}, {len(val)} images to evaluate at {height} × {width}")
     run.open_folder()
     passes = Passes.of(settings, job)
     validation = Validation(job, val, val.classes, lambda: passes.over(val, "evaluation"))

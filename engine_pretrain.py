@@ -61,7 +61,7 @@ class Monitor:
 
     def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:
         method: Any = dict(trainer.weights_to_evaluate())["model"]
-        return Evaluation(self.measure(method.to(self.job.compute.device), "before training"))
+        return Evaluation(self.measure(method.to(self.job.compute.device), "before training", may_warn=False))
 
     def evaluate(self, trainer: Trainer, progress: Progress) -> Evaluation:
         metrics: dict[str, float] = {}
@@ -77,7 +77,8 @@ class Monitor:
             self._export(method, "encoder" if name == "model" else "encoder_ema")
         return Evaluation(metrics)
 
-    def measure(self, method: Method, when: str) -> dict[str, float]:
+    def measure(self, method: Method, when: str, *, may_warn: bool = True) -> dict[str, float]:
+        """Untrained BatchNorm nets give all images much the same features, which deserves no warning."""
         if not self.knn_images:
             return {}
         passes = self.passes
@@ -93,7 +94,7 @@ class Monitor:
             metrics["knn_acc1"] = passes.knn_accuracy(queries, bank, labels, len(self.bank.classes))
             line = f"k-NN Acc@1 {metrics['knn_acc1']:.3f}, {line}"
         log.info(f" * {line}")
-        if not metrics["feature_spread"] >= COLLAPSED_SPREAD:
+        if may_warn and not metrics["feature_spread"] >= COLLAPSED_SPREAD:
             log.warning(
                 "The features have collapsed: all images get nearly the same ones. If this lasts, lower --base_lr, "
                 "and check with tools.check_data that the images are not blank at this --value_range."

@@ -45,9 +45,10 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
         if not (run.weights or run.resumed or settings.eval):
             log.warning("No --pretrained weights: training from scratch.")
             recipe["layer_decay"] = 1.0  # it protects what the early layers have learnt
-        run.apply_recipe({"eval_epoch": 1, "print_freq": 20, "crop_min": 0.08, "rep_aug": 1} | recipe)
+        run.apply_recipe({"print_freq": 20, "crop_min": 0.08, "rep_aug": 1} | recipe)
         if settings.eval:
             return evaluate_only(run)
+        settings.suggest({"eval_epoch": max(settings.max_epoch // 20, 1)})  # each one keeps a checkpoint
         settings.suggest({"loss": "bce" if settings.optimizer == "lamb" else "ce"})
         settings.replace(rep_aug=max(settings.rep_aug, 1))
         policy = parse_policy(settings.aa)
@@ -69,7 +70,7 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
         trainer = run.trainer(classifier, batches, settings.base_lr, rate_scales=scales, augment=mixer)
         passes = Passes.of(settings, run.job)
         validation = Validation(run.job, data.val, data.classes, lambda: passes.over(data.val, "evaluation"))
-        report_best(run.fit(trainer, batches, data.description | {"pool": spec.pool}, validation))
+        report_best(run, run.fit(trainer, batches, data.description | {"pool": spec.pool}, validation))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

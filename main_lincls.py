@@ -101,7 +101,7 @@ def probe(settings: Settings, stop: StopRequest) -> None:
             return Validation(job, data.val, data.classes, val_batches, rates)(trainer, progress)
 
         baseline = (lambda *_: frozen.knn()) if settings.knn else None
-        report_best(run.fit(trainer, batches, data.description | {"pool": spec.pool}, evaluate, baseline))
+        report_best(run, run.fit(trainer, batches, data.description | {"pool": spec.pool}, evaluate, baseline))
         frozen.remove_files()
 
 
