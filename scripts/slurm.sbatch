@@ -23,7 +23,8 @@ if [[ " $* " =~ \ --overwrite\ |\ --resume[\ =][^\ ]*\.pth\  ]]; then
     exit 2
 fi
 
-# The training script saves and stops once this file exists, and then writes $stop_file.saved.
+# The training script saves and stops once this file exists, and then writes $stop_file.saved. That marker is empty
+# if the run got no further than it was.
 stop_file=$PWD/.selfsight-stop-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}
 cancelled=false
 trap 'touch "$stop_file"' USR1
@@ -50,10 +51,16 @@ done
 
 # The status of a clean stop may be 0, 1 or 143, so only the marker tells it from a crash. After TERM to this shell,
 # either the user has cancelled the job or SLURM is requeueing it itself.
-saved=false
+saved=false futile=false
 [[ -e $stop_file.saved ]] && saved=true
+[[ -e $stop_file && ! -s $stop_file.saved ]] && futile=true
 rm -f "$stop_file" "$stop_file.saved"
 if $saved && ! $cancelled; then
+    if $futile; then
+        echo "The time limit's warning came before any progress, and would do so again. Give a longer --time, or" \
+            "a later warning, such as --signal=B:USR1@60." >&2
+        exit 1
+    fi
     echo "The run is saved. Requeueing job $SLURM_JOB_ID."
     scontrol requeue "$SLURM_JOB_ID"
     exit

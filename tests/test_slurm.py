@@ -61,8 +61,8 @@ class Cluster:
     def call(self, *command, **options):
         return finish(command, env=self.env, **options)
 
-    def submit(self, folder, flags):
-        command = ["sbatch", "--parsable", "--nodes=2", "--output=job.out", ROOT / "scripts" / "slurm.sbatch"]
+    def submit(self, folder, flags, *options):
+        command = ["sbatch", "--parsable", "--nodes=2", "--output=job.out", *options, ROOT / "scripts/slurm.sbatch"]
         (folder / "job.out").touch()
         return self.call(*command, ROOT / "main_pretrain.py", *flags.split(), "--output_dir", "run", cwd=folder).strip()
 
@@ -157,6 +157,14 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, flags, tmp_path):
 def test_a_failed_job_is_not_requeued(extra, words, cluster, flags, tmp_path):
     assert cluster.outcome(cluster.submit(tmp_path, f"{flags} {extra}")) == ("FAILED", "0")
     assert words in (tmp_path / "job.out").read_text()
+
+
+def test_a_job_that_is_warned_before_any_progress_is_not_requeued_for_ever(cluster, flags, tmp_path):
+    job = cluster.submit(tmp_path, flags, "--hold")
+    (tmp_path / f".selfsight-stop-{job}-0").touch()  # as the warning does at once under a limit of five minutes
+    cluster.call("scontrol", "release", job)
+    assert cluster.outcome(job) == ("FAILED", "0")
+    assert "longer --time" in (tmp_path / "job.out").read_text()
 
 
 def test_plain_srun_with_a_task_per_device(cluster, flags, unbroken, tmp_path):

@@ -86,6 +86,7 @@ class Loop:
         if progress.epoch >= self.trainer.schedule.max_epoch:
             log.info(f"This run has finished its {progress.epoch} epochs. A larger --max_epoch continues it.")
             return
+        start = (progress.step, progress.epoch, progress.has_baseline)
         try:
             self.job.stop_if_asked()
             if self.baseline and not progress.has_baseline:
@@ -99,6 +100,7 @@ class Loop:
         except Stopped:
             if self._saved != (progress.step, progress.epoch):
                 self._save()
+            self.job.stop.has_advanced = start != (progress.step, progress.epoch, progress.has_baseline)
             log.info(f"Saved step {progress.step} in {self.job.folder.path / LAST}")
             raise
         except (RuntimeError, MemoryError) as error:

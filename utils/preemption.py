@@ -23,6 +23,7 @@ class StopRequest:
     def __init__(self, *, rank: int = 0, stop_file: str | None = None, max_hours: float | None = None) -> None:
         self.reason: str | None = None
         self.starting_up = True
+        self.has_advanced = False  # this process has saved more than it started from
         self._rank = rank
         self._file = Path(stop_file) if stop_file else None
         self._deadline = time.monotonic() + max_hours * 3600 if max_hours else None
@@ -63,7 +64,7 @@ class StopRequest:
             f"Stopped by {self.reason or 'another rank'}. To continue, {remove}run the same command with --resume auto"
         )
         if self._file and self._rank == 0:
-            Path(f"{self._file}.saved").touch()
+            Path(f"{self._file}.saved").write_text("advanced\n" * self.has_advanced)
 
     def _watch(self, launcher: int) -> None:
         """Ends a process that cannot reach its next step: one still starting up, or one that nobody waits for."""
