@@ -78,8 +78,10 @@ def _stack(arrays: list[np.ndarray]) -> Tensor:
         arrays = [array / np.float32(255) if array.dtype == np.uint8 else array for array in arrays]
     if get_worker_info() is None:
         stacked = torch.from_numpy(np.stack(arrays)).contiguous()
-    else:  # straight into shared memory
-        stacked = default_collate([torch.from_numpy(np.ascontiguousarray(array)) for array in arrays]).contiguous()
+    else:  # straight into shared memory; torch wants arrays contiguous and writable
+        stacked = default_collate(
+            [torch.from_numpy(np.require(array, None, ["C", "W"])) for array in arrays]
+        ).contiguous()
     return stacked.permute(0, 3, 1, 2) if stacked.ndim == 4 else stacked
 
 

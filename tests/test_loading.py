@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import sys
 import time
 from collections import namedtuple
 
@@ -14,7 +15,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFilter
-from running import NANO, refused
+from running import NANO, ROOT, finish, refused
 from timm.data import auto_augment as timm_augment
 from torchvision import transforms
 from torchvision.transforms import functional
@@ -216,3 +217,10 @@ def test_workers_that_hang_in_the_fork_are_started_again(hangs, monkeypatch):
     with outcome, map_in_workers("abcdefghij", iter(range(10)), workers=2) as results:
         assert "".join(results) == "abcdefghij"
     assert len(forks) > 2 and not multiprocessing.active_children()
+
+
+def test_workers_stack_read_only_pixels_without_a_warning(clothes, tmp_path):
+    """Pillow's arrays are read-only, and an image of the right size reaches the batch as it is."""
+    flags = f"--root {clothes} --img_dim 1 --img_size 28 --patch_size 7 -m vit_nano --crop_min 1 --batch_size 16"
+    flags += f" -accu 1 --max_epoch 1 --num_workers 1 --output_dir {tmp_path}"
+    assert "Warning" not in finish([sys.executable, ROOT / "main_pretrain.py", *flags.split()])
