@@ -13,7 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from .conv_stem import ConvStem
 from .errors import ModelError, require_divisible
-from .vit import class_token, init_vit, is_plain_vit
+from .partial_block import PartialBlock
+from .vit import class_token, init_vit, is_vit
 
 Encoder = Any  # a timm model; they share conventions, but no base class that says so
 
@@ -75,10 +76,10 @@ def timm_config(model: str) -> Any:
 def timm_arguments(spec: EncoderSpec) -> tuple[str, dict[str, Any]]:
     """What timm.create_model needs to build the encoder, short of a conv stem. All of it fits in JSON."""
     arguments: dict[str, Any] = {"in_chans": spec.img_dim, "num_classes": spec.num_classes}
-    is_vit = family(spec.model) == "vit"
-    if is_vit or timm_config(spec.model).fixed_input_size:
+    has_patches = family(spec.model) == "vit"
+    if has_patches or timm_config(spec.model).fixed_input_size:
         arguments["img_size"] = list(spec.img_size)
-    if is_vit:
+    if has_patches:
         arguments |= POOLS[spec.pool] if spec.pool else {}
         arguments |= {"patch_size": spec.patch_size} if spec.patch_size else {}
     if spec.model not in VITS:
@@ -104,7 +105,7 @@ def build_encoder(spec: EncoderSpec, drop_path: float = 0.0) -> Encoder:
     if "patch_size" in arguments:
         require_divisible(spec.img_size, arguments["patch_size"], "--patch_size")
     if spec.model in VITS:
-        arguments["weight_init"] = "skip"
+        arguments |= {"weight_init": "skip", "block_fn": PartialBlock}
     if drop_path:
         arguments["drop_path_rate"] = drop_path
     try:
@@ -122,7 +123,7 @@ def build_encoder(spec: EncoderSpec, drop_path: float = 0.0) -> Encoder:
 
 def features(encoder: Encoder, images: Tensor) -> Tensor:
     """(B, D). A ViT's pooled and normed tokens; a ConvNet's mean over its last map, before any final norm."""
-    if is_plain_vit(encoder) and encoder.global_pool == "token":
+    if is_vit(encoder) and encoder.global_pool == "token":
         return encoder.fc_norm(class_token(encoder, images))
     last = encoder.forward_features(images)
     return last.mean((2, 3)) if isinstance(encoder, ConvNeXt) else encoder.forward_head(last, pre_logits=True)

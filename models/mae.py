@@ -5,25 +5,18 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from timm.layers import Mlp
-from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from .encoders import VITS, Encoder, EncoderSpec
 from .errors import ModelError
-from .masking import MaskedMethod, take, to_patches
+from .masking import MaskedMethod
 from .objective import Normalise
-from .vit import (
-    attend,
-    block_output,
-    embed_patches,
-    has_linear_patches,
-    init_xavier,
-    run,
-    sincos_table,
-    with_class_token,
-)
+from .partial_block import PartialBlock, attend
+from .vit import can_mask_patches, forward_vit, freeze_head, init_xavier, run, run_blocks, sincos_table
 
+DecoderBlock = PartialBlock
 LayerNorm = partial(nn.LayerNorm, eps=1e-6)
 # Encoder width: the decoder's width, heads and depth, and the cross decoder's depth.
 DECODERS = {96: (64, 4, 1, 2), 192: (192, 3, 4, 4), 384: (256, 8, 8, 8), 768: (512, 16, 8, 12)}
@@ -68,7 +61,7 @@ class MAE(MaskedMethod):
         predict_ratio: float | None,
     ) -> None:
         super().__init__(encoder, normalise)
-        if not has_linear_patches(encoder):
+        if not can_mask_patches(encoder):
             raise ModelError(
                 f"MAE needs a plain ViT with linear patches, which {spec.model} is not. Use another --method."
             )
@@ -81,6 +74,7 @@ class MAE(MaskedMethod):
         self.patch, self.norm_pix_loss = encoder.patch_embed.patch_size[0], norm_pix_loss
         self.predicted = patches - self.visible
         encoder.pos_embed.requires_grad_(False)
+        freeze_head(encoder)
 
         shape = (encoder, decoder_dim, decoder_depth, decoder_heads, self.patch**2 * spec.img_dim)
         self.decoder = CrossDecoder(*shape) if decoder == "cross" else SelfDecoder(*shape)
@@ -94,16 +88,30 @@ class MAE(MaskedMethod):
         init_xavier(self.decoder)
 
     def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
-        vit = self.encoder
-        kept = order[:, : self.visible]  # (B, K)
-        hidden = order[:, self.visible :] if every_patch else order[:, self.visible : self.visible + self.predicted]
-        tokens = embed_patches(vit, take(to_patches(images, self.patch), kept)) + vit.pos_embed[0, 1 + kept]
-        layers = [with_class_token(vit, tokens)]  # each (B, 1 + K, D)
-        for block in vit.blocks:
-            layers.append(run(block, layers[-1], recompute=self.recompute))
+        ids_keep, ids_masked = self.random_masking(order, every_patch)
+        latent = self.forward_encoder(images, ids_keep)
+        return self.forward_decoder(latent, ids_keep, ids_masked), ids_masked
+
+    def random_masking(self, ids_shuffle: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
+        """The patches that the encoder sees (B, K), and those to predict (B, M).
+
+        The loader draws each image's shuffle, so that its mask is the same on any number of ranks.
+        """
+        len_keep = self.visible
+        end = None if every_patch else len_keep + self.predicted
+        return ids_shuffle[:, :len_keep], ids_shuffle[:, len_keep:end]
+
+    def forward_encoder(self, images: Tensor, ids_keep: Tensor) -> list[Tensor]:
+        """The layers that the decoder reads, each (B, prefix + K, D): all for the cross decoder, else the last."""
         if isinstance(self.decoder, CrossDecoder):
-            return self.decoder(layers, hidden, self.recompute), hidden
-        return self.decoder(vit.norm(layers[-1]), kept, hidden, self.recompute), hidden
+            return forward_vit(self.encoder, images, ids_keep=ids_keep, every_layer=True)
+        return [self.encoder.norm(forward_vit(self.encoder, images, ids_keep=ids_keep)[-1])]
+
+    def forward_decoder(self, latent: list[Tensor], ids_keep: Tensor, ids_masked: Tensor) -> Tensor:
+        """The pixels of the masked patches, (B, M, P·P·C). `MaskedMethod.forward_loss` compares them."""
+        if isinstance(self.decoder, CrossDecoder):
+            return self.decoder(latent, ids_masked, self.recompute)
+        return self.decoder(latent[-1], ids_keep, ids_masked, self.recompute)
 
 
 class Decoder(nn.Module):
@@ -122,26 +130,20 @@ class Decoder(nn.Module):
         return self.mask_token + self.pos_embed[0, 1 + hidden]  # (B, hidden, width)
 
 
-class DecoderBlock(Block):
-    def forward(self, tokens: Tensor, wanted: slice | None = None) -> Tensor:
-        return super().forward(tokens) if wanted is None else block_output(self, tokens, wanted)
-
-
 class SelfDecoder(Decoder):
     def __init__(self, encoder: Encoder, width: int, depth: int, heads: int, pixels: int) -> None:
         super().__init__(encoder, width, pixels)
         self.embed = nn.Linear(encoder.embed_dim, width)
         self.blocks = nn.ModuleList(
-            DecoderBlock(width, heads, qkv_bias=True, norm_layer=LayerNorm) for _ in range(depth)
+            PartialBlock(width, heads, qkv_bias=True, norm_layer=LayerNorm) for _ in range(depth)
         )
 
     def forward(self, encoded: Tensor, kept: Tensor, hidden: Tensor, recompute: bool) -> Tensor:
-        positions = torch.cat([torch.zeros_like(kept[:, :1]), 1 + kept], dim=1)  # (B, 1 + K), class token first
-        # Attention ignores order, so the tokens need not go back to their places.
+        # The class token and any registers take row 0 of the position embedding, which is zero.
+        positions = F.pad(1 + kept, (encoded.shape[1] - kept.shape[1], 0))  # (B, prefix + K)
+        # Attention ignores order, so there is no ids_restore: the tokens need not go back to their places.
         tokens = torch.cat([self.embed(encoded) + self.pos_embed[0, positions], self.mask_tokens(hidden)], dim=1)
-        for number, block in enumerate(self.blocks, 1):
-            wanted = slice(encoded.shape[1], None) if number == len(self.blocks) else None
-            tokens = run(block, tokens, wanted, recompute=recompute)
+        tokens = run_blocks(self.blocks, tokens, wanted=slice(encoded.shape[1], None), recompute=recompute)[-1]
         return self.pred(self.norm(tokens))  # (B, hidden, P·P·C)
 
 

@@ -1,31 +1,37 @@
-"""What MAE, SimMIM and SparK share: patches, masks, and the loss on hidden pixels."""
+"""What the masked methods share: the mask, and the loss on masked patches."""
+
+import math
 
 import torch
 import torch.nn.functional as F
+from timm.models import VisionTransformer
 from torch import Tensor
 
-from .errors import ModelError
-from .objective import Batch, Method
-from .vit import has_linear_patches
+from .encoders import Encoder, EncoderSpec
+from .errors import ModelError, require_divisible
+from .objective import Batch, Method, freeze_unused
+from .patches import patchify, take, unpatchify
+from .vit import can_mask_patches, forward_vit
+
+to_patches, from_patches = patchify, unpatchify
 
 
-def to_patches(images: Tensor, side: int) -> Tensor:
-    """(B, C, H, W) to (B, patches, side·side·C). Patches go row by row; pixels by row, column, channel."""
-    batch, channels, height, width = images.shape
-    grid = images.permute(0, 2, 3, 1).reshape(batch, height // side, side, width // side, side * channels)
-    return grid.transpose(2, 3).reshape(batch, -1, side * side * channels)
+def last_map(encoder: Encoder, spec: EncoderSpec, method: str) -> tuple[int, int]:
+    """The stride and the channels of a ConvNet's last feature map. Freezes the layers that come after it."""
+    last = freeze_unused(encoder, spec, encoder.forward_features)
+    if isinstance(encoder, VisionTransformer) or last.ndim != 4 or last.shape[1] != encoder.num_features:
+        raise ModelError(f"{method} needs a plain ViT or a ConvNet, and {spec.model} is neither. Use --method moco.")
+    stride = 2 ** round(math.log2(max(spec.img_size) / max(last.shape[2:])))
+    require_divisible(spec.img_size, stride, f"the stride of {spec.model}")
+    return stride, last.shape[1]
 
 
-def from_patches(patches: Tensor, side: int, size: tuple[int, int]) -> Tensor:
-    """The inverse of to_patches."""
-    grid = patches.reshape(len(patches), size[0] // side, size[1] // side, side, -1).transpose(2, 3)
-    return grid.reshape(len(patches), *size, -1).permute(0, 3, 1, 2)
-
-
-def take(rows: Tensor, index: Tensor) -> Tensor:
-    """Each image's own rows. (B, N, D) and (B, K) to (B, K, D)."""
-    starts = torch.arange(len(index), device=index.device)[:, None] * rows.shape[1]
-    return rows.flatten(0, 1).index_select(0, (starts + index).flatten()).unflatten(0, index.shape)
+def convnet_tokens(encoder: Encoder, images: Tensor, stride: int) -> Tensor:
+    """A ConvNet's last feature map as (B, positions, D)."""
+    last, grid = encoder.forward_features(images), (images.shape[2] // stride, images.shape[3] // stride)
+    if last.shape[2:] != grid:  # nets without padding, such as Inception, end a little smaller
+        last = F.interpolate(last, grid, mode="bilinear")
+    return last.flatten(2).mT
 
 
 def patch_statistics(patches: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,16 +63,24 @@ class MaskedMethod(Method):
     def distance(self, prediction: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(prediction, target)
 
+    def targets(self, images: Tensor, ids_masked: Tensor) -> Tensor:
+        """What `predict` should return for these patches of normalised images."""
+        target = take(patchify(images, self.patch), ids_masked)
+        if self.norm_pix_loss:
+            mean, std = patch_statistics(target)
+            target = (target - mean) / std
+        return target
+
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         images = self.normalise(batch["images"])
-        prediction, hidden = self.predict(images, batch["order"])
-        target = take(to_patches(images, self.patch), hidden)
-        if self.norm_pix_loss:
-            mean, deviation = patch_statistics(target)
-            target = (target - mean) / deviation
-        return {"loss": self.distance(prediction.to(target.dtype), target)}
+        prediction, ids_masked = self.predict(images, batch["order"])
+        return {"loss": self.forward_loss(images, prediction, ids_masked)}
+
+    def forward_loss(self, images: Tensor, prediction: Tensor, ids_masked: Tensor) -> Tensor:
+        target = self.targets(images, ids_masked)
+        return self.distance(prediction.to(target.dtype), target)
 
     def embed(self, images: Tensor) -> Tensor:
-        if has_linear_patches(self.encoder):  # no loss trains the class token to sum up the image
-            return self.encoder.forward_features(self.normalise(images))[:, 1:].mean(1)
+        if can_mask_patches(vit := self.encoder):  # no loss trains the class token to sum up the image
+            return vit.norm(forward_vit(vit, self.normalise(images))[-1])[:, vit.num_prefix_tokens :].mean(1)
         return super().embed(images)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from .encoders import Encoder, EncoderSpec, family
 from .errors import ModelError, require_divisible
-from .masking import MaskedMethod, take, to_patches
+from .masking import MaskedMethod
 from .objective import Normalise
+from .patches import patchify, take
 from .sparse import STRIDE, Cells, stage_outputs
 from .vit import run
 
@@ -103,7 +104,7 @@ class SparK(MaskedMethod):
         decoded = maps[0]
         for level, block in enumerate(self.decoder):
             decoded = run(block, decoded + maps[level] if 0 < level < 4 else decoded, recompute=self.recompute)
-        return take(to_patches(self.pred(decoded), STRIDE), hidden), hidden
+        return take(patchify(self.pred(decoded), STRIDE), hidden), hidden
 
 
 class UpBlock(nn.Module):

@@ -1,14 +1,21 @@
-"""What the methods need of timm's VisionTransformer beyond its own forward pass."""
+"""The one forward pass of timm's VisionTransformer that all methods use, and its initialisation."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import Attention
+from timm.layers import Attention, PatchEmbed, resample_abs_pos_embed
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from .conv_stem import ConvStem
+from .partial_block import PartialBlock, Wanted, select
+from .partial_block import attend as attend
+from .partial_block import block_output as block_output
+from .patches import patchify, take
 
 
 def sincos_table(grid: tuple[int, int], width: int) -> Tensor:
@@ -42,8 +49,22 @@ def init_vit(vit: VisionTransformer, *, as_moco: bool) -> None:
             nn.init.uniform_(block.attn.qkv.weight, -bound, bound)
 
 
+def is_vit(model: Any) -> bool:
+    """Whether `forward_vit` computes what the model's own forward pass does."""
+    return (
+        type(model) is VisionTransformer
+        and model.pos_embed is not None
+        and type(model.patch_embed) in (PatchEmbed, ConvStem)
+    )
+
+
+def can_mask_patches(model: Any) -> bool:
+    """Only under a linear projection does a patch's embedding depend on that patch alone."""
+    return is_vit(model) and isinstance(model.patch_embed.proj, nn.Conv2d)
+
+
 def is_plain_vit(model: Any) -> bool:
-    """One class token, one position table that includes it, and ordinary blocks."""
+    """The original ViT: one class token, a position embedding that includes it, and ordinary blocks."""
     return (
         type(model) is VisionTransformer
         and model.cls_token is not None
@@ -51,14 +72,80 @@ def is_plain_vit(model: Any) -> bool:
         and model.pos_embed is not None
         and not (model.no_embed_class or model.dynamic_img_size)
         and all(
-            type(block) is Block and type(block.attn) is Attention and block.attn.gate is None for block in model.blocks
+            type(block) in (Block, PartialBlock) and type(block.attn) is Attention and block.attn.gate is None
+            for block in model.blocks
         )
     )
 
 
 def has_linear_patches(model: nn.Module) -> bool:
-    """Only then does a patch's embedding depend on that patch alone."""
-    return is_plain_vit(model) and isinstance(getattr(model.patch_embed, "proj", None), nn.Conv2d)
+    return is_plain_vit(model) and can_mask_patches(model)
+
+
+def freeze_head(vit: VisionTransformer) -> None:
+    """Masked methods never pool, and DDP would wait for the gradients of the layers that do."""
+    for layer in (vit.attn_pool, vit.fc_norm):
+        if layer is not None:
+            layer.requires_grad_(False)
+
+
+def forward_vit(
+    vit: VisionTransformer,
+    images: Tensor,
+    *,
+    ids_keep: Tensor | None = None,
+    mask: Tensor | None = None,
+    mask_token: Tensor | None = None,
+    wanted: Wanted | None = None,
+    every_layer: bool = False,
+) -> list[Tensor]:
+    """The tokens (B, prefix + patches, D) before the final norm, for images of any grid of patches.
+
+    ids_keep     (B, K): only these patches enter, in this order
+    mask         (B, patches, 1): where true, `mask_token` takes the place of the patch's embedding
+    wanted       the last layer has only these tokens
+    every_layer  the list has the blocks' input and each block's output, not the last alone
+    """
+    side = vit.patch_embed.patch_size[0]
+    if ids_keep is None and mask is None:
+        tokens = _embed_images(vit, images)
+    else:
+        patches = patchify(images, side)
+        tokens = embed_patches(vit, patches if ids_keep is None else take(patches, ids_keep))
+    if mask is not None and mask_token is not None:
+        tokens = torch.where(mask if ids_keep is None else take(mask, ids_keep), mask_token, tokens)
+    positions = _patch_positions(vit, (images.shape[2] // side, images.shape[3] // side))
+    tokens = with_class_token(vit, tokens + (positions if ids_keep is None else positions[0, ids_keep]))
+    return run_blocks(vit.blocks, tokens, wanted=wanted, every_layer=every_layer, recompute=vit.grad_checkpointing)
+
+
+def run_blocks(
+    blocks: Any, tokens: Tensor, *, wanted: Wanted | None = None, every_layer: bool = False, recompute: bool = False
+) -> list[Tensor]:
+    """Each block is called as a module, so that FSDP gathers its weights and torch.compile sees it."""
+    layers = []
+    for number, block in enumerate(blocks, 1):
+        if every_layer:
+            layers.append(tokens)
+        if wanted is None or number < len(blocks):
+            tokens = run(block, tokens, recompute=recompute)
+        elif isinstance(block, PartialBlock):
+            tokens = run(block, tokens, wanted, recompute=recompute)
+        else:
+            tokens = select(run(block, tokens, recompute=recompute), wanted)
+    return [*layers, tokens]
+
+
+def run(block: Any, *inputs: Any, recompute: bool) -> Tensor:
+    """Call `block`, under gradient checkpointing if asked."""
+    return checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
+
+
+def _embed_images(vit: VisionTransformer, images: Tensor) -> Tensor:
+    """(B, patches, D). timm's PatchEmbed would refuse any size but its own."""
+    if isinstance(vit.patch_embed, ConvStem):
+        return vit.patch_embed(images)
+    return vit.patch_embed.norm(vit.patch_embed.proj(images).flatten(2).mT)
 
 
 def embed_patches(vit: VisionTransformer, patches: Tensor) -> Tensor:
@@ -68,42 +155,24 @@ def embed_patches(vit: VisionTransformer, patches: Tensor) -> Tensor:
     return vit.patch_embed.norm(F.linear(patches, weight, projection.bias))
 
 
+def _patch_positions(vit: VisionTransformer, grid: Sequence[int]) -> Tensor:
+    """(1, patches, D), resized as timm does it if the grid is not the model's own."""
+    positions = vit.pos_embed if vit.no_embed_class else vit.pos_embed[:, vit.num_prefix_tokens :]
+    if tuple(grid) == tuple(vit.patch_embed.grid_size):
+        return positions
+    return resample_abs_pos_embed(positions, list(grid), list(vit.patch_embed.grid_size), num_prefix_tokens=0)
+
+
 def with_class_token(vit: VisionTransformer, tokens: Tensor) -> Tensor:
-    """`tokens` already carry their positions. (B, K, D) to (B, 1 + K, D)."""
-    first = (vit.cls_token + vit.pos_embed[:, :1]).expand(len(tokens), -1, -1)
-    return vit.norm_pre(torch.cat([first, tokens], dim=1))
-
-
-def run(block: Any, *inputs: Any, recompute: bool) -> Tensor:
-    """Call `block`, under gradient checkpointing if asked."""
-    return checkpoint(block, *inputs, use_reentrant=False) if recompute else block(*inputs)
-
-
-def attend(queries: Tensor, keys_and_values: Tensor, heads: int, attention: Attention | None = None) -> Tensor:
-    """(B, Q, D) on (B, K, 2·D) to (B, Q, D). `attention` lends its query and key norms."""
-    q = queries.unflatten(2, (heads, -1)).transpose(1, 2)  # (B, heads, Q, D / heads)
-    k, v = keys_and_values.unflatten(2, (2, heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
-    if attention is not None:
-        q, k = attention.q_norm(q), attention.k_norm(k)
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-
-
-def block_output(block: Block, tokens: Tensor, wanted: slice) -> Tensor:
-    """block(tokens)[:, wanted]. The other tokens give only their keys and values, a sixth of their cost."""
-    attention, width = block.attn, block.attn.attn_dim
-    weights = attention.qkv.weight.split([width, 2 * width])
-    biases = (None, None) if attention.qkv.bias is None else attention.qkv.bias.split([width, 2 * width])
-    normed = block.norm1(tokens)
-    queries = F.linear(normed[:, wanted].contiguous(), weights[0], biases[0])
-    mixed = attend(queries, F.linear(normed, weights[1], biases[1]), attention.num_heads, attention)
-    tokens = tokens[:, wanted] + block.drop_path1(block.ls1(attention.proj(attention.norm(mixed))))
-    return tokens + block.drop_path2(block.ls2(block.mlp(block.norm2(tokens))))
+    """Puts the class token and any registers before `tokens`, which already carry their positions."""
+    if vit.num_prefix_tokens:
+        prefix = torch.cat([token for token in (vit.cls_token, vit.reg_token) if token is not None], dim=1)
+        if not vit.no_embed_class:
+            prefix = prefix + vit.pos_embed[:, : vit.num_prefix_tokens]
+        tokens = torch.cat([prefix.expand(len(tokens), -1, -1), tokens], dim=1)  # (B, prefix + K, D)
+    return vit.norm_pre(tokens)
 
 
 def class_token(vit: VisionTransformer, images: Tensor) -> Tensor:
     """The class token after the final norm, (B, D)."""
-    tokens = with_class_token(vit, vit.patch_embed(images) + vit.pos_embed[:, 1:])
-    *body, last = vit.blocks
-    for block in body:
-        tokens = run(block, tokens, recompute=vit.grad_checkpointing)
-    return vit.norm(block_output(last, tokens, slice(0, 1))[:, 0])
+    return vit.norm(forward_vit(vit, images, wanted=slice(0, 1))[-1][:, 0])

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from building import ALL, MASKED, NANO, build_method, gradient_norm, make_batch, shake
 from running import ROOT, finish, torchrun_command
+from timm.models import VisionTransformer
 from torch._dynamo.testing import CompileCounter
 
 from benchmarks.peers import DenseSparK
@@ -16,6 +17,9 @@ from models.encoders import EncoderSpec, build_encoder, count_gflops, features
 from models.knn import feature_spread, knn_predict
 from models.masking import from_patches, to_patches
 from models.objective import Normalise
+from models.partial_block import PartialBlock
+from models.patches import take
+from models.vit import forward_vit
 
 
 @pytest.fixture(autouse=True)
@@ -171,3 +175,53 @@ def test_spark_on_tiles_is_spark_done_densely():
     (loss + dense_loss).backward()
     torch.testing.assert_close(loss, dense_loss)
     assert gradient_norm(ours) == pytest.approx(gradient_norm(dense), rel=1e-4)
+
+
+def timm_vit(**options):
+    return shake(VisionTransformer((32, 48), 8, 2, 0, embed_dim=32, depth=2, num_heads=2, **options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"reg_tokens": 4, "init_values": 0.5},
+        {"reg_tokens": 2, "no_embed_class": True, "pre_norm": True},
+        {"class_token": False, "global_pool": "avg", "qk_norm": True},
+        {"block_fn": PartialBlock, "reg_tokens": 1},
+    ],
+    ids=str,
+)
+def test_the_one_vit_forward_is_timms_for_any_prefix_and_grid(options):
+    vit = timm_vit(dynamic_img_size=True, **options)
+    prefix = vit.num_prefix_tokens
+    for size in ((32, 48), (48, 32), (16, 64)):
+        images = torch.randn(3, 2, *size)
+        expected = vit.forward_features(images)
+        torch.testing.assert_close(vit.norm(forward_vit(vit, images)[-1]), expected)
+
+        ids = torch.rand(3, expected.shape[1] - prefix).argsort(1)  # all patches are kept, in another order
+        shuffled = vit.norm(forward_vit(vit, images, ids_keep=ids)[-1])
+        torch.testing.assert_close(shuffled[:, prefix:], take(expected, prefix + ids))
+        some = vit.norm(forward_vit(vit, images, wanted=ids[:, :5])[-1])
+        torch.testing.assert_close(some, take(expected, ids[:, :5]))
+
+
+@pytest.mark.parametrize("case", ["mae", "cross", "simmim-vit", "moco-vit"])
+def test_every_block_is_called_as_a_module(case):
+    """FSDP gathers a block's weights in such hooks."""
+    method, batch = objective_and_batch(case)
+    method.before_step([batch], 0.0)
+    called = set()
+    for block in method.encoder.blocks:
+        block.register_forward_pre_hook(lambda module, _: called.add(module))
+    method(batch)
+    assert called == set(method.encoder.blocks)
+
+
+@pytest.mark.parametrize("name", ["mae", "simmim"])
+@pytest.mark.parametrize("options", [{"reg_tokens": 3}, {"class_token": False, "global_pool": "avg"}], ids=str)
+def test_masked_methods_train_every_parameter_of_a_vit_with_other_prefix_tokens(name, options):
+    method = build_method(name, NANO, {"decoder_dim": 32} if name == "mae" else {}, timm_vit(**options))
+    method(make_batch(method, NANO))["loss"].backward()
+    assert all((parameter.grad is not None) == parameter.requires_grad for parameter in method.parameters())
