@@ -30,6 +30,7 @@ from utils.job import Job
 from utils.log import log
 from utils.loop import BatchSource, Evaluation, Loop, LoopOptions, Progress
 from utils.optimizer import OptimizerOptions
+from utils.optimizer_table import OPTIMIZER_FLAGS, OPTIMIZERS
 from utils.preemption import StopRequest
 from utils.ranks import find_place
 from utils.run_folder import RunFolder
@@ -123,14 +124,16 @@ class Run:
     weights: Weights | None  # to start from, or to evaluate
 
     def apply_recipe(self, recipe: Mapping[str, Any], *, batch_size: int = 256, accumulate_to: int = 256) -> None:
-        settings, recipe = self.settings, {"betas": (0.9, 0.999), "momentum": 0.9, "lr_update": "step", **recipe}
+        settings, recipe = self.settings, {"lr_update": "step", **recipe}
         settings.suggest({"max_epoch": recipe["max_epoch"], "optimizer": recipe["optimizer"], "batch_size": batch_size})
         if settings.max_epoch < recipe["max_epoch"]:
             recipe["wp_epoch"] = min(recipe["wp_epoch"], settings.max_epoch / 10)
-        unused = "momentum" if settings.optimizer in ("adamw", "lamb") else "betas"
-        if unused in settings.given:
-            raise JobError(f"--{unused} does not apply to --optimizer {settings.optimizer}. Leave it out.")
-        settings.suggest(recipe | {unused: None, "grad_accumulate": max(1, accumulate_to // settings.batch_size)})
+        defaults = OPTIMIZERS[settings.optimizer].defaults
+        unused = OPTIMIZER_FLAGS - defaults.keys()
+        if misplaced := unused & settings.given:
+            raise JobError(f"--{min(misplaced)} does not apply to --optimizer {settings.optimizer}. Leave it out.")
+        settings.suggest({**defaults, **recipe, **dict.fromkeys(unused)})
+        settings.suggest({"grad_accumulate": max(1, accumulate_to // settings.batch_size)})
         if not settings.eval:
             require_divisible(settings.batch_size, self.job.world.size)
 

@@ -48,6 +48,8 @@ class MoCo(Method):
         if family(spec.model) == "resnet":
             own = {"optimizer": "lars", "base_lr": 0.6, "weight_decay": 1e-6, "max_epoch": 100, "wp_epoch": 10}
             own |= {"moco_t": 1.0, "crop_min": 0.2}
+            if chosen.get("optimizer") == "muon":  # it takes AdamW's learning rates, and LARS's is 4,000 times theirs
+                own |= {"base_lr": 1.5e-4, "weight_decay": 0.1}
         else:
             own = {"optimizer": "adamw", "base_lr": 1.5e-4, "weight_decay": 0.1, "max_epoch": 300, "wp_epoch": 40}
             own |= {"moco_t": 0.2, "crop_min": 0.08}

@@ -6,6 +6,7 @@ from pathlib import Path
 from . import cli
 from .cli import Parser
 from .errors import JobError
+from .optimizer_table import OPTIMIZERS
 from .settings import Settings
 
 # How a process was started. These are neither written to config.yaml nor taken from a checkpoint.
@@ -204,9 +205,15 @@ def _add_optimisation(parser: Parser, several_rates: bool) -> None:
     add("--max_epoch", type=cli.positive_count, metavar="N", help="length of the run")
     add("--wp_epoch", type=cli.amount, metavar="X", help="warm-up; at most a tenth of a shortened recipe")
     add("--start_epoch", type=cli.count, default=0, metavar="N", help="epochs of the schedule to pass over")
-    add("--optimizer", "-opt", type=_optimizer_name, choices=["adamw", "sgd", "lamb", "lars"], help="adam is adamw")
-    add("--momentum", type=cli.below_one, metavar="X", help="for sgd and lars (default: 0.9)")
-    add("--betas", type=cli.below_one, nargs=2, metavar=("B1", "B2"), help="for adamw and lamb")
+    add(
+        "--optimizer",
+        "-opt",
+        type=_optimizer_name,
+        choices=list(OPTIMIZERS),
+        help="the update rule",
+    )
+    add("--momentum", type=cli.below_one, metavar="X", help="for sgd and lars (default: 0.9), and for muon (0.95)")
+    add("--betas", type=cli.below_one, nargs=2, metavar=("B1", "B2"), help="for adamw, lamb and muon")
     add("--lr_scheduler", "-lrs", choices=["cosine", "step", "onecycle", "constant"], default="cosine", help="shape")
     add("--lr_update", choices=["step", "epoch"], help="how often the rate changes after warm-up")
     add("--weight_decay", "-wd", type=cli.amount, metavar="X", help="never on biases, norms, tokens or positions")

@@ -1,4 +1,4 @@
-"""The four optimisers, their parameter groups, and their state by parameter name."""
+"""An optimiser's parameter groups, and its state by parameter name."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .optimizer_table import OPTIMIZERS
 from .sharding import laid_out_like, whole
 
 NEVER_DECAYED = re.compile(r"token|pos_embed|position_bias|rel_pos|gamma|logit_scale")
@@ -36,19 +37,7 @@ def parameter_groups(module: nn.Module, rate_scales: Mapping[str, float]) -> lis
 
 def build_optimizer(module: nn.Module, options: OptimizerOptions) -> Optimizer:
     """Rate and decay are placeholders here: `set_rates` sets them before every step."""
-    groups = parameter_groups(module, options.rate_scales)
-    betas = (options.betas[0], options.betas[1])
-    if options.optimizer == "adamw":
-        return torch.optim.AdamW(groups, betas=betas, fused=True)
-    if options.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=options.momentum, fused=True)
-    from timm.optim import Lamb, Lars
-
-    if options.optimizer == "lamb":
-        tuning = options.fine_tuning
-        return Lamb(groups, betas=betas, max_grad_norm=None, always_adapt=tuning, bias_correction=not tuning)
-    # Without always_adapt, timm's LARS turns into plain SGD at a weight decay of 0.
-    return Lars([group | {"always_adapt": group["decays"]} for group in groups], momentum=options.momentum)
+    return OPTIMIZERS[options.optimizer].build(module, parameter_groups(module, options.rate_scales), options)
 
 
 def set_rates(optimizer: Optimizer, rate: float, weight_decay: float) -> None:
@@ -57,25 +46,28 @@ def set_rates(optimizer: Optimizer, rate: float, weight_decay: float) -> None:
         group["weight_decay"] = weight_decay if group["decays"] else 0.0
 
 
-def optimizer_state(optimizer: Optimizer) -> dict[str, dict[str, Tensor]]:
+def optimizer_state(optimizer: Optimizer) -> dict[str, dict[str, Any]]:
     """Whole CPU tensors by parameter name, so that neither groups nor sharding shape the checkpoint."""
     named = {}
     for group in optimizer.param_groups:
         for name, parameter in zip(group["param_names"], group["params"], strict=True):
-            state = {key: whole(value) for key, value in optimizer.state.get(parameter, {}).items()}
+            own = optimizer.state.get(parameter, {})
+            state = {key: whole(value) if isinstance(value, Tensor) else value for key, value in own.items()}
             if "step" in group:  # LAMB counts per group
                 state["group_step"] = torch.as_tensor(group["step"]).clone()
             named[name] = state
     return named
 
 
-def load_optimizer_state(optimizer: Optimizer, named: Mapping[str, Mapping[str, Tensor]]) -> None:
+def load_optimizer_state(optimizer: Optimizer, named: Mapping[str, Mapping[str, Any]]) -> None:
     for group in optimizer.param_groups:
         for name, parameter in zip(group["param_names"], group["params"], strict=True):
             for key, value in named[name].items():
                 if key == "group_step":
                     group["step"] = value.clone()
-                elif key == "step":
+                elif not isinstance(value, Tensor):
+                    optimizer.state[parameter][key] = value
+                elif value.ndim < parameter.ndim or key == "step":
                     optimizer.state[parameter][key] = value.to(parameter.device, copy=True)
                 else:
                     optimizer.state[parameter][key] = laid_out_like(parameter, value)

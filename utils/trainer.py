@@ -18,6 +18,7 @@ from .distributed import World
 from .errors import JobError
 from .log import log
 from .optimizer import OptimizerOptions, build_optimizer, load_optimizer_state, optimizer_state, set_rates
+from .optimizer_table import OPTIMIZERS
 from .schedule import Schedule
 from .sharding import local, shard, whole
 
@@ -261,8 +262,8 @@ def _whole_state(module: nn.Module) -> dict[str, Tensor]:
 def _require_shardable(objective: nn.Module, optimizer: OptimizerOptions, world: World, compute: Compute) -> None:
     if reason := objective.fsdp_obstacle:
         raise JobError(f"--fsdp cannot serve this run: {reason}. Leave it out; --grad_checkpoint also saves memory.")
-    if optimizer.optimizer in ("lamb", "lars"):
-        raise JobError(f"--fsdp splits the tensors whose norms {optimizer.optimizer} needs. Use -opt adamw or sgd.")
+    if needed := OPTIMIZERS[optimizer.optimizer].fsdp_obstacle:
+        raise JobError(f"--fsdp splits the tensors whose {needed} {optimizer.optimizer} needs. Use -opt adamw or sgd.")
     if compute.precision == "fp16":
         raise JobError("--fsdp cannot keep fp16's loss scale in step across shards. Use --precision bf16 or fp32.")
     if world.launcher is None:
