@@ -32,7 +32,7 @@ def settle_model(settings: Settings, weights: Weights | None) -> None:
     family(settings.model)
 
 
-def settle_images(settings: Settings, weights: Weights | None, dataset: str = "custom") -> None:
+def settle_images(settings: Settings, weights: Weights | None, dataset: str = "custom", img_size: int = 224) -> None:
     """What the user left open comes from the weights, else from the data set, else from ImageNet."""
     if settings.patch_size and family(settings.model) != "vit":
         raise JobError(f"--patch_size applies to ViTs, not to {settings.model}. Leave it out.")
@@ -41,7 +41,8 @@ def settle_images(settings: Settings, weights: Weights | None, dataset: str = "c
         settings.suggest({"img_dim": weights.channels(settings.model)})
     takes_patch = settings.model in VITS or (family(settings.model) == "vit" and settings.patch_size is not None)
     settings.suggest(BUILT_IN.get(dataset, {}))
-    settings.suggest({"img_size": [224], "img_dim": 3, "patch_size": 16, "mean": IMAGENET_MEAN, "std": IMAGENET_STD})
+    settings.suggest({"img_size": [img_size], "img_dim": 3, "patch_size": 16})
+    settings.suggest({"mean": IMAGENET_MEAN, "std": IMAGENET_STD})
     settings.replace(
         img_size=height_and_width(settings.img_size), patch_size=settings.patch_size if takes_patch else None
     )

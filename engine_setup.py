@@ -42,7 +42,8 @@ Evaluator = Callable[[Trainer, Progress], Evaluation]
 
 
 @contextlib.contextmanager
-def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["Run"]:
+def start_run(script: str, settings: Settings, stop: StopRequest, *, img_size: int = 224) -> Iterator["Run"]:
+    """`img_size` holds where neither the command, the weights nor the data set give one."""
     place = find_place(world_size=settings.world_size, rank=settings.rank, local_rank=settings.local_rank)
     compute = choose_compute(settings.section(DeviceOptions), place)
     world = join(place, compute.device, url=settings.dist_url, backend=settings.dist_backend)
@@ -72,7 +73,7 @@ def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["R
         weights = None if resumed else weights or _starting_weights(settings, world)
         settings.suggest({"dataset": _dataset(settings)})
         settle_model(settings, weights)
-        settle_images(settings, weights, settings.dataset)
+        settle_images(settings, weights, settings.dataset, img_size)
         torch.manual_seed(settings.seed)
         run = Run(script, settings, Job(world, compute, folder, stop), resumed, weights)
         del resumed, weights  # so that the run can let go of them

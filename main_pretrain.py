@@ -1,4 +1,4 @@
-"""Pre-train a vision encoder on unlabelled images, with MAE, SimMIM, SparK or MoCo v3."""
+"""Pre-train a vision encoder on unlabelled images, with MAE, SimMIM, SparK, MoCo v3 or FastMIM."""
 
 from collections.abc import Sequence
 
@@ -14,14 +14,18 @@ def build_parser() -> cli.Parser:
     flags.add_training(parser)
     group = parser.group("method (default: the recipe's; a flag of another method is an error)")
     add = group.add
-    add("--method", type=str.lower, help="mae (default for a ViT), simmim, spark (a ConvNet) or moco (moco_vit_*)")
+    add(
+        "--method",
+        type=str.lower,
+        help="mae (a ViT's default), spark (a ConvNet's), moco, simmim or fastmim",
+    )
     add("--loss_type", choices=["mae", "sim_mae"], help="sim_mae is --method simmim")
     add("--mask_ratio", type=cli.share, metavar="X", help="share of each image that is hidden")
     group.switch("--norm_pix_loss", default=None, help="predict each patch with its mean and deviation removed")
     add("--decoder", choices=["self", "cross"], help="MAE: self-attention, or CrossMAE's cheaper decoder")
-    add("--decoder_dim", type=cli.positive_count, metavar="N", help="MAE, SparK: the decoder's width")
-    add("--decoder_depth", type=cli.positive_count, metavar="N", help="MAE: the decoder's blocks")
-    add("--decoder_heads", type=cli.positive_count, metavar="N", help="MAE: the decoder's attention heads")
+    add("--decoder_dim", type=cli.positive_count, metavar="N", help="MAE, SparK, FastMIM: the decoder's width")
+    add("--decoder_depth", type=cli.positive_count, metavar="N", help="MAE, FastMIM: the decoder's blocks")
+    add("--decoder_heads", type=cli.positive_count, metavar="N", help="MAE, FastMIM: the decoder's heads")
     add("--predict_ratio", type=cli.positive_share, metavar="X", help="cross decoder: share of all patches predicted")
     add("--moco_dim", type=cli.positive_count, metavar="N", help="MoCo: width of queries and keys")
     add("--moco_mlp_dim", type=cli.positive_count, metavar="N", help="MoCo: hidden width of the MLPs")
@@ -60,7 +64,8 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
     apply_loss_type(settings)
     if settings.show and not settings.eval:
         raise JobError("--show opens the pictures of --eval. Add --eval, or leave it out.")
-    with start_run("pretrain", settings, stop) as run:
+    img_size = find_method(settings.method).default_img_size if settings.method else 224
+    with start_run("pretrain", settings, stop, img_size=img_size) as run:
         settings.suggest({"method": (run.weights and run.weights.method) or default_method(settings.model)})
         kind, spec = find_method(settings.method), encoder_spec(settings)
         for flag in sorted(settings.given & METHOD_FLAGS - set(kind.flags)):

@@ -1,10 +1,10 @@
-"""Recognises the container that weights come in, and renames their tensors to ours."""
+"""Recognises the checkpoint format that weights come in, and renames their tensors to ours."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,23 +83,22 @@ def _first(names: str | tuple[str, ...] | None) -> str | None:
     return names[0] if isinstance(names, tuple | list) else names
 
 
+class _File(NamedTuple):
+    source: str
+    state: State  # its tensors, without wrappers' prefixes
+    content: Mapping[str, Any]  # all that it holds
+    config: Mapping[str, Any]  # the JSON beside it
+
+    def has(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self.state)
+
+
 def interpret(source: str, content: Any, config: Mapping[str, Any]) -> Weights:
     """`content` is what the file held; `config` is the JSON beside it, if any."""
     if isinstance(content, Mapping) and "format_version" in content:
         return _from_checkpoint(source, content)
-    state = _tensors(source, content)
-    if "model_type" in config or any("patch_embeddings" in name for name in state):
-        weights = _from_transformers(source, state, config)
-    elif any(name.startswith("base_encoder.") for name in state):
-        weights = _from_moco(source, state, content)
-    elif any(name.startswith("sparse_encoder.") for name in state):
-        weights = _from_spark(source, state, content)
-    elif "architecture" in config:
-        weights = _from_timm(source, state, config)
-    elif "cls_token" in state and ("model" in content or "decoder_embed.weight" in state):
-        weights = _from_mae(source, state, content)
-    else:
-        weights = Weights(source, "a state dict", _with_timm_names(state), {"model": _named_model(content)})
+    file = _File(source, _tensors(source, content), content, config)
+    weights = next(read for recognises, read in FORMATS if recognises(file))(file)
     _add_what_shapes_tell(weights)
     return weights
 
@@ -177,7 +176,12 @@ def _from_checkpoint(source: str, checkpoint: Mapping[str, Any]) -> Weights:
     return weights
 
 
-def _from_timm(source: str, state: State, config: Mapping[str, Any]) -> Weights:
+def _from_state_dict(file: _File) -> Weights:
+    return Weights(file.source, "a state dict", _with_timm_names(file.state), {"model": _named_model(file.content)})
+
+
+def _from_timm(file: _File) -> Weights:
+    source, state, _, config = file
     if own := config.get("selfsight"):
         settings = {flag: own.get(flag) for flag in (*INPUT_FLAGS, "crop_pct")}
         classes = config.get("label_names")
@@ -197,7 +201,12 @@ def _from_timm(source: str, state: State, config: Mapping[str, Any]) -> Weights:
     return weights
 
 
-def _from_transformers(source: str, state: State, config: Mapping[str, Any]) -> Weights:
+def _is_transformers(file: _File) -> bool:
+    return "model_type" in file.config or any("patch_embeddings" in name for name in file.state)
+
+
+def _from_transformers(file: _File) -> Weights:
+    source, state, _, config = file
     encoder, decoder = from_transformers(source, state, config)
     heads, size = config["num_attention_heads"], config["image_size"]
     settings = {"model": _vit_like(encoder, heads=heads), "img_size": size if isinstance(size, list) else [size]}
@@ -209,7 +218,12 @@ def _from_transformers(source: str, state: State, config: Mapping[str, Any]) -> 
     return weights
 
 
-def _from_mae(source: str, state: State, content: Mapping[str, Any]) -> Weights:
+def _is_mae(file: _File) -> bool:
+    return "cls_token" in file.state and ("model" in file.content or "decoder_embed.weight" in file.state)
+
+
+def _from_mae(file: _File) -> Weights:
+    source, state, content, _ = file
     encoder = {name: tensor for name, tensor in state.items() if not name.startswith(("decoder_", "mask_token"))}
     weights = Weights(source, "an MAE checkpoint", encoder, {"model": _vit_like(encoder)})
     decoder = _under(state, "decoder_") | {name: state[name] for name in state.keys() & {"mask_token"}}
@@ -229,7 +243,23 @@ def _add_mae_decoder(weights: Weights, decoder: State, heads: int | None, norm_p
         }
 
 
-def _from_moco(source: str, state: State, content: Mapping[str, Any]) -> Weights:
+def _is_fastmim(file: _File) -> bool:
+    """Saved as MAE's are, but its mask token is a colour, (1, C, 1, 1)."""
+    return _is_mae(file) and "mask_token" in file.state and file.state["mask_token"].ndim == 4
+
+
+def _from_fastmim(file: _File) -> Weights:
+    weights = _from_mae(file)
+    weights.kind = "a FastMIM checkpoint"
+    if weights.method:
+        weights.method = "fastmim"
+        weights.method_state["mask_token"] = weights.method_state.pop("decoder.mask_token")
+        weights.method_settings = {flag: weights.method_settings[flag] for flag in ("decoder_dim", "decoder_depth")}
+    return weights
+
+
+def _from_moco(file: _File) -> Weights:
+    source, state, content, _ = file
     rules = ((r"^base_encoder\.(head|fc)\.", "projector."), (r"^momentum_encoder\.(head|fc)\.", "momentum.projector."))
     state = _renamed(state, (*rules, (r"^momentum_encoder\.", "momentum.encoder.")))
     encoder = _under(state, "base_encoder.")
@@ -243,7 +273,8 @@ def _from_moco(source: str, state: State, content: Mapping[str, Any]) -> Weights
     return weights
 
 
-def _from_spark(source: str, state: State, content: Mapping[str, Any]) -> Weights:
+def _from_spark(file: _File) -> Weights:
+    source, state, content, _ = file
     encoder = _with_timm_names(_under(state, "sparse_encoder.sp_cnn."))
     weights = Weights(source, "a SparK checkpoint", encoder, {"model": _named_model(content)}, method="spark")
     state = _renamed(state, ((r"^dense_decoder\.dec\.", "decoder."), (r"^dense_decoder\.proj\.", "pred.")))
@@ -253,6 +284,18 @@ def _from_spark(source: str, state: State, content: Mapping[str, Any]) -> Weight
     if "norm_black" in state:
         weights.settings["img_size"] = list(state["norm_black"].shape[2:])
     return weights
+
+
+# How to recognise each format, and how to read it. The first that fits is taken.
+FORMATS: tuple[tuple[Callable[[_File], bool], Callable[[_File], Weights]], ...] = (
+    (_is_transformers, _from_transformers),
+    (lambda file: file.has("base_encoder."), _from_moco),
+    (lambda file: file.has("sparse_encoder."), _from_spark),
+    (lambda file: "architecture" in file.config, _from_timm),
+    (_is_fastmim, _from_fastmim),
+    (_is_mae, _from_mae),
+    (lambda file: True, _from_state_dict),
+)
 
 
 def _add_what_shapes_tell(weights: Weights) -> None:

@@ -2,6 +2,7 @@
 
 from .encoders import family
 from .errors import ModelError
+from .fastmim import FastMIM
 from .mae import MAE
 from .moco import MoCo
 from .objective import Method
@@ -13,6 +14,7 @@ METHODS: dict[str, type[Method]] = {
     "simmim": SimMIM,
     "spark": SparK,
     "moco": MoCo,
+    "fastmim": FastMIM,
 }
 METHOD_FLAGS = frozenset(flag for method in METHODS.values() for flag in method.flags)
 

@@ -64,6 +64,7 @@ class Method(Objective):
 
     flags: ClassVar[tuple[str, ...]] = ()
     needs_two_views: ClassVar[bool] = False
+    default_img_size: ClassVar[int] = 224  # where neither the command, the weights nor the data set give one
     mask_cells = 0  # length of the "order" that each sample brings
     rate_factor = 1.0
 

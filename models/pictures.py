@@ -1,41 +1,79 @@
 """Draws what a masked method sees and predicts."""
 
+import math
+from collections.abc import Mapping, Sequence
+
 import cv2
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .masking import MaskedMethod, from_patches, patch_statistics, take, to_patches
+from .fastmim import FastMIM
+from .hog import BINS
+from .masking import MaskedMethod, patch_statistics
+from .patches import patchify, take, unpatchify
 
 LEAST_SIDE, GAP, LINE = 140, 4, 20  # pixels
+GLYPH_SIDE = 15  # pixels for the histogram of one cell
 
 
 @torch.no_grad()
 def draw_reconstructions(method: MaskedMethod, images: Tensor, order: Tensor) -> np.ndarray:
-    """An RGB picture with a row for each image: masked, original, reconstruction."""
+    """An RGB picture with a row for each image: masked, original, and what the method predicts."""
     original, size = method.normalise(images), (images.shape[2], images.shape[3])
-    prediction, hidden = method.predict(original, order, every_patch=True)
-    patches = to_patches(original, method.patch)
-    if method.norm_pix_loss:
-        mean, deviation = patch_statistics(take(patches, hidden))
-        prediction = prediction * deviation + mean
-    places = hidden[..., None].expand_as(prediction)
-    grey = to_patches(method.normalise(torch.full_like(original, 0.5)), method.patch)
-    versions = [patches.scatter(1, places, grey), patches, patches.scatter(1, places, prediction.to(patches.dtype))]
-    columns = [_as_rgb(method.normalise.undo(from_patches(version, method.patch, size))) for version in versions]
-    picture = np.concatenate(columns, axis=2).reshape(-1, 3 * columns[0].shape[2], 3)
+    prediction, ids_masked = method.predict(original, order, every_patch=True)
+    patches = patchify(original, method.patch)
 
+    def with_masked_patches(values: Tensor) -> Tensor:
+        replaced = patches.scatter(1, ids_masked[..., None].expand_as(values), values.to(patches.dtype))
+        return method.normalise.undo(unpatchify(replaced, method.patch, size))
+
+    grey = take(patchify(method.normalise(torch.full_like(original, 0.5)), method.patch), ids_masked)
+    columns = {"masked": with_masked_patches(grey), "original": method.normalise.undo(original)}
     notes = []
-    if method.norm_pix_loss:
-        notes += [
-            "The model predicts normalised patches. Their mean and",
-            "contrast here are copied from the original.",
-        ]
+    if isinstance(method, FastMIM):
+        for title, values in (("true HOG", method.targets(original, ids_masked)), ("predicted HOG", prediction)):
+            columns[title] = _draw_histograms(method, values.float(), ids_masked)
+        columns = {title: F.interpolate(shown, columns["true HOG"].shape[2:]) for title, shown in columns.items()}
+        notes.append("Strokes run along the edges in each masked cell, averaged over the channels.")
+    else:
+        if method.norm_pix_loss:
+            mean, std = patch_statistics(take(patches, ids_masked))
+            prediction = prediction * std + mean
+            notes += [
+                "The model predicts normalised patches. Their mean and",
+                "contrast here are copied from the original.",
+            ]
+        columns["reconstruction"] = with_masked_patches(prediction)
     if images.shape[1] not in (1, 3):
         notes.append(f"Showing the first {3 if images.shape[1] > 3 else 1} of {images.shape[1]} channels.")
+    return _lay_out(columns, notes)
+
+
+def _draw_histograms(method: FastMIM, values: Tensor, ids_masked: Tensor) -> Tensor:
+    """(B, M, values) to grey images (B, 1, h, w): a stroke for each bin of each cell, as bright as the bin is full."""
+    every_patch = values.new_zeros(len(values), method.mask_cells, values.shape[2])
+    every_patch.scatter_(1, ids_masked[..., None].expand_as(values), values)
+    grid = (method.size[0] // method.patch, method.size[1] // method.patch)
+    histograms = F.pixel_shuffle(unpatchify(every_patch, 1, grid), method.patch // method.cell)
+    histograms = histograms.unflatten(1, (-1, BINS)).mean(1).clamp(min=0)  # (B, 9, cell rows, cell columns)
+
+    # A bin's angle is the gradient's, from the vertical. Its edge runs across that, so where this projection is 0.
+    angles = (torch.arange(BINS, device=values.device)[:, None, None] + 0.5) * math.pi / BINS
+    offsets = torch.arange(GLYPH_SIDE, device=values.device) - GLYPH_SIDE // 2
+    strokes = (1 - (offsets * angles.sin() + offsets[:, None] * angles.cos()).abs()).clamp(min=0)  # (9, side, side)
+    strokes = strokes * (offsets**2 + offsets[:, None] ** 2 < (GLYPH_SIDE // 2) ** 2)
+    return F.conv_transpose2d(2 * histograms.square(), strokes[:, None], stride=GLYPH_SIDE)
+
+
+def _lay_out(columns: Mapping[str, Tensor], notes: Sequence[str]) -> np.ndarray:
+    shown = [_as_rgb(images) for images in columns.values()]
+    width = shown[0].shape[2]
+    picture = np.concatenate(shown, axis=2).reshape(-1, len(shown) * width, 3)
     picture = np.pad(picture, ((LINE, LINE * len(notes) + GAP), (0, 0), (0, 0)), constant_values=255)
-    for column, title in enumerate(("masked", "original", "reconstruction")):
-        _write(picture, title, column * columns[0].shape[2] + GAP, LINE - 4)
+    for column, title in enumerate(columns):
+        _write(picture, title, column * width + GAP, LINE - 4)
     for lines_below, note in enumerate(reversed(notes)):
         _write(picture, note, GAP, len(picture) - LINE * lines_below - 8)
     return picture

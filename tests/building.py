@@ -14,6 +14,8 @@ MASKED = {
     "simmim-vit": ("simmim", EncoderSpec("vit_nano", (56, 64), 2, 4), {}),
     "simmim-resnet": ("simmim", EncoderSpec("resnet10t", (64, 96), 2), {}),
     "simmim-mobilenet": ("simmim", EncoderSpec("mobilenetv3_small_050", (64, 96), 2), {}),
+    "fastmim-vit": ("fastmim", NANO, {"decoder_dim": 32}),
+    "fastmim-resnet": ("fastmim", EncoderSpec("resnet10t", (64, 96), 2), {"decoder_dim": 32}),
     "spark-resnet": ("spark", EncoderSpec("resnet18", (64, 96), 2), {"decoder_dim": 32}),
     "spark-resnet-d": ("spark", EncoderSpec("resnet26d", (64, 96), 2), {"decoder_dim": 32}),
     "spark-convnext": ("spark", EncoderSpec("convnext_atto", (64, 96), 2), {"decoder_dim": 32}),

@@ -23,6 +23,7 @@ METHODS = {
     "simmim": f"{NANO} --method simmim",
     "spark": "-m convnext_atto --img_size 64 --decoder_dim 32 --drop_path 0.1",
     "moco": f"{NANO} {SMALL_MOCO}",
+    "fastmim": f"{NANO} --method fastmim --decoder_dim 32",
 }
 
 

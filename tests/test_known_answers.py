@@ -14,10 +14,18 @@ from running import refused, run
 from engine_inputs import read_weights
 from models.conv_stem import ConvStem
 from models.encoders import EncoderSpec, build_encoder
+from models.hog import hog
 from models.loading import load_encoder, load_method
 from models.transformers_format import to_transformers
 
-CASES = sorted((Path(__file__).parent / "reference").glob("*.json"))
+REFERENCE = Path(__file__).parent / "reference"
+CASES = [
+    REFERENCE / f"{name}.json"
+    for name in (
+        "encoder_convnext_small", "mae_vit_b", "moco_resnet50", "moco_vit_conv_small", "moco_vit_small",
+        "spark_convnext_small", "spark_resnet50",
+    )
+]  # fmt: skip
 
 
 def assert_matches(tensor, expected):
@@ -26,9 +34,9 @@ def assert_matches(tensor, expected):
     assert found[expected["index"]].tolist() == pytest.approx(expected["values"], abs=1e-3 * expected["rms"])
 
 
-def load_whole(source, model, chosen):
+def load_whole(source, model, chosen, size=(224, 224)):
     weights = read_weights(str(source))
-    spec = EncoderSpec(model)
+    spec = EncoderSpec(model, size)
     encoder = build_encoder(spec)
     report = load_encoder(encoder, spec, weights)
     method = build_method(weights.method, spec, chosen, encoder)
@@ -73,7 +81,7 @@ def test_reference_case(path, tmp_path):
 def check_training_pass(case, file, images):
     expected, is_moco = case["expect"], case["container"] == "moco"
     chosen = {"moco_t": case["temperature"], "moco_m": 1.0} if is_moco else {"norm_pix_loss": True}
-    method, report = load_whole(file, case["model"], chosen)
+    method, report = load_whole(file, case["model"], chosen, images.shape[2:])
     assert set(report.fresh) <= {"head.norm.weight", "head.norm.bias"}
     assert set(report.dropped) <= {"imn_m", "imn_s", "norm_black"}
     if is_moco:
@@ -89,6 +97,14 @@ def check_training_pass(case, file, images):
     loss.backward()
     assert loss.item() == pytest.approx(expected["loss"], rel=1e-4)
     assert gradient_norm(method) == pytest.approx(expected["grad_norm"], rel=5e-3)
+
+
+def test_fastmim_reference_case(tmp_path):
+    case = cases.load_case(REFERENCE / "fastmim_vit_t.json")
+    cases.write_checkpoint(case, tmp_path / "authors.pth")
+    images = cases.make_images(case, size=case["size"])
+    assert_matches(hog(images, 8)[..., 1:-1, 1:-1], case["expect"]["hog_inner"])
+    check_training_pass(case, tmp_path / "authors.pth", images)
 
 
 @pytest.mark.hub

@@ -86,7 +86,18 @@ def test_a_step_runs_on_the_meta_device(case):
 
 @pytest.mark.parametrize(
     "case",
-    ["mae", "cross", "simmim-vit", "simmim-resnet", "spark-resnet", "spark-convnext", "moco-vit", "finetune", "probe"],
+    [
+        "mae",
+        "cross",
+        "simmim-vit",
+        "simmim-resnet",
+        "spark-resnet",
+        "spark-convnext",
+        "moco-vit",
+        "fastmim-vit",
+        "finetune",
+        "probe",
+    ],
 )
 def test_compiles_into_one_graph_once(case):
     torch.compiler.reset()
@@ -207,7 +218,7 @@ def test_the_one_vit_forward_is_timms_for_any_prefix_and_grid(options):
         torch.testing.assert_close(some, take(expected, ids[:, :5]))
 
 
-@pytest.mark.parametrize("case", ["mae", "cross", "simmim-vit", "moco-vit"])
+@pytest.mark.parametrize("case", ["mae", "cross", "simmim-vit", "moco-vit", "fastmim-vit"])
 def test_every_block_is_called_as_a_module(case):
     """FSDP gathers a block's weights in such hooks."""
     method, batch = objective_and_batch(case)

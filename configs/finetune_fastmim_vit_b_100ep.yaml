@@ -1,0 +1,15 @@
+# FastMIM's fine-tuning, at 224 pixels from weights of any size. Add --root and --pretrained.
+dataset: imagenet_1k
+model: vit_b
+img_size: 224
+optimizer: adamw
+base_lr: 6e-4
+layer_decay: 0.7
+weight_decay: 0.05
+drop_path: 0.1
+mixup: 0.8
+crop_pct: 0.875
+max_epoch: 100
+wp_epoch: 5
+batch_size: 1024
+grad_accumulate: 1
