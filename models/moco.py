@@ -26,6 +26,14 @@ def mlp(widths: Sequence[int], *, last_norm: bool = True) -> nn.Sequential:
     return nn.Sequential(*layers, *[nn.BatchNorm1d(widths[-1], affine=False)] * last_norm)
 
 
+def _at_least_fp32(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _without_autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
+
+
 class KeyEncoder(nn.Module):
     """The slowly moving copy of the encoder and the projector."""
 
@@ -35,7 +43,7 @@ class KeyEncoder(nn.Module):
         self.requires_grad_(False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return F.normalize(self.projector(features(self.encoder, images)), dim=1)
+        return F.normalize(_at_least_fp32(self.projector(features(self.encoder, images))), dim=1)
 
 
 class MoCo(Method):
@@ -95,7 +103,7 @@ class MoCo(Method):
             [torch.cat([self.momentum(self.normalise(batch[view])) for batch in micro_batches]) for view in VIEWS]
         )
         keys, first = own, 0
-        if dist.is_initialized():
+        if dist.is_initialized() and not own.is_meta:
             parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
             dist.all_gather(parts, own)
             keys, first = torch.cat(parts, dim=1), dist.get_rank() * own.shape[1]  # (2, ranks · n, D)
@@ -108,7 +116,9 @@ class MoCo(Method):
         queries = torch.stack(  # (2, B, D); each view has BatchNorm statistics of its own
             [self.predictor(self.projector(features(self.encoder, self.normalise(batch[view])))) for view in VIEWS]
         )
-        logits = (F.normalize(queries, dim=2) @ batch["keys"].flip(0).mT).flatten(0, 1).float()  # (2·B, keys)
+        with _without_autocast(queries.device):  # bf16 similarities are 0.002 off, and the temperature multiplies that
+            queries = F.normalize(_at_least_fp32(queries), dim=2)
+            logits = (queries @ batch["keys"].flip(0).mT).flatten(0, 1)  # (2·B, keys)
         positives = batch["positives"].repeat(2)
         # Each direction is weighted by 2T; their sum is twice the mean over both.
         loss = 4 * self.temperature * F.cross_entropy(logits / self.temperature, positives)

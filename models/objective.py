@@ -35,6 +35,7 @@ class Objective(nn.Module):
     """`forward` returns "loss" and other scalars to log. It reads no value back from the device."""
 
     fsdp_obstacle: ClassVar[str] = ""  # why --fsdp cannot shard it, if so
+    calls_blocks: ClassVar[bool] = True  # as modules, so that --compile can take them one by one
 
     def __init__(self, encoder: Encoder, normalise: Normalise) -> None:
         super().__init__()

@@ -31,6 +31,7 @@ DROP_PATH = {
 class SparK(MaskedMethod):
     flags = ("mask_ratio", "norm_pix_loss", "decoder_dim")
     fsdp_obstacle = "SparK calls the layers of each block itself, so FSDP cannot gather a block's weights in time"
+    calls_blocks = False
 
     @staticmethod
     def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:

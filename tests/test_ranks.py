@@ -66,7 +66,7 @@ def test_every_method_and_script_resumes_exactly_on_two_ranks(tiny, tmp_path):
             (script, broken),
         ]
     printed = torchrun(2, *jobs)
-    assert resumed_steps(printed) == [6] * len(runs) and "SyncBatchNorm needs GPUs" in printed
+    assert resumed_steps(printed) == [6] * len(runs)
     for name in runs:
         assert_same_run(tmp_path / name, tmp_path / f"{name}-broken")
 

@@ -46,6 +46,7 @@ def choose_compute(options: DeviceOptions, place: Place) -> Compute:
         return Compute(device, "fp32" if options.precision == "auto" else options.precision)
     torch.cuda.set_device(device)
     torch.backends.cudnn.benchmark = not options.deterministic
+    torch.backends.cuda.matmul.allow_tf32 = True  # as torch already allows it for convolutions
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     if options.precision == "bf16" and not has_bf16:
         raise JobError(f"{torch.cuda.get_device_name(device)} has no bf16. Use --precision fp16.")

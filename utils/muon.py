@@ -54,12 +54,25 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         gradients: list[Any] = [torch.zeros_like(w) if w.grad is None else w.grad for w in self._weights]
         buffers = [self.state[weight]["momentum_buffer"] for weight in self._weights]
+        skip = getattr(self, "found_inf", None)  # 1 on the device for a step that must change nothing, else 0
+        if skip is not None:
+            is_skipped = skip.bool()
+            for gradient, buffer in zip(gradients, buffers, strict=True):
+                torch.where(is_skipped, buffer, gradient, out=gradient)  # which leaves the momentum as it is
         torch._foreach_lerp_(buffers, gradients, 1 - self.momentum)
         torch._foreach_lerp_(gradients, buffers, self.momentum)  # Nesterov
-        for weight, group, update in zip(self._weights, self._groups, self._orthogonalise(gradients), strict=True):
-            step_size = group["lr"] * ADAMW_RMS * math.sqrt(max(update.shape))
-            weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.view(weight.shape), alpha=step_size)
+        updates = self._orthogonalise(gradients)
+
+        changes = gradients  # their memory is free now, and has the weights' layout
+        torch._foreach_copy_(changes, [update.view(w.shape) for update, w in zip(updates, self._weights, strict=True)])
+        scales = [ADAMW_RMS * math.sqrt(max(update.shape)) for update in updates]
+        torch._foreach_mul_(changes, [group["lr"] * scale for group, scale in zip(self._groups, scales, strict=True)])
+        for change, weight, group in zip(changes, self._weights, self._groups, strict=True):
+            change.add_(weight, alpha=group["lr"] * group["weight_decay"])
             weight.grad = None  # so that AdamW passes over it
+        if skip is not None:
+            torch._foreach_mul_(changes, 1 - skip)
+        torch._foreach_sub_(self._weights, changes)
         super().step()
 
     def _orthogonalise(self, updates: Sequence[Tensor]) -> list[Tensor]:

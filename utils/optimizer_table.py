@@ -29,9 +29,13 @@ def _adamw(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Opti
 
 
 def _sgd(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Optimizer:
-    from torch.optim import SGD
+    import torch
 
-    return SGD(groups, momentum=options.momentum, fused=True)
+    optimizer = torch.optim.SGD(groups, momentum=options.momentum, fused=True)
+    if options.momentum:  # if the first step were skipped, the fused kernel would leave these uninitialised
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
 
 
 def _lamb(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Optimizer:

@@ -4,16 +4,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .blocks import find_blocks
+from .sync_batch_norm import has_batch_norm
 
-def shard(module: nn.Module, device: torch.device) -> None:
-    """Each residual block becomes a unit that is gathered only while it runs."""
+
+def shard(module: nn.Module, device: torch.device, precision: str = "fp32") -> None:
+    """Each block becomes a unit that is gathered only while it runs, and in bf16 if that is what it computes in."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    for part in reversed(list(module.modules())):  # children before their parents
-        if type(part).__name__.endswith(("Block", "Bottleneck")):
-            fully_shard(part, mesh=mesh)
+    # CUDA's autocast keeps the residual stream in fp32, as under DDP. The CPU's cannot mix that with bf16 norms.
+    half = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=device.type != "cuda")
+    for block in find_blocks(module):
+        is_half = precision == "bf16" and not has_batch_norm(block)  # whose weights must match its fp32 statistics
+        fully_shard(block, mesh=mesh, mp_policy=half if is_half else MixedPrecisionPolicy())
     fully_shard(module, mesh=mesh)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import inspect
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .compiling import compile_objective
 from .device import Compute
 from .distributed import World
 from .errors import JobError
@@ -21,6 +21,9 @@ from .optimizer import OptimizerOptions, build_optimizer, load_optimizer_state, 
 from .optimizer_table import OPTIMIZERS
 from .schedule import Schedule
 from .sharding import local, shard, whole
+from .skipping import Snapshot, step_unless
+from .step_result import QueuedResult, Report, StepResult
+from .sync_batch_norm import has_batch_norm, synchronise_batch_norms
 
 Batch = dict[str, Tensor]
 
@@ -34,18 +37,6 @@ class TrainerOptions:
     sbn: bool = False
     compile: bool = False
     fsdp: bool = False
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """The same on every rank."""
-
-    scalars: dict[str, float]  # "loss" and whatever else the objective returned, averaged over the step
-    grad_norm: float
-    rate: float
-    votes: list[bool]  # for each vote passed in: did any rank raise it?
-    applied: bool
-    overflowed: bool  # only fp16's loss scale was too large, which is routine
 
 
 class Trainer:
@@ -73,11 +64,13 @@ class Trainer:
             self.ema.load_state_dict(resumed["ema"])
         # Ranks evaluate different numbers of batches, which a sharded model cannot do: they use a plain copy.
         self._plain = copy.deepcopy(objective).eval() if options.fsdp else None
-        self.objective = self._place(self._sync_batch_norm(objective))
+        self._syncs_on_cpu = resumed is None or resumed.get("syncs_on_cpu", False)
+        self._sync_batch_norm(objective)
+        self.objective = self._place(objective)
         if self.ema:
             self._place(self.ema)
         if options.compile:
-            self.objective.compile(dynamic=False)
+            compile_objective(self.objective)
         self._replica = self._replicate()
         self._buckets_are_final = world.size <= 2 or options.fsdp
 
@@ -88,57 +81,60 @@ class Trainer:
             if resumed["scaler"]:
                 self.scaler.load_state_dict(resumed["scaler"])
         self._parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        self._statistics = _Snapshot(self.objective)
+        self._statistics = Snapshot(self.objective.buffers())
 
-    def _sync_batch_norm(self, objective: nn.Module) -> nn.Module:
-        norms = [part for part in objective.modules() if isinstance(part, nn.modules.batchnorm._BatchNorm)]
-        if not (self.options.sbn and norms and self.world.size > 1):
-            return objective
-        if self.compute.device.type != "cuda":
-            log.info("SyncBatchNorm needs GPUs, so each rank normalises its own part of the batch.")
-            return objective
-        from timm.layers import convert_sync_batchnorm  # unlike torch's, it keeps a fused activation
-
-        return convert_sync_batchnorm(objective)
+    def _sync_batch_norm(self, objective: nn.Module) -> None:
+        if not (self.options.sbn and self.world.size > 1 and has_batch_norm(objective)):
+            return
+        if self._syncs_on_cpu or self.compute.device.type == "cuda":
+            synchronise_batch_norms(objective, self.world.size)
+        else:
+            log.info("This run began without SyncBatchNorm on the CPU, so each rank still normalises its own images.")
 
     def _place(self, module: nn.Module) -> nn.Module:
         if self.options.fsdp:
-            shard(module, self.compute.device)
+            shard(module, self.compute.device, self.compute.precision)
             return module
         return module.to(self.compute.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _replicate(self) -> nn.Module:
-        if self.world.size == 1 or self.options.fsdp:
-            return self.objective
-        # Buffers are shared before evaluation, not at every pass. Later torch releases renamed that option.
+        return self.objective if self.world.size == 1 or self.options.fsdp else self._wrap_in_ddp()
+
+    def _wrap_in_ddp(self) -> nn.Module:
+        # Buffers are broadcast before evaluation, not for every micro-batch. Later torch releases renamed the option.
         is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
         return DistributedDataParallel(self.objective, gradient_as_bucket_view=True, **options)
 
     def step(self, micro_batches: Sequence[Batch], step: int, votes: Sequence[bool] = ()) -> StepResult:
-        """`votes` ride on the step's one small collective, so that ranks can agree on a stop at no extra cost."""
+        """`votes` are flags that ride on the step's one small all-reduce, so that ranks can agree on a stop for free.
+
+        On a GPU this only queues work. The first look at the result waits for it.
+        """
         if not self.objective.training:
             self.objective.train()
         self._statistics.take()
         sums = self._accumulate(micro_batches, step)
         self.scaler.unscale_(self.optimizer)
         gradients = [local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
-        scalars, grad_norm, agreed = self._agree(sums, len(micro_batches), gradients, votes)
+        totals = self._all_reduce(sums, gradients, votes)
+        squared_norm, loss = totals[0], totals[1 + list(sums).index("loss")]
+        message = torch.cat([totals, self.scaler.scale(totals.new_ones(1))])
 
-        rate = self.schedule.rate(step)
-        loss_is_finite = math.isfinite(scalars["loss"])
-        applied = loss_is_finite and math.isfinite(grad_norm)
-        if applied:
-            self._clip(gradients, grad_norm)
-            set_rates(self.optimizer, rate, self.schedule.decay(step))
-            self.optimizer.step()
-            self._update_ema()
-        else:
-            self._statistics.restore()  # the forward pass may have written NaN into BatchNorm's averages
-        overflowed = not applied and loss_is_finite and self.scaler.get_scale() > 1
+        learning_rate = self.schedule.rate(step)
+        set_rates(self.optimizer, learning_rate, self.schedule.decay(step))
+        self._update(gradients, squared_norm, skip=~(squared_norm.isfinite() & loss.isfinite()))
+        report = Report(list(sums), len(micro_batches) * self.world.size, learning_rate)
+        return QueuedResult(report, message) if message.is_cuda else report.unpack(message.tolist())
+
+    @torch.no_grad()
+    def _update(self, gradients: list[Tensor], squared_norm: Tensor, skip: Tensor) -> None:
+        self._clip(gradients, squared_norm)
+        step_unless(self.optimizer, skip)
+        self._statistics.restore_if(skip)  # the forward pass may have written NaN into BatchNorm's averages
+        self._update_ema(skip)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return StepResult(scalars, grad_norm, rate, agreed, applied, overflowed)
 
     def _accumulate(self, micro_batches: Sequence[Batch], step: int) -> dict[str, Tensor]:
         self._seed(step, len(micro_batches))
@@ -169,7 +165,7 @@ class Trainer:
 
         A discarded pass at every start gives a resumed run the very bits of an unbroken one.
         """
-        statistics = _Snapshot(self.objective)
+        statistics = Snapshot(self.objective.buffers())
         self._backward(batch, 1.0)
         self.optimizer.zero_grad()
         statistics.restore()
@@ -183,36 +179,34 @@ class Trainer:
         if self.compute.device.type != "cpu":
             torch.get_device_module(self.compute.device).manual_seed(seed)
 
-    def _agree(
-        self, sums: dict[str, Tensor], passes: int, gradients: list[Tensor], votes: Sequence[bool]
-    ) -> tuple[dict[str, float], float, list[bool]]:
-        """The step's only collective besides the gradients, and its only wait for the device."""
+    def _all_reduce(self, sums: dict[str, Tensor], gradients: list[Tensor], votes: Sequence[bool]) -> Tensor:
+        """The squared gradient norm, then `sums` and `votes` over all ranks."""
         device = self.compute.device
         squared_norm = torch.stack(torch._foreach_norm(gradients)).float().square().sum()
         if not (self.options.fsdp or self.world.is_main):  # replicas hold the same gradients: count them once
             squared_norm = torch.zeros_like(squared_norm)
-        ballots = torch.tensor(votes, dtype=torch.float32, pin_memory=device.type == "cuda")
-        packed = torch.cat([torch.stack([squared_norm, *sums.values()]), ballots.to(device, non_blocking=True)])
-        squared, *values = self.world.sum_(packed).tolist()
-        scalars = {name: value / (passes * self.world.size) for name, value in zip(sums, values, strict=False)}
-        return scalars, math.sqrt(squared), [value > 0 for value in values[len(sums) :]]
+        flags = torch.tensor(votes, dtype=torch.float32, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+        return self.world.sum_(torch.cat([torch.stack([squared_norm, *sums.values()]), flags]))
 
-    @torch.no_grad()
-    def _clip(self, gradients: list[Tensor], norm: float) -> None:
-        if 0 < self.options.max_grad_norm < norm:
-            torch._foreach_mul_(gradients, self.options.max_grad_norm / (norm + 1e-6))
+    def _clip(self, gradients: list[Tensor], squared_norm: Tensor) -> None:
+        if limit := self.options.max_grad_norm:
+            norm = (squared_norm if squared_norm.is_mps else squared_norm.double()).sqrt()
+            torch._foreach_mul_(gradients, torch.where(norm > limit, limit / (norm + 1e-6), 1).float())
         if limit := self.options.max_grad_value:
             torch._foreach_clamp_min_(gradients, -limit)
             torch._foreach_clamp_max_(gradients, limit)
 
-    @torch.no_grad()
-    def _update_ema(self) -> None:
+    def _update_ema(self, skip: Tensor) -> None:
         if self.ema:
-            averages, current = (
+            averages, online = (
                 [local(tensor) for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()]
                 for module in (self.ema, self.objective)
             )
-            torch._foreach_lerp_(averages, current, 1 - self.options.ema)
+            torch._foreach_lerp_(averages, online, [~skip * (1 - self.options.ema)] * len(averages))
+
+    def uncompiled(self) -> contextlib.AbstractContextManager[Any]:
+        """For evaluation, which would compile the blocks again for each of its batch sizes."""
+        return torch.compiler.set_stance("force_eager") if self.options.compile else contextlib.nullcontext()
 
     def weights_to_evaluate(self) -> Iterator[tuple[str, nn.Module]]:
         """("model", the objective) and perhaps ("ema", its average): unsharded, in eval mode, alike on all ranks."""
@@ -227,32 +221,20 @@ class Trainer:
                 yield name, self._plain.to(self.compute.device)
                 self._plain.cpu()
 
-    def state(self) -> dict[str, Any]:
-        """Under FSDP every rank must call this."""
+    def state(self, *, on_cpu: bool = True) -> dict[str, Any]:
+        """Under FSDP every rank must call this. Without `on_cpu`, unsharded tensors are the trainer's own."""
+        on_cpu = on_cpu or self.options.fsdp
+
+        def state_of(module: nn.Module) -> dict[str, Tensor]:
+            return _whole_state(module) if on_cpu else dict(module.state_dict())
+
         return {
-            "model": _whole_state(self.objective),
-            "ema": _whole_state(self.ema) if self.ema else None,
-            "optimizer": optimizer_state(self.optimizer),
+            "model": state_of(self.objective),
+            "ema": state_of(self.ema) if self.ema else None,
+            "optimizer": optimizer_state(self.optimizer, on_cpu=on_cpu),
             "scaler": self.scaler.state_dict(),
+            "syncs_on_cpu": self._syncs_on_cpu,
         }
-
-
-class _Snapshot:
-    """A copy of a module's buffers, to undo a forward pass."""
-
-    def __init__(self, module: nn.Module) -> None:
-        # Grouped by type, since only then is a foreach copy one kernel.
-        buffers = list(module.buffers())
-        self._groups = [[b for b in buffers if b.dtype == dtype] for dtype in {b.dtype for b in buffers}]
-        self._copies = [[buffer.clone() for buffer in group] for group in self._groups]
-
-    def take(self) -> None:
-        for copies, buffers in zip(self._copies, self._groups, strict=True):
-            torch._foreach_copy_(copies, buffers)
-
-    def restore(self) -> None:
-        for copies, buffers in zip(self._copies, self._groups, strict=True):
-            torch._foreach_copy_(buffers, copies)
 
 
 def _whole_state(module: nn.Module) -> dict[str, Tensor]:

@@ -1,0 +1,32 @@
+"""torch.compile for a training step."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from .blocks import find_blocks
+
+
+def compile_objective(objective: nn.Module) -> None:
+    """Block by block where that covers the model: equal blocks then share one graph, which compiles far sooner."""
+    blocks = find_blocks(objective) if getattr(objective, "calls_blocks", True) else []
+    # Blocks of one class that differ in shape or drop path count as recompilations, and past the limit run uncompiled.
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, 4 * len(blocks))
+    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, 4 * len(blocks))
+    for module in blocks or [objective]:
+        module.compile(dynamic=False)
+
+
+def keep_compiled_code_in(folder: Path) -> None:
+    """torch's own choice is the node's temporary folder, which a requeued job does not find again."""
+    chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # importing torch's compiler writes its default here
+    if chosen is None or chosen.startswith(os.path.join(tempfile.gettempdir(), "torchinductor_")):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError:
+            return
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
