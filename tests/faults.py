@@ -19,7 +19,19 @@ def perform(script, argv, faults):
         is_first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
         if faults and is_first_attempt and (faults.get("rank", rank) == rank or "hang" in faults):
             _inject(stack, faults if faults.get("rank", rank) == rank else {"sleep": faults["hang"]})
+        if "slow_save" in faults:  # seconds, on whichever rank saves
+            _slow_down_saves(stack, faults["slow_save"])
         importlib.import_module(name).main(argv)
+
+
+def _slow_down_saves(stack, seconds):
+    from utils.checkpoint import save_checkpoint
+
+    def slow_save(*arguments):
+        time.sleep(seconds)
+        save_checkpoint(*arguments)
+
+    stack.enter_context(mock.patch("utils.checkpoint_writer.save_checkpoint", slow_save))
 
 
 def _inject(stack, faults):
@@ -36,6 +48,8 @@ def _inject(stack, faults):
         return number in (steps if isinstance(steps, list) else [steps])
 
     def faulty_step(self, micro_batches, number, votes=()):
+        if strikes("force_ddp", number):  # which a lone rank otherwise goes without
+            self._replica = self._wrap_in_ddp()
         if strikes("nan", number):
             micro_batches[0]["images"] = micro_batches[0]["images"].float() * torch.nan
         if strikes("crash", number):

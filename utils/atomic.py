@@ -3,10 +3,19 @@
 import contextlib
 import os
 import shutil
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 PARTIAL = ".partial"
+WRITER_THREAD = "writer"  # the start of the name of a thread that writes beside the main one
+
+
+def finish_writes() -> None:
+    """Call before os._exit, which waits for no thread."""
+    for thread in threading.enumerate():
+        if thread.name.startswith(WRITER_THREAD):
+            thread.join()
 
 
 @contextlib.contextmanager

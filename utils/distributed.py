@@ -1,5 +1,6 @@
 """The process group: joining it, small collectives, and leaving it together, in success or in failure."""
 
+import contextlib
 import os
 import threading
 import time
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .atomic import finish_writes
 from .errors import JobError
 from .log import log
 from .ranks import Place, export_srun_meeting_point, under_torchrun
@@ -20,6 +22,7 @@ from .ranks import Place, export_srun_meeting_point, under_torchrun
 T = TypeVar("T")
 MEETING_TIMEOUT = timedelta(minutes=15)
 COLLECTIVE_TIMEOUT = timedelta(hours=2)  # the others wait while rank 0 lists or indexes the data
+WRITE_TIMEOUT = timedelta(minutes=2)
 
 _store: dist.Store | None = None
 _leaving = threading.Event()
@@ -127,6 +130,7 @@ def _exit_when_a_rank_fails(store: dist.Store) -> None:
     while not _leaving.wait(1):
         try:
             if store.check(["failures"]) and not _leaving.wait(2):
+                finish_writes()
                 os._exit(1)
         except RuntimeError:  # the store's host is gone, which the collectives or the stop request will notice
             return
@@ -143,6 +147,21 @@ def announce_failure() -> bool:
         return _store is None or _store.add("failures", 1) == 1
     except RuntimeError:
         return True
+
+
+def announce_write(*, in_flight: bool) -> None:
+    """Rank 0 tells the others that it is writing a checkpoint, or that it has done so."""
+    if _store is not None:
+        with contextlib.suppress(RuntimeError):  # the store's host is gone; the checkpoint matters all the more
+            _store.add("writes", 1 if in_flight else -1)
+
+
+def await_write() -> None:
+    """For a rank that has failed: once it exits, the launcher ends rank 0 too, and the write in flight with it."""
+    deadline = time.monotonic() + WRITE_TIMEOUT.total_seconds()
+    with contextlib.suppress(RuntimeError):
+        while _store is not None and _store.add("writes", 0) > 0 and time.monotonic() < deadline:
+            time.sleep(0.1)
 
 
 def leave() -> None:

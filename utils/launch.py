@@ -30,14 +30,14 @@ def run_script(parser: Parser, run: Callable[[Settings, StopRequest], None], arg
             return _start_ranks(run.__code__.co_filename, settings)
         rank = find_place(world_size=settings.world_size, rank=settings.rank).rank
         start_log(rank, settings.timezone)
-        with StopRequest(rank=rank, stop_file=settings.stop_file, max_hours=settings.max_hours) as stop:
+        stop_file = None if getattr(settings, "dry_run", False) else settings.stop_file  # a stop would write beside it
+        with StopRequest(rank=rank, stop_file=stop_file, max_hours=settings.max_hours) as stop:
             try:
                 run(settings, stop)
             except Stopped:
-                if settings.eval:
-                    raise JobError(
-                        f"Evaluation was stopped by {stop.reason or 'another rank'}. Run it again."
-                    ) from None
+                if settings.eval or getattr(settings, "dry_run", False):
+                    what = "Evaluation" if settings.eval else "The dry run"
+                    raise JobError(f"{what} was stopped by {stop.reason or 'another rank'}. Run it again.") from None
                 stop.confirm()
             except Exception as error:
                 _fail(error)  # while signals are still caught: the launcher's SIGTERM must not cut the message
@@ -85,6 +85,8 @@ def _fail(error: Exception) -> NoReturn:
         _report(error)
     else:
         time.sleep(1)  # the first rank to fail is printing the cause
+    if not LOST_PEER.search(str(error)):  # the lost one may be the writer
+        ranks.await_write()
     os._exit(1)  # an orderly exit would wait for collectives that the others will never join
 
 

@@ -1,18 +1,19 @@
 """The one training loop: steps, epochs, evaluation, saves and stops."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, astuple, dataclass, field, fields
 from typing import Any, Protocol
 
-import torch
-
-from .checkpoint import BEST, LAST, numbered, save_checkpoint
+from .checkpoint import BEST, LAST, numbered
+from .checkpoint_writer import CheckpointWriter
 from .errors import JobError, Stopped
 from .job import Job
 from .log import log, progress_bar
-from .meter import Meter, describe_steps
+from .memory import is_out_of_memory, memory_advice
+from .meter import DataWatch, Meter, Utilisation, describe_steps
 from .trainer import Batch, StepResult, Trainer
 
 MAX_SKIPS_IN_A_ROW = 5
@@ -42,6 +43,7 @@ class LoopOptions:
     save_steps: int = 0
     save_minutes: float = 0.0
     keeps_numbered: bool = True
+    num_workers: int = 0
 
 
 @dataclass
@@ -61,6 +63,20 @@ class Progress:
 
 
 @dataclass
+class _Due:
+    """What the ranks have agreed to do once no step is under way. In this order they ride on a step as its flags."""
+
+    stop: bool = False
+    save: bool = False
+    count_unreadable: bool = False
+    warn_of_starving: bool = False
+
+    def add(self, flags: Sequence[bool]) -> None:
+        for name, is_raised in zip(vars(self), flags, strict=True):
+            setattr(self, name, getattr(self, name) or is_raised)
+
+
+@dataclass
 class Loop:
     job: Job
     trainer: Trainer
@@ -70,6 +86,7 @@ class Loop:
     description: Mapping[str, Any]  # what a checkpoint says about the run, besides its state
     evaluate: Callable[[Trainer, Progress], Evaluation]
     baseline: Callable[[Trainer, Progress], Evaluation] | None = None  # measured before the first step
+    utilisation: Utilisation | None = None
 
     def __post_init__(self) -> None:
         self._images_per_step = self.options.batch_size * self.options.grad_accumulate
@@ -78,6 +95,11 @@ class Loop:
         self._saved = (self.progress.step, self.progress.epoch) if self.progress.has_baseline else None
         self._skips_in_a_row = 0
         self._unreadable: set[str] = set()
+        self._writer = CheckpointWriter(self.job.folder.path)
+        self._data_watch = DataWatch()
+        self._clock = 0.0  # when the step before was recorded
+        # A step's result is read once the next is queued, so that a GPU always has work.
+        self._steps_ahead = 1 if self.job.compute.device.type == "cuda" else 0
 
     def fit(self) -> None:
         """Train to the last epoch, or save and raise Stopped."""
@@ -90,7 +112,8 @@ class Loop:
         try:
             self.job.stop_if_asked()
             if self.baseline and not progress.has_baseline:
-                metrics = self.baseline(self.trainer, progress).metrics
+                with self.trainer.uncompiled():
+                    metrics = self.baseline(self.trainer, progress).metrics
                 self.job.folder.add_metrics({"epoch": progress.epoch, "step": progress.step, **metrics})
             progress.has_baseline = True
             with self.batches.open(progress.step) as stream:
@@ -100,43 +123,73 @@ class Loop:
         except Stopped:
             if self._saved != (progress.step, progress.epoch):
                 self._save()
+            self._writer.wait()
             self.job.stop.has_advanced = start != (progress.step, progress.epoch, progress.has_baseline)
             log.info(f"Saved step {progress.step} in {self.job.folder.path / LAST}")
             raise
         except (RuntimeError, MemoryError) as error:
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-                raise JobError(self._out_of_memory_advice()) from None
+            if is_out_of_memory(error):
+                advice = memory_advice(self.options.batch_size, self.options.grad_accumulate, self.job.world.size)
+                raise JobError(f"Out of memory at step {progress.step}. {advice}") from None
             raise
+        finally:
+            self._writer.wait()
 
     def _train_epoch(self, stream: Iterator[Batch]) -> None:
         progress, options, per_epoch = self.progress, self.options, self.batches.steps_per_epoch
         end = (progress.epoch + 1) * per_epoch
         label = f"epoch {progress.epoch + 1}/{self.trainer.schedule.max_epoch}"
         with progress_bar(per_epoch, label, shown=self.job.world.is_main, done=progress.step % per_epoch) as bar:
-            while progress.step < end:
-                began = time.perf_counter()
-                micro_batches = [next(stream) for _ in range(options.grad_accumulate)]
-                waited = time.perf_counter() - began
-                save_is_due = 0 < options.save_minutes * 60 < time.monotonic() - self._saved_at
-                votes = [self.job.stop.requested(), save_is_due, bool(self.batches.unreadable)]
-                result = self.trainer.step(micro_batches, progress.step, votes)
-                must_stop, save_is_due, met_unreadable = result.votes
-                progress.step += 1
+            under_way: deque[tuple[StepResult, float]] = deque()
+            self._clock = time.perf_counter()
+            for step in range(progress.step, end):
+                under_way.append(self._queue_step(stream, step))
+                due = _Due(save=options.save_steps > 0 and (step + 1) % options.save_steps == 0)
+                while len(under_way) > (0 if any(astuple(due)) or step + 1 == end else self._steps_ahead):
+                    result, waited = under_way.popleft()
+                    self._record(result, waited, label)
+                    due.add(result.votes)
+                    bar.update()
+                self._writer.check()
+                if any(astuple(due)):
+                    self._do(due, is_epoch_end=progress.step == end)
+                    self._clock = time.perf_counter()
 
-                scalars = result.scalars | {"grad_norm": result.grad_norm} if result.applied else None
-                for meter in (progress.meter, self._recent):
-                    meter.add(scalars, time.perf_counter() - began, waited)
-                bar.update()
-                self._count_skips(result)
-                if progress.step % per_epoch % options.print_freq == 0:  # and at the end of each epoch
-                    self._print(label, result.rate)
-                if met_unreadable:
-                    self._count_unreadable()
-                if must_stop:
-                    raise Stopped
-                save_is_due |= options.save_steps > 0 and progress.step % options.save_steps == 0
-                if save_is_due and (progress.step < end or self._evaluation_is_due()):
-                    self._save()
+    def _queue_step(self, stream: Iterator[Batch], step: int) -> tuple[StepResult, float]:
+        """Also returns the seconds waited for data."""
+        began = time.perf_counter()
+        micro_batches = [next(stream) for _ in range(self.options.grad_accumulate)]
+        waited = time.perf_counter() - began
+        if self.utilisation:
+            self.utilisation.see(micro_batches[0])
+        wanted = _Due(
+            stop=self.job.stop.requested(),
+            save=0 < self.options.save_minutes * 60 < time.monotonic() - self._saved_at,
+            count_unreadable=bool(self.batches.unreadable),
+            warn_of_starving=self._data_watch.is_starved,
+        )
+        return self.trainer.step(micro_batches, step, astuple(wanted)), waited
+
+    def _record(self, result: StepResult, waited: float, label: str) -> None:
+        scalars = result.scalars | {"grad_norm": result.grad_norm} if result.applied else None
+        began, self._clock = self._clock, time.perf_counter()
+        for meter in (self.progress.meter, self._recent):
+            meter.add(scalars, self._clock - began, waited)
+        self._data_watch.add(self._clock - began, waited)
+        self.progress.step += 1
+        self._count_skips(result)
+        if self.progress.step % self.batches.steps_per_epoch % self.options.print_freq == 0:  # and at an epoch's end
+            self._print(label, result.rate)
+
+    def _do(self, due: _Due, *, is_epoch_end: bool) -> None:
+        if due.warn_of_starving:
+            self._data_watch.warn(self.job.world, self.options.num_workers)
+        if due.count_unreadable:
+            self._count_unreadable()
+        if due.stop:
+            raise Stopped
+        if due.save and (not is_epoch_end or self._evaluation_is_due()):
+            self._save()
 
     def _evaluation_is_due(self) -> bool:
         epoch = self.progress.epoch + 1
@@ -153,7 +206,9 @@ class Loop:
             line["unreadable"] = len(self._unreadable)
         copies = []
         if self._evaluation_is_due():
-            evaluation = self.evaluate(self.trainer, progress)
+            self._writer.wait()  # evaluation may fork loader workers, which is safest while no other thread runs
+            with self.trainer.uncompiled():
+                evaluation = self.evaluate(self.trainer, progress)
             line |= evaluation.metrics
             copies = [numbered(epoch)] * self.options.keeps_numbered
             progress.winner = evaluation.winner
@@ -166,18 +221,18 @@ class Loop:
 
     def _save(self, *copies: str) -> None:
         if self.job.world.is_main or self.trainer.options.fsdp:
-            checkpoint = {**self.description, **asdict(self.progress), **self.trainer.state()}
+            checkpoint = {**self.description, **asdict(self.progress), **self.trainer.state(on_cpu=False)}
             if self.job.world.is_main:
-                save_checkpoint(checkpoint, self.job.folder.path, copies)
+                self._writer.start(checkpoint, copies)
         self._saved, self._saved_at = (self.progress.step, self.progress.epoch), time.monotonic()
 
     def _print(self, label: str, rate: float) -> None:
         step, total = self.progress.step, self.trainer.schedule.total_steps
         averages = self._recent.averages(self._images_per_step)
         seconds_left = (total - step) * self._recent.seconds / self._recent.steps
-        log.info(
-            f"{label}  step {step}/{total}  {describe_steps(averages, rate, seconds_left, self.job.compute.device)}"
-        )
+        mfu = self.utilisation.at(averages["images_per_s"]) if self.utilisation and self.job.world.is_main else None
+        line = describe_steps(averages, rate, seconds_left, self.job.compute.device, mfu)
+        log.info(f"{label}  step {step}/{total}  {line}")
         self.job.folder.plot("train", averages | {"lr": rate}, step)
         self._recent = Meter()
 
@@ -208,20 +263,10 @@ class Loop:
         self.batches.unreadable.clear()
         if len(self._unreadable) > MAX_UNREADABLE_SHARE * self.batches.images:
             self._save()
+            self._writer.wait()
             self.job.world.barrier()  # no rank may end the job while rank 0 is saving
             raise JobError(
                 f"{len(self._unreadable)} of {self.batches.images} training images are unreadable, which is more than "
                 f"{MAX_UNREADABLE_SHARE:.0%}. Step {self.progress.step} is saved. List them all with tools.check_data, "
                 "restore them under the same names, and continue with --resume auto."
             )
-
-    def _out_of_memory_advice(self) -> str:
-        batch, ranks = self.options.batch_size, self.job.world.size
-        factor = next((n for n in range(2, batch // ranks + 1) if batch // ranks % n == 0), None)
-        smaller = (
-            f"--batch_size {batch // factor} --grad_accumulate {self.options.grad_accumulate * factor} keeps the "
-            f"effective batch of {self._images_per_step}; "
-            if factor
-            else ""
-        )
-        return f"Out of memory at step {self.progress.step}. {smaller}--grad_checkpoint and --fsdp save memory too."

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from .atomic import finish_writes
 from .log import log
 from .ranks import under_torchrun
 
@@ -81,4 +82,5 @@ class StopRequest:
                 self.confirm()  # no step has been taken, so there is nothing to save
                 os._exit(0)
             if waited > ORPHAN_GRACE_S:
+                finish_writes()
                 os._exit(1)
