@@ -4,15 +4,17 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
-from data.feature_file import FeatureFile
+from data.feature_file import FeatureFile, Features, RepeatedFeatures
 from engine_finetune import LabelledData
 from engine_passes import Passes
 from models.classifiers import LinearProbe
 from models.objective import Batch
 from utils.atomic import PARTIAL
+from utils.dry_run import Extras
 from utils.errors import JobError
 from utils.log import log
 from utils.loop import MAX_UNREADABLE_SHARE, Evaluation
+from utils.trainer import Trainer
 
 
 @dataclass
@@ -20,6 +22,7 @@ class FrozenEncoder:
     probe: LinearProbe
     data: LabelledData
     passes: Passes
+    is_dry_run: bool = False
 
     def __post_init__(self) -> None:
         self.job = self.passes.job
@@ -62,6 +65,21 @@ class FrozenEncoder:
             raise JobError(f"Not every node sees {path}. Cached features need a run folder on a shared file system.")
         return FeatureFile(path, self.probe.width)
 
+    def features_to_train_on(self) -> Features:
+        if not self.is_dry_run:
+            return self.train_features
+        train = self.data.train
+        some = train.select(train.spread(self.passes.batch_size * self.job.world.size))
+        encoded = list(self.passes.encode(self.probe.eval(), some, "encoding", replaces_unreadable=True))
+        return RepeatedFeatures(*(self.passes.collect(encoded, name) for name in ("features", "labels")))
+
+    def extras(self, trainer: Trainer, *, caches: bool, knn: bool) -> Extras:
+        train, val = self.data.train, self.passes.estimate_seconds(trainer, self.data.val)
+        if not (caches or knn):
+            return Extras(val, keeps_best=True)
+        once = val + self.passes.estimate_seconds(trainer, train)
+        return Extras(0 if caches else val, once, len(train) * (2 * self.probe.width + 4), keeps_best=True)
+
     def _encode(self, file: FeatureFile) -> None:
         train, known = self.data.train, len(self.passes.unreadable)
         row = self.job.world.share_of(len(train)).start
@@ -78,7 +96,7 @@ class FrozenEncoder:
 
     def remove_files(self) -> None:
         self.job.world.barrier()
-        if self.job.world.is_main:
+        if self.job.folder.writes:
             for path in self.job.folder.path.glob("features_" + "[0-9a-f]" * 16 + ".*"):
                 path.unlink()
         self.job.world.barrier()

@@ -1,14 +1,17 @@
 """Passes over a set in which each image counts exactly once, on any number of ranks: for evaluation and k-NN."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from data.image_set import ImageSet
-from data.loader import Batch, BatchMaker, require_batch, single_pass
+from data.loader import Batch, BatchMaker, Loaded, repeated_passes, require_batch, single_pass
 from data.pixels import PixelFormat
 from data.transforms import CentreView
 from engine_inputs import centre_view, pixel_format
@@ -18,6 +21,7 @@ from utils.errors import JobError
 from utils.job import Job
 from utils.log import log, progress_bar
 from utils.settings import Settings
+from utils.trainer import Trainer
 
 
 @dataclass
@@ -35,6 +39,23 @@ class Passes:
 
     def __post_init__(self) -> None:
         self.unreadable: set[str] = set()  # named so far
+        self._seen: dict[tuple[int, bool], ImageSet] = {}  # holding the sets keeps their ids from being reused
+        self._lasting: dict[tuple[int, bool], Callable[[], Iterator[Loaded]]] = {}
+
+    def _load(self, maker: BatchMaker, items: range) -> AbstractContextManager[Iterator[Loaded]]:
+        """A set that comes a second time will come at every evaluation, so from then on its workers stay."""
+        key = (id(maker.images), maker.replaces_unreadable)
+        options: dict[str, Any] = {
+            "batch_size": self.batch_size,
+            "workers": self.workers,
+            "device": self.job.compute.device,
+        }
+        if key not in self._seen:
+            self._seen[key] = maker.images
+            return single_pass(maker, items, **options)
+        if key not in self._lasting:
+            self._lasting[key] = self.job.resources.enter_context(repeated_passes(maker, items, **options))
+        return nullcontext(self._lasting[key]())
 
     def over(self, images: ImageSet, label: str, *, replaces_unreadable: bool = False) -> Iterator[Batch]:
         """This rank's share of the batches. Every rank must run it to its end, where they may agree to stop."""
@@ -42,9 +63,7 @@ class Passes:
         maker = BatchMaker(images, self.pixel_format, self.view, replaces_unreadable=replaces_unreadable)
         unreadable: dict[str, str] = {}
         with (
-            single_pass(
-                maker, items, batch_size=self.batch_size, workers=self.workers, device=job.compute.device
-            ) as results,
+            self._load(maker, items) as results,
             progress_bar(len(items), label, shown=job.world.is_main) as bar,
         ):
             for loaded in results:
@@ -71,6 +90,15 @@ class Passes:
             with torch.no_grad(), self.job.compute.autocast():
                 batch["features"] = objective.embed(batch.pop("images")).float()
             yield batch
+
+    def estimate_seconds(self, trainer: Trainer, images: ImageSet) -> float:
+        """For --dry_run: to encode all of `images` with each set of weights, from the time that some of them take."""
+        count = max(self.workers, 3) * self.batch_size * self.job.world.size
+        some, began = images.select(images.spread(count)), time.perf_counter()
+        for _, model in trainer.weights_to_evaluate():
+            assert isinstance(model, Objective)
+            self.collect(list(self.encode(model, some, "evaluation")), "features")
+        return (time.perf_counter() - began) * len(images) / len(some)
 
     def collect(self, batches: list[Batch], name: str) -> np.ndarray:
         """One field of all ranks' batches, on every rank."""

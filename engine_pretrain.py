@@ -21,6 +21,7 @@ from models.objective import Method
 from models.pictures import draw_reconstructions
 from utils.atomic import atomic_file, atomic_files
 from utils.checkpoint import require_finite
+from utils.dry_run import Extras
 from utils.log import log
 from utils.loop import Evaluation, Progress
 from utils.run_folder import read_metrics
@@ -58,6 +59,12 @@ class Monitor:
             if train.labels is not None and val and val.labels is None:
                 why = val.why_unlabelled.partition(". ")[0]
             log.info(f"Monitor: feature spread of {len(self.queries)} images; no k-NN ({why})")
+
+    def extras(self, trainer: Trainer) -> Extras:
+        sets = [images for images in (self.bank, self.queries if self.knn_images else None) if images]
+        seconds = sum(self.passes.estimate_seconds(trainer, images) for images in sets)
+        export = sum(tensor.nbytes for tensor in trainer.objective.get_submodule("encoder").state_dict().values())
+        return Extras(seconds, seconds_once=seconds, bytes_on_disk=export * (2 if trainer.ema else 1))
 
     def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:
         method: Any = dict(trainer.weights_to_evaluate())["model"]

@@ -46,6 +46,10 @@ def inherit(settings: Settings, checkpoint: Checkpoint, script: str) -> None:
     for flag, other in (("batch_size", "grad_accumulate"), ("grad_accumulate", "batch_size")):
         if flag in settings.given and effective % getattr(settings, flag) == 0:
             saved[other] = effective // getattr(settings, flag)
+    is_from_config = "max_batch_per_gpu" in settings.given - settings.on_command_line
+    if is_from_config and "max_batch_per_gpu" not in saved:
+        log.info("This run began without --max_batch_per_gpu, and keeps its split. To change that, type the flag.")
+        settings.replace(max_batch_per_gpu=None)
     if not settings.eval:
         _require_same_model(settings, saved)
     settings.suggest(saved)

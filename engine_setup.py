@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import torch
 import engine_resume
 from data.colour import without_meaning
 from data.image_set import ImageSet
+from data.index import cache_folder
 from data.inspection import inspect_images
 from data.loader import BatchMaker, TrainingBatches
 from data.sampler import Sampler, require_divisible
@@ -22,13 +24,19 @@ from models.containers import Weights, interpret
 from models.encoders import EncoderSpec, count_gflops
 from models.objective import Batch, Objective
 from utils.checkpoint import Checkpoint, find_newest, list_checkpoints, load_checkpoint
+from utils.compiling import keep_compiled_code_in
+from utils.cores import default_workers
 from utils.device import DeviceOptions, choose_compute
 from utils.distributed import World, join
+from utils.dry_run import DryRun, Extras
 from utils.errors import JobError
 from utils.flags import LAUNCH_FLAGS
+from utils.flops import flop_counter, peak_flops
 from utils.job import Job
 from utils.log import log
 from utils.loop import BatchSource, Evaluation, Loop, LoopOptions, Progress
+from utils.meter import Utilisation
+from utils.micro_batches import fewest_micro_batches
 from utils.optimizer import OptimizerOptions
 from utils.optimizer_table import OPTIMIZER_FLAGS, OPTIMIZERS
 from utils.preemption import StopRequest
@@ -50,6 +58,13 @@ def start_run(script: str, settings: Settings, stop: StopRequest, *, img_size: i
     if settings.distributed and world.launcher is None:
         log.warning("-dist was given, but no launcher started this process, so it runs alone. Use torchrun or srun.")
 
+    if settings.dry_run and settings.eval:
+        raise JobError("--dry_run tries out training, and --eval trains nothing. Keep one of the two.")
+    if "num_workers" not in settings.given:
+        settings.replace(num_workers=default_workers(world))
+    if settings.compile and not settings.dry_run:
+        keep_compiled_code_in(cache_folder() / "compiled")
+
     resumed = weights = None
     if settings.resume not in (None, "auto"):
         resumed = load_checkpoint(Path(settings.resume), verify=world.is_main)
@@ -57,8 +72,8 @@ def start_run(script: str, settings: Settings, stop: StopRequest, *, img_size: i
     elif not (settings.output_dir or settings.model):  # the folder is named after the weights' model
         weights = _starting_weights(settings, world)
         settle_model(settings, weights)
-    folder = RunFolder(_folder_path(script, settings), writes=world.is_main)
-    with contextlib.closing(folder):
+    folder = RunFolder(_folder_path(script, settings), writes=world.is_main and not settings.dry_run)
+    with contextlib.closing(folder), contextlib.ExitStack() as resources:
         if folder.path.exists():  # a new folder is made only once the settings have passed every check
             folder.lock()
         if settings.resume == "auto" and (path := world.from_main(find_newest(folder.path) if world.is_main else None)):
@@ -75,7 +90,7 @@ def start_run(script: str, settings: Settings, stop: StopRequest, *, img_size: i
         settle_model(settings, weights)
         settle_images(settings, weights, settings.dataset, img_size)
         torch.manual_seed(settings.seed)
-        run = Run(script, settings, Job(world, compute, folder, stop), resumed, weights)
+        run = Run(script, settings, Job(world, compute, folder, stop, resources), resumed, weights)
         del resumed, weights  # so that the run can let go of them
         yield run
 
@@ -123,6 +138,7 @@ class Run:
     job: Job
     resumed: Checkpoint | None
     weights: Weights | None  # to start from, or to evaluate
+    _utilisation: Utilisation | None = None
 
     def apply_recipe(self, recipe: Mapping[str, Any], *, batch_size: int = 256, accumulate_to: int = 256) -> None:
         settings, recipe = self.settings, {"lr_update": "step", **recipe}
@@ -135,8 +151,23 @@ class Run:
             raise JobError(f"--{min(misplaced)} does not apply to --optimizer {settings.optimizer}. Leave it out.")
         settings.suggest({**defaults, **recipe, **dict.fromkeys(unused)})
         settings.suggest({"grad_accumulate": max(1, accumulate_to // settings.batch_size)})
+        self._split_batch()
         if not settings.eval:
             require_divisible(settings.batch_size, self.job.world.size)
+
+    def _split_batch(self) -> None:
+        settings, ranks = self.settings, self.job.world.size
+        typed = settings.on_command_line
+        if typed & {"batch_size", "grad_accumulate"} and "max_batch_per_gpu" not in typed:
+            settings.replace(max_batch_per_gpu=None)  # the command's own split overrules a recipe's or a checkpoint's
+        if not (limit := settings.max_batch_per_gpu):
+            return
+        effective = settings.batch_size * settings.grad_accumulate
+        if settings.eval:
+            settings.replace(batch_size=min(effective, limit * ranks))
+        else:
+            count = fewest_micro_batches(effective, ranks, limit)
+            settings.replace(batch_size=effective // count, grad_accumulate=count)
 
     def inspect(self, *image_sets: ImageSet | None) -> bool:
         """Looks at some images of each set, on rank 0. Returns whether all are 8-bit."""
@@ -160,7 +191,16 @@ class Run:
             workers=settings.num_workers,
             device=self.job.compute.device,
         )
-        batches.require_shared_memory(is_8_bit=is_8_bit, ranks_on_node=self.job.world.local_size)
+        ranks_on_node = self.job.world.local_size
+        if "num_workers" not in settings.given:
+            batches.fit_shared_memory(is_8_bit=is_8_bit, ranks_on_node=ranks_on_node)
+            if batches.workers < settings.num_workers:
+                log.warning(
+                    f"Shared memory has room for {batches.workers} loader workers on each rank, and the cores for "
+                    f"{settings.num_workers}. If the run waits for data, enlarge /dev/shm (docker run --shm-size)."
+                )
+                settings.replace(num_workers=batches.workers)
+        batches.require_shared_memory(is_8_bit=is_8_bit, ranks_on_node=ranks_on_node)
         if left_out := without_meaning(settings.img_dim, is_8_bit).intersection(transform.colour_operations):
             kind = f"{settings.img_dim}-channel images{'' if is_8_bit else ' deeper than 8 bits'}"
             log.info(f"Augmentations left out, as they have no meaning for {kind}: {', '.join(sorted(left_out))}")
@@ -205,9 +245,13 @@ class Run:
         schedule = settings.section(
             Schedule, peak_lr=base_lr * effective / 256, steps_per_epoch=batches.steps_per_epoch
         )
+        if peak := peak_flops(self.job.compute):  # before checkpointing, whose second forward pass is no progress
+            count = flop_counter(objective)
+            self._utilisation = Utilisation(lambda batch: count(batch, augment), peak * world.size)
         if settings.grad_checkpoint:
             objective.use_grad_checkpointing()
-        if settings.batch_size == world.size and any(isinstance(m, torch.nn.BatchNorm1d) for m in objective.modules()):
+        is_alone = settings.batch_size == world.size and not (settings.sbn and world.size > 1)
+        if is_alone and any(isinstance(module, torch.nn.BatchNorm1d) for module in objective.modules()):
             raise JobError(f"BatchNorm needs two images on each rank. Use --batch_size {2 * world.size} or more.")
         log.info(
             f"Optimiser: {settings.optimizer}, effective batch {effective} ({settings.batch_size} × "
@@ -236,8 +280,7 @@ class Run:
             _require_free(job.folder.path, settings, self.resumed)  # a twin job may have been quicker
             if _holds_another_run(job.folder.path, self.resumed, settings.resume):
                 job.folder.clear()
-        log.info(f"Device: {job.compute}; ranks: {job.world.size}; loader workers on each: {settings.num_workers}")
-        log.info(f"Run folder: {job.folder.path}")
+        self._log_hardware()
         job.folder.start_log(settings.command)
         if settings.tfboard:
             job.folder.open_tensorboard(None if settings.eval else self.resumed["step"] + 1 if self.resumed else 0)
@@ -250,7 +293,10 @@ class Run:
         description: Mapping[str, Any],
         evaluate: Evaluator,
         baseline: Evaluator | None = None,
+        *,
+        extras: Callable[[], Extras] = Extras,
     ) -> Progress:
+        """Train, or with --dry_run only try it out, for which `extras` measures what the script does besides."""
         settings, resumed = self.settings, self.resumed
         for flag in ("root", "val_root", "pretrained"):  # so that config.yaml repeats the run from any folder
             if (path := getattr(settings, flag)) and os.path.exists(path):
@@ -269,15 +315,35 @@ class Run:
                 raise JobError(
                     f"--start_epoch {progress.epoch} leaves nothing of --max_epoch {settings.max_epoch}. Lower it."
                 )
+        options = settings.section(LoopOptions, keeps_numbered=self.script != "lincls")
+        if settings.dry_run:
+            self._dry_run(trainer, batches, options, progress.step, extras)
+            return Progress()
         self.open_folder()
         saved = {flag: value for flag, value in settings.as_dict().items() if flag not in LAUNCH_FLAGS}
         self.job.folder.write_config(saved)
         run_id = resumed["run_id"] if resumed else uuid.uuid4().hex
         description = {"script": self.script, "run_id": run_id, "settings": saved, **description}
         self.resumed = self.weights = resumed = None  # gigabytes that the model now holds itself
-        options = settings.section(LoopOptions, keeps_numbered=self.script != "lincls")
-        Loop(self.job, trainer, batches, options, progress, description, evaluate, baseline).fit()
+        Loop(self.job, trainer, batches, options, progress, description, evaluate, baseline, self._utilisation).fit()
         return progress
+
+    def _dry_run(
+        self, trainer: Trainer, batches: Any, options: LoopOptions, step: int, extras: Callable[[], Extras]
+    ) -> None:
+        if self.job.world.is_main:
+            self.job.folder.require_writable()
+        self._log_hardware()
+        batches.epochs = sys.maxsize
+        dry_run = DryRun(self.job, trainer, batches, options, step, getattr(batches, "in_flight", 0))
+        seconds = dry_run.measure()
+        with trainer.uncompiled():
+            dry_run.report(*seconds, extras())
+
+    def _log_hardware(self) -> None:
+        job = self.job
+        log.info(f"Device: {job.compute}; ranks: {job.world.size}; loader workers on each: {self.settings.num_workers}")
+        log.info(f"Run folder: {job.folder.path}")
 
     def record_evaluation(self, metrics: Mapping[str, Any]) -> None:
         """The line that --eval adds. Its mark keeps a later resume from dropping it."""

@@ -36,6 +36,7 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
     from models.encoders import build_encoder
     from models.loading import load_encoder
     from models.objective import Normalise
+    from utils.dry_run import Extras
     from utils.lr_decay import rate_scales
     from utils.mixup import Mixer
 
@@ -70,7 +71,11 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
         trainer = run.trainer(classifier, batches, settings.base_lr, rate_scales=scales, augment=mixer)
         passes = Passes.of(settings, run.job)
         validation = Validation(run.job, data.val, data.classes, lambda: passes.over(data.val, "evaluation"))
-        report_best(run, run.fit(trainer, batches, data.description | {"pool": spec.pool}, validation))
+
+        def extras() -> Extras:
+            return Extras(passes.estimate_seconds(trainer, data.val), keeps_best=True)
+
+        report_best(run, run.fit(trainer, batches, data.description | {"pool": spec.pool}, validation, extras=extras))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

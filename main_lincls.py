@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from utils import cli, flags
 from utils.errors import JobError
@@ -85,12 +86,15 @@ def probe(settings: Settings, stop: StopRequest) -> None:
         batches: BatchSource
         if settings.cache_features:
             sampler, device = run.sampler(data.train), job.compute.device
-            batches = FeatureBatches(lambda: frozen.train_features, sampler, epochs=settings.max_epoch, device=device)
+            batches = FeatureBatches(
+                lambda: frozen.features_to_train_on(), sampler, epochs=settings.max_epoch, device=device
+            )
         else:
             transform = settings.section(RandomView, size=spec.img_size)
             batches = run.training_batches(data.train, transform, is_8_bit=data.is_8_bit)
         trainer = run.trainer(model, batches, rates[0], rate_scales=model.rate_scales(rates))
-        frozen = FrozenEncoder(model, data, passes)
+        passes.workers = settings.num_workers  # shared memory may have lowered it
+        frozen = FrozenEncoder(model, data, passes, is_dry_run=settings.dry_run)
 
         def val_batches() -> Iterable[Batch]:
             return frozen.val_features if settings.cache_features else passes.over(data.val, "evaluation")
@@ -101,7 +105,9 @@ def probe(settings: Settings, stop: StopRequest) -> None:
             return Validation(job, data.val, data.classes, val_batches, rates)(trainer, progress)
 
         baseline = (lambda *_: frozen.knn()) if settings.knn else None
-        report_best(run, run.fit(trainer, batches, data.description | {"pool": spec.pool}, evaluate, baseline))
+        extras = partial(frozen.extras, trainer, caches=settings.cache_features, knn=settings.knn)
+        description = data.description | {"pool": spec.pool}
+        report_best(run, run.fit(trainer, batches, description, evaluate, baseline, extras=extras))
         frozen.remove_files()
 
 

@@ -87,15 +87,17 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
         description = run.describe_data(splits.train, splits.val) | {"pool": None}
         is_8_bit = run.inspect(splits.train, splits.val)
         run.describe_model(method, spec, settings.method)
-        monitor = Monitor(
-            Passes.of(settings, run.job), splits, settings.knn_images, spec, settings.section(Preparation)
-        )
+
+        def start_monitor() -> Monitor:
+            passes = Passes.of(settings, run.job)
+            return Monitor(passes, splits, settings.knn_images, spec, settings.section(Preparation))
 
         if settings.eval:
             if report is None or (method.mask_cells and (report.fresh or not continues)):
                 raise JobError(
                     "--eval needs weights with their decoder. Give --pretrained or --resume a whole checkpoint."
                 )
+            monitor = start_monitor()
             run.open_folder()
             picture = monitor.draw(method.to(run.job.compute.device).eval(), "eval", 0)
             run.record_evaluation(monitor.measure(method, "of these weights"))
@@ -106,9 +108,12 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
         view = TwoViews if kind.needs_two_views else RandomView
         transform = settings.section(view, size=spec.img_size, mask_cells=method.mask_cells)
         batches = run.training_batches(splits.train, transform, is_8_bit=is_8_bit)
+        monitor = start_monitor()
         trainer = run.trainer(method, batches, settings.base_lr * method.rate_factor)
-        run.fit(trainer, batches, description, monitor.evaluate, monitor.baseline if settings.knn_images else None)
-        monitor.summarise()
+        baseline = monitor.baseline if settings.knn_images else None
+        run.fit(trainer, batches, description, monitor.evaluate, baseline, extras=lambda: monitor.extras(trainer))
+        if not settings.dry_run:
+            monitor.summarise()
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -14,3 +14,4 @@ max_epoch: 400
 wp_epoch: 20
 batch_size: 512
 grad_accumulate: 8
+max_batch_per_gpu: 64

@@ -14,3 +14,4 @@ max_epoch: 200
 wp_epoch: 10
 batch_size: 512
 grad_accumulate: 8
+max_batch_per_gpu: 64

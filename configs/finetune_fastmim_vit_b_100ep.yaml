@@ -13,3 +13,4 @@ max_epoch: 100
 wp_epoch: 5
 batch_size: 1024
 grad_accumulate: 1
+max_batch_per_gpu: 128

@@ -14,3 +14,4 @@ max_epoch: 300
 wp_epoch: 5
 batch_size: 1024
 grad_accumulate: 2
+max_batch_per_gpu: 128

@@ -12,3 +12,4 @@ max_epoch: 50
 wp_epoch: 5
 batch_size: 256
 grad_accumulate: 4
+max_batch_per_gpu: 32

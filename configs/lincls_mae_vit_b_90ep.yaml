@@ -8,3 +8,4 @@ max_epoch: 90
 wp_epoch: 10
 batch_size: 4096
 grad_accumulate: 4
+max_batch_per_gpu: 512

@@ -7,3 +7,4 @@ base_lr: 3
 max_epoch: 90
 batch_size: 1024
 grad_accumulate: 1
+max_batch_per_gpu: 128

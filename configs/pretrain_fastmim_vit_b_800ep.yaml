@@ -11,3 +11,4 @@ max_epoch: 800
 wp_epoch: 20
 batch_size: 2048
 grad_accumulate: 2
+max_batch_per_gpu: 256

@@ -11,3 +11,4 @@ max_epoch: 1600
 wp_epoch: 40
 batch_size: 1024
 grad_accumulate: 4
+max_batch_per_gpu: 128

@@ -11,3 +11,4 @@ max_epoch: 300
 wp_epoch: 40
 batch_size: 512
 grad_accumulate: 8
+max_batch_per_gpu: 64

@@ -10,3 +10,4 @@ max_epoch: 800
 wp_epoch: 10
 batch_size: 1024
 grad_accumulate: 2
+max_batch_per_gpu: 128

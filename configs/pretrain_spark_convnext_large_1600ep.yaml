@@ -13,3 +13,4 @@ max_epoch: 1600
 wp_epoch: 40
 batch_size: 512
 grad_accumulate: 8
+max_batch_per_gpu: 64

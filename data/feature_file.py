@@ -43,10 +43,24 @@ class FeatureFile:
         return records["features"], records["labels"]
 
 
+@dataclass(frozen=True)
+class RepeatedFeatures:
+    """For a dry run: the features of a few images stand in for those of all."""
+
+    features: np.ndarray
+    labels: np.ndarray
+
+    def read(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.features, self.labels
+
+
+Features = FeatureFile | RepeatedFeatures
+
+
 class FeatureBatches:
     """Training batches of features, in the order in which the images would have come."""
 
-    def __init__(self, load: Callable[[], FeatureFile], sampler: Sampler, *, epochs: int, device: torch.device) -> None:
+    def __init__(self, load: Callable[[], Features], sampler: Sampler, *, epochs: int, device: torch.device) -> None:
         self.load, self.sampler, self.epochs, self.device = load, sampler, epochs, device
         self.steps_per_epoch, self.images = sampler.steps_per_epoch, sampler.images
         self.unreadable: dict[str, str] = {}  # stays empty: those were replaced while encoding
@@ -56,8 +70,8 @@ class FeatureBatches:
         features, labels = self.load().read()
         yield (
             {
-                "features": torch.from_numpy(features[request.items]).to(self.device).float(),
-                "labels": torch.from_numpy(labels[request.items]).to(self.device).long(),
+                "features": torch.from_numpy(features[request.items % len(labels)]).to(self.device).float(),
+                "labels": torch.from_numpy(labels[request.items % len(labels)]).to(self.device).long(),
             }
             for request in self.sampler.requests(start_step, self.epochs * self.steps_per_epoch)
         )

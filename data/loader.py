@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from .image_set import ImageSet
 from .pixels import PixelFormat
 from .sampler import Request, Sampler, sample_rng
 from .transforms import Sample, Transform
-from .workers import map_in_workers, require_shared_memory
+from .workers import free_shared_memory, lasting_workers, map_in_workers, require_shared_memory
 
 # "images" (B, C, H, W): channels-last, uint8 or float32 from 0 to 1. "items" (B,). Perhaps "labels" (B,) and others.
 Batch = dict[str, Tensor]
@@ -114,12 +114,28 @@ class TrainingBatches:
         self.maker, self.sampler, self.epochs, self.workers, self.device = maker, sampler, epochs, workers, device
         self.steps_per_epoch, self.images = sampler.steps_per_epoch, sampler.images
         self.unreadable: dict[str, str] = {}
-        self._prefetch = math.ceil(sampler.grad_accumulate / max(workers, 1)) + 1  # a whole step ahead
+
+    @property
+    def _prefetch(self) -> int:
+        return math.ceil(self.sampler.grad_accumulate / max(self.workers, 1)) + 1  # a whole step ahead
+
+    @property
+    def in_flight(self) -> int:
+        """The batches that workers may have made, and training not yet used."""
+        return self.workers and self.workers * self._prefetch + self.sampler.grad_accumulate
+
+    def _shared_bytes(self, is_8_bit: bool, ranks_on_node: int) -> int:
+        samples = self.in_flight * self.sampler.batch_size // self.sampler.ranks * ranks_on_node
+        return samples * self.maker.bytes_per_sample(is_8_bit)
+
+    def fit_shared_memory(self, *, is_8_bit: bool, ranks_on_node: int) -> None:
+        """Take fewer workers until half of it is enough. The other half is for those of evaluation."""
+        free = free_shared_memory()
+        while 2 * self._shared_bytes(is_8_bit, ranks_on_node) > free:
+            self.workers -= 1
 
     def require_shared_memory(self, *, is_8_bit: bool, ranks_on_node: int) -> None:
-        batches = self.workers and self.workers * self._prefetch + self.sampler.grad_accumulate
-        samples = batches * self.sampler.batch_size // self.sampler.ranks * ranks_on_node
-        require_shared_memory(samples * self.maker.bytes_per_sample(is_8_bit))
+        require_shared_memory(self._shared_bytes(is_8_bit, ranks_on_node))
 
     @contextlib.contextmanager
     def open(self, start_step: int) -> Iterator[Iterator[Batch]]:
@@ -148,8 +164,23 @@ def single_pass(
     maker: BatchMaker, items: range, *, batch_size: int, workers: int, device: torch.device
 ) -> Iterator[Iterator[Loaded]]:
     """Each of `items` once, in order, without padding."""
-    starts = range(items.start, items.stop, batch_size)
-    requests = (Request(np.arange(start, min(start + batch_size, items.stop)), 0, start) for start in starts)
-    workers = min(workers, max(len(starts) - 1, 0))
+    requests = _in_order(items, batch_size)
+    workers = min(workers, max(len(requests) - 1, 0))
     with map_in_workers(maker, requests, workers=workers, pin=device.type == "cuda") as results:
         yield on_device(results, device)
+
+
+@contextlib.contextmanager
+def repeated_passes(
+    maker: BatchMaker, items: range, *, batch_size: int, workers: int, device: torch.device
+) -> Iterator[Callable[[], Iterator[Loaded]]]:
+    """As `single_pass`, for each call of what it yields, and always by the same workers."""
+    requests = _in_order(items, batch_size)
+    workers = min(workers, max(len(requests) - 1, 0))
+    with lasting_workers(maker, requests, workers=workers, pin=device.type == "cuda") as start:
+        yield lambda: on_device(start(), device)
+
+
+def _in_order(items: range, batch_size: int) -> list[Request]:
+    starts = range(items.start, items.stop, batch_size)
+    return [Request(np.arange(start, min(start + batch_size, items.stop)), 0, start) for start in starts]

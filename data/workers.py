@@ -3,11 +3,12 @@
 import contextlib
 import ctypes
 import itertools
+import math
 import multiprocessing.resource_tracker
 import shutil
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,9 +33,29 @@ def map_in_workers(
     if workers == 0:
         yield (task[request] for request in requests)
         return
-    results = _start_workers(task, requests, num_workers=workers, prefetch_factor=prefetch, pin_memory=pin)
-    try:
+    _, results = _start_workers(task, requests, num_workers=workers, prefetch_factor=prefetch, pin_memory=pin)
+    with _supervised(results):
         yield results
+
+
+@contextlib.contextmanager
+def lasting_workers(
+    task: Any, requests: Sequence[Any], *, workers: int, pin: bool = False
+) -> Iterator[Callable[[], Iterator[Any]]]:
+    """As `map_in_workers`, for each call of what it yields. Between two calls the workers wait, and hold nothing."""
+    if workers == 0:
+        yield lambda: (task[request] for request in requests)
+        return
+    loader, results = _start_workers(task, requests, num_workers=workers, pin_memory=pin, persistent_workers=True)
+    rounds = itertools.chain([results], map(iter, itertools.repeat(loader)))
+    with _supervised(results):
+        yield lambda: next(rounds)
+
+
+@contextlib.contextmanager
+def _supervised(results: Any) -> Iterator[None]:
+    try:
+        yield
     except (RuntimeError, OSError, EOFError) as error:
         for worker in results._workers:
             worker.join(0.2)
@@ -48,7 +69,7 @@ def map_in_workers(
         _end_workers(results)
 
 
-def _start_workers(task: Any, requests: Iterable[Any], **options: Any) -> Any:
+def _start_workers(task: Any, requests: Iterable[Any], **options: Any) -> tuple[DataLoader, Any]:
     """A child hangs for good if it is forked while another thread, such as gloo's, holds one of Python's locks.
 
     So each forked worker must report in, or all are started again.
@@ -57,7 +78,7 @@ def _start_workers(task: Any, requests: Iterable[Any], **options: Any) -> Any:
     if not forks:
         multiprocessing.resource_tracker.ensure_running()  # its start unblocks signals, so it must come first
     for _ in range(START_ATTEMPTS):
-        requests, attempt = itertools.tee(requests)
+        requests, attempt = (requests, requests) if isinstance(requests, Sequence) else itertools.tee(requests)
         started = multiprocessing.Semaphore(0) if forks else None
         loader = DataLoader(
             task,
@@ -76,7 +97,7 @@ def _start_workers(task: Any, requests: Iterable[Any], **options: Any) -> Any:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         with contextlib.suppress(RuntimeError):  # DataLoader's way to say that a worker has died
             if started is None or all(started.acquire(timeout=START_WAIT_S) for _ in range(loader.num_workers)):
-                return results
+                return loader, results
         _end_workers(results)
     raise DataError("The loader workers do not start. Give the job more memory, or use --num_workers 0.")
 
@@ -102,9 +123,13 @@ def _set_up_worker(started: Any, _: int) -> None:
         started.release()
 
 
+def free_shared_memory() -> float:
+    return shutil.disk_usage(SHARED_MEMORY).free if SHARED_MEMORY.is_dir() else math.inf
+
+
 def require_shared_memory(needed: int) -> None:
     """Workers hand over their batches through shared memory, and a container has only 64 MB by default."""
-    if SHARED_MEMORY.is_dir() and (free := shutil.disk_usage(SHARED_MEMORY).free) < needed:
+    if (free := free_shared_memory()) < needed:
         raise DataError(
             f"The loader workers need {needed / 2**20:.0f} MB of shared memory, and {SHARED_MEMORY} has "
             f"{free / 2**20:.0f} MB free. Enlarge it (docker run --shm-size=16g, or --ipc=host), or lower "

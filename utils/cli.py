@@ -61,7 +61,7 @@ class Group:
         """Declare a flag. Without a `default`, `help` says where the value comes from."""
         dest = name.removeprefix("--")
         spellings = sorted([name, *aliases, *self._parser.aliases.get(dest, ())], key=lambda text: text[1] == "-")
-        if default not in (None, False) or type(default) in (int, float):
+        if "(default" not in help and (default not in (None, False) or type(default) in (int, float)):
             help += f" (default: {default})"
         if "choices" in options:
             options.setdefault("type", str.lower)
@@ -111,9 +111,8 @@ class Parser(argparse.ArgumentParser):
             if given.get("root") not in (None, folder):
                 raise JobError(f"The data is given twice, as {folder} and as --root {given['root']}. Keep one.")
             given["root"] = folder
-        if given.get("config"):
-            given = self._read(given["config"]) | given
-        return Settings(given, self.defaults, [self.prog, *words])
+        config = self._read(given["config"]) if given.get("config") else {}
+        return Settings(config | given, self.defaults, [self.prog, *words], config.keys() - given.keys())
 
     def _spellings(self) -> dict[str, argparse.Action]:
         return {spelling: flag for flag in self.flags.values() for spelling in flag.option_strings}

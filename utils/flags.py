@@ -16,6 +16,7 @@ LAUNCH_FLAGS = frozenset(
         "resume",
         "overwrite",
         "eval",
+        "dry_run",
         "show",
         "stop_file",
         "distributed",
@@ -82,10 +83,10 @@ def free_output(settings: Settings) -> Path:
     return output
 
 
-def add_root(parser: Parser) -> None:
+def add_root(parser: Parser, *, workers: str = "decoding processes, capped by the cores") -> None:
     group = parser.group("data")
     group.add("--root", type=cli.path, metavar="PATH", help="a folder of images, a list file or tar shards")
-    group.add("--num_workers", type=cli.count, default=4, metavar="N", help="decoding processes, capped by the cores")
+    group.add("--num_workers", type=cli.count, default=4, metavar="N", help=workers)
 
 
 def add_val_root(parser: Parser) -> None:
@@ -156,7 +157,7 @@ def add_training(parser: Parser, *, several_rates: bool = False) -> None:
         choices=["sample", "cifar10", "cifar100", "fashion_mnist", "imagenet_1k", "custom"],
         help="a built-in set downloads into --root (default: custom with --root, else cifar10)",
     )
-    add_root(parser)
+    add_root(parser, workers="loader processes for each rank (default: its cores but one, within shared memory)")
     add_val_root(parser)
     add("--num_classes", type=cli.positive_count, metavar="N", help="size of the head (default: counted)")
     add_encoder(parser)
@@ -179,6 +180,7 @@ def _add_run(parser: Parser) -> None:
     add("--resume", type=cli.path, metavar="FILE", help="continue this checkpoint's run; auto: the run folder's")
     switch("--overwrite", help="replace the run that the folder holds")
     switch("--eval", help="only evaluate --pretrained or --resume")
+    switch("--dry_run", help="check everything, take a few steps, print what the run will need, and write nothing")
     add("--seed", type=cli.count, default=42, metavar="N", help="source of all randomness")
     add("--eval_epoch", type=cli.positive_count, metavar="N", help="evaluate every N epochs, and after the last")
     add("--save_steps", type=cli.count, default=0, metavar="N", help="also save every N steps; 0 for never")
@@ -194,6 +196,12 @@ def _add_optimisation(parser: Parser, several_rates: bool) -> None:
     add = parser.group("optimisation (default: the recipe's)").add
     add("--batch_size", type=cli.positive_count, metavar="N", help="images per forward pass, over all ranks")
     add("--grad_accumulate", "-accu", type=cli.positive_count, metavar="N", help="forward passes per optimiser step")
+    add(
+        "--max_batch_per_gpu",
+        type=cli.positive_count,
+        metavar="N",
+        help="split the effective batch into the fewest equal micro-batches of at most N images on a rank",
+    )
     add(
         "--base_lr",
         type=cli.positive if several_rates else cli.amount,

@@ -1,6 +1,7 @@
 """What a running script has around it: its ranks, its device, its folder and the request to stop."""
 
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 
 from .device import Compute
 from .distributed import World
@@ -15,6 +16,7 @@ class Job:
     compute: Compute
     folder: RunFolder
     stop: StopRequest
+    resources: ExitStack = field(default_factory=ExitStack)  # closed when the script ends
 
     def stop_if_asked(self) -> None:
         """A collective: if any rank was asked to stop, all raise."""

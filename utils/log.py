@@ -3,10 +3,9 @@
 import contextlib
 import logging
 import sys
-from datetime import datetime
+from datetime import datetime, tzinfo
 from pathlib import Path
 
-import pytz
 from tqdm import tqdm
 
 log = logging.getLogger("selfsight")
@@ -18,7 +17,11 @@ class _Printer(logging.Handler):
     def __init__(self, rank: int, timezone: str | None) -> None:
         super().__init__()
         self.rank = rank
-        self.zone = pytz.timezone(timezone) if timezone else None
+        self.zone: tzinfo | None = None
+        if timezone:
+            import pytz
+
+            self.zone = pytz.timezone(timezone)
         self.file: Path | None = None
         self.unwritten: list[str] = []
 

@@ -59,6 +59,12 @@ class RunFolder:
                 time.sleep(0.1)
         self._lock = file
 
+    def require_writable(self) -> None:
+        """Finds out without writing."""
+        nearest = next(path for path in (self.path.absolute(), *self.path.absolute().parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise JobError(f"{nearest} is no folder that this job may write to. Choose another --output_dir.")
+
     def clear(self) -> None:
         """Remove an earlier run's results. Its log, and files that selfsight did not write, stay."""
         if self.writes:

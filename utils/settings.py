@@ -1,7 +1,7 @@
 """The values of a script's flags, filled in from the most specific source to the least."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 Section = TypeVar("Section")
@@ -14,10 +14,17 @@ class Settings:
     weights', the data set's and the recipe's through `suggest`. What is still open has the flag's own default.
     """
 
-    def __init__(self, given: Mapping[str, Any], defaults: Mapping[str, Any], command: list[str]) -> None:
+    def __init__(
+        self,
+        given: Mapping[str, Any],
+        defaults: Mapping[str, Any],
+        command: list[str],
+        from_config: Collection[str] = (),
+    ) -> None:
         self._settled = {name: value for name, value in given.items() if value is not None}
         self._defaults = dict(defaults)
         self.given = frozenset(self._settled)
+        self.on_command_line = self.given.difference(from_config)
         self.command = command
 
     def __getattr__(self, name: str) -> Any:
