@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}  # before torch loads; children inherit them
@@ -5,13 +6,15 @@ os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}  # before tor
 import numpy as np
 import pytest
 import torch
-from hypothesis import settings
 from PIL import Image
 
 from data.builtin import open_built_in
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):  # the GPU's tests run without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+    settings.load_profile("seeded")
 
 
 def pytest_configure(config):

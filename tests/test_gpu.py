@@ -4,6 +4,8 @@ import pytest
 import torch
 from running import METHODS, NANO, assert_same_losses, assert_same_run, checkpoint, losses, metrics, run, torchrun
 
+from utils.trainer import Trainer
+
 pytestmark = pytest.mark.gpu
 TWO_RANKS = "" if torch.cuda.device_count() > 1 else "--gpu 0 0 --dist_backend gloo"  # NCCL wants a GPU for each
 
@@ -21,6 +23,7 @@ def test_half_precision_follows_the_cpu(method, tiny, tmp_path):
     ("script", "flags"),
     [
         ("pretrain", "--precision fp16"),
+        ("pretrain", "-opt muon"),
         ("finetune", "--ema 0.9"),
         ("lincls", "--pretrained random --cache_features --knn"),
     ],
@@ -40,9 +43,36 @@ def test_compiled_steps_follow_eager_ones(tiny, tmp_path):
     assert losses(tmp_path / "compiled") == pytest.approx(losses(tmp_path / "eager"), rel=0.01)
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "lamb", "lars", "muon"])
+def test_a_skipped_step_changes_no_weight(optimizer, tiny, tmp_path):
+    flags = f"{tiny} -m test_resnet --device cuda -opt {optimizer} --batch_size 32 --eval_epoch 1 --ema 0.9"
+    run("finetune", f"{flags} --output_dir {tmp_path}", nan=[0, 2, 3])
+    for part in ("model", "ema"):
+        torch.testing.assert_close(checkpoint(tmp_path)[part], checkpoint(tmp_path, "0001")[part], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_cuda_itself_finds_no_wait_in_a_step(method, tiny, tmp_path, monkeypatch):
+    step = Trainer.step
+
+    def watched_step(self, micro_batches, number, votes):
+        torch.cuda.set_sync_debug_mode("error" if number else "default")  # the first step tries out cuDNN's kernels
+        try:
+            return step(self, micro_batches, number, votes)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Trainer, "step", watched_step)
+    run("pretrain", f"{tiny} {METHODS[method]} --device cuda --knn_images 0 --output_dir {tmp_path}")
+    assert checkpoint(tmp_path)["step"] == 8
+
+
 def test_nccl_and_fsdp(tiny, tmp_path):
     flags = f"{tiny} {NANO} --device cuda --precision fp32 --output_dir {tmp_path}"
-    jobs = [("pretrain", f"{flags}/plain"), ("pretrain", f"{flags}/sharded --fsdp", {"stop": 5})]
+    jobs = [
+        ("pretrain", f"{flags}/plain", {"force_ddp": [] if torch.cuda.device_count() > 1 else 0}),
+        ("pretrain", f"{flags}/sharded --fsdp", {"stop": 5}),
+    ]
     torchrun(min(torch.cuda.device_count(), 2), *jobs, ("pretrain", f"{flags}/sharded --fsdp --resume auto"))
     assert_same_losses(tmp_path / "plain", tmp_path / "sharded")
 
