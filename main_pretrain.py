@@ -26,7 +26,8 @@ def build_parser() -> cli.Parser:
     add("--decoder_dim", type=cli.positive_count, metavar="N", help="MAE, SparK, FastMIM: the decoder's width")
     add("--decoder_depth", type=cli.positive_count, metavar="N", help="MAE, FastMIM: the decoder's blocks")
     add("--decoder_heads", type=cli.positive_count, metavar="N", help="MAE, FastMIM: the decoder's heads")
-    add("--predict_ratio", type=cli.positive_share, metavar="X", help="cross decoder: share of all patches predicted")
+    add("--predict_ratio", type=cli.positive_share, metavar="X", help="MAE: predict only this ratio of the patches")
+    group.switch("--zero_init", default=None, help="MAE: start every block as the identity, which learns sooner")
     add("--moco_dim", type=cli.positive_count, metavar="N", help="MoCo: width of queries and keys")
     add("--moco_mlp_dim", type=cli.positive_count, metavar="N", help="MoCo: hidden width of the MLPs")
     add("--moco_m", type=cli.share, metavar="X", help="MoCo: the key encoder's first momentum; it rises to 1")
@@ -77,6 +78,8 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
 
         encoder = build_encoder(spec, settings.drop_path)
         report = load_encoder(encoder, spec, run.weights) if run.weights else None
+        if report is None:
+            kind.initialise(encoder, settings.as_dict())
         method = kind.create(encoder, spec, Normalise(settings.mean, settings.std), settings.as_dict())
         if run.weights and report:
             if continues:

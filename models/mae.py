@@ -14,7 +14,16 @@ from .errors import ModelError
 from .masking import MaskedMethod
 from .objective import Normalise
 from .partial_block import PartialBlock, attend
-from .vit import can_mask_patches, forward_vit, freeze_head, init_xavier, run, run_blocks, sincos_table
+from .vit import (
+    can_mask_patches,
+    forward_vit,
+    freeze_head,
+    init_xavier,
+    run,
+    run_blocks,
+    sincos_table,
+    zero_residual_branches,
+)
 
 DecoderBlock = PartialBlock
 LayerNorm = partial(nn.LayerNorm, eps=1e-6)
@@ -23,7 +32,16 @@ DECODERS = {96: (64, 4, 1, 2), 192: (192, 3, 4, 4), 384: (256, 8, 8, 8), 768: (5
 
 
 class MAE(MaskedMethod):
-    flags = ("mask_ratio", "norm_pix_loss", "decoder", "decoder_dim", "decoder_depth", "decoder_heads", "predict_ratio")
+    flags = (
+        "mask_ratio",
+        "norm_pix_loss",
+        "decoder",
+        "decoder_dim",
+        "decoder_depth",
+        "decoder_heads",
+        "predict_ratio",
+        "zero_init",
+    )
 
     @staticmethod
     def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,6 +55,7 @@ class MAE(MaskedMethod):
             "decoder_depth": cross_depth if is_cross else depth,
             "decoder_heads": heads,
             "predict_ratio": min(0.25, chosen.get("mask_ratio", 0.75)) if is_cross else None,
+            "zero_init": None,
             "optimizer": "adamw",
             "betas": (0.9, 0.95),
             "base_lr": 1e-3,
@@ -45,6 +64,11 @@ class MAE(MaskedMethod):
             "wp_epoch": 40,
             "crop_min": 0.2,
         }
+
+    @staticmethod
+    def initialise(encoder: Encoder, chosen: Mapping[str, Any]) -> None:
+        if chosen.get("zero_init") and can_mask_patches(encoder):
+            zero_residual_branches(encoder.blocks)
 
     def __init__(
         self,
@@ -59,6 +83,7 @@ class MAE(MaskedMethod):
         decoder_depth: int,
         decoder_heads: int,
         predict_ratio: float | None,
+        zero_init: bool | None = None,
     ) -> None:
         super().__init__(encoder, normalise)
         if not can_mask_patches(encoder):
@@ -78,14 +103,17 @@ class MAE(MaskedMethod):
 
         shape = (encoder, decoder_dim, decoder_depth, decoder_heads, self.patch**2 * spec.img_dim)
         self.decoder = CrossDecoder(*shape) if decoder == "cross" else SelfDecoder(*shape)
-        if decoder == "cross" and predict_ratio:
+        if predict_ratio:
             if predict_ratio > mask_ratio or int(patches * predict_ratio) < 1:
                 raise ModelError(f"--predict_ratio must lie between {1 / patches:.3g} and --mask_ratio {mask_ratio:g}.")
-            self.predicted, self.rate_factor = int(patches * predict_ratio), predict_ratio / mask_ratio
+            self.predicted = int(patches * predict_ratio)
+        if decoder == "cross" and predict_ratio:
+            self.rate_factor = predict_ratio / mask_ratio  # CrossMAE's rule
             encoder.norm.requires_grad_(False)  # this decoder reads the blocks' outputs, not the final norm's
-        elif predict_ratio:
-            raise ModelError("--predict_ratio applies only to --decoder cross. Add that, or leave it out.")
         init_xavier(self.decoder)
+        if zero_init:
+            zero_residual_branches(self.decoder.blocks)
+            nn.init.zeros_(self.decoder.pred.weight)
 
     def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
         ids_keep, ids_masked = self.random_masking(order, every_patch)

@@ -74,6 +74,10 @@ class Method(Objective):
         """The published value of each of `flags` and of the training flags, given what the user has chosen."""
         raise NotImplementedError
 
+    @staticmethod
+    def initialise(encoder: Encoder, chosen: Mapping[str, Any]) -> None:
+        """Changes the random start of an encoder that gets no weights."""
+
     @classmethod
     def create(cls, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, chosen: Mapping[str, Any]) -> "Method":
         """With the recipe's value for each flag that is not among `chosen`."""

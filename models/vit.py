@@ -49,6 +49,15 @@ def init_vit(vit: VisionTransformer, *, as_moco: bool) -> None:
             nn.init.uniform_(block.attn.qkv.weight, -bound, bound)
 
 
+@torch.no_grad()
+def zero_residual_branches(blocks: Any) -> None:
+    """Each block then starts as the identity, and the first steps need not undo what random branches add."""
+    for block in blocks:
+        attention = getattr(block, "attn", block)  # a cross-attention block holds its projection itself
+        for layer in (attention.proj, block.mlp.fc2):
+            nn.init.zeros_(layer.weight)
+
+
 def is_vit(model: Any) -> bool:
     """Whether `forward_vit` computes what the model's own forward pass does."""
     return (

@@ -178,7 +178,7 @@ def test_overwrite_replaces_a_run_and_resume_never_replaces_another(tiny, pretra
         ("--batch_size 128", "--batch_size 65 --grad_accumulate 1"),
         ("--moco_t 0.1", "--moco_t does not apply to --method mae"),
         ("--method simmim --norm_pix_loss", "does not apply"),
-        ("--predict_ratio 0.25", "only to --decoder cross"),
+        ("--predict_ratio 0.9", "must lie between"),
         ("--method moco --loss_type mae", "contradicts"),
         ("--method byol", "mae, simmim, spark, moco"),
         ("--momentum 0.5", "does not apply to --optimizer adamw"),
