@@ -1,0 +1,212 @@
+"""Time to a given quality, through the real scripts: python -m benchmarks.race --root DATA --json FILE
+
+The authors' MAE with AdamW, at the best of three learning rates, runs against a recipe. DATA needs labels.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import main_pretrain
+from data.errors import DataError
+from data.layouts import open_splits
+from utils.errors import JobError
+from utils.ranks import usable_cores
+
+from .race_runs import Entry, Runner
+
+BASELINE = "--method mae --norm_pix_loss --optimizer adamw --batch_size 128 --grad_accumulate 1 --crop_min 1"
+BASELINE_EPOCHS = 20
+MODELS = {"cpu": "-m vit_nano --img_size 32 --patch_size 4", "cuda": "-m vit_s --img_size 32 --patch_size 4"}
+LEARNING_RATES = {"cpu": [3e-3, 6e-3, 1.2e-2], "cuda": [5e-4, 1.5e-3, 4.5e-3]}
+SCORES = {"probe": "Linear probe", "finetune": "Few-label fine-tuning"}
+Point = dict[str, Any]  # one budget: its epochs, its seconds, and each seed's scores
+
+
+@dataclass
+class Race:
+    runner: Runner
+    recipe: str
+    learning_rates: Sequence[float]
+    budgets: Sequence[float]
+    seeds: Sequence[int]
+    jobs: int
+
+    def run(self) -> dict[str, Any]:
+        probes = self.tune_baseline()
+        best = max(probes, key=probes.__getitem__)
+        epochs = main_pretrain.build_parser().parse(["--config", self.recipe]).max_epoch or BASELINE_EPOCHS
+        lanes = {
+            "untrained": [Entry("untrained", (), 0, 0)],
+            "baseline": [baseline(best, count) for count in self.lengths(BASELINE_EPOCHS)],
+            "recipe": [Entry("recipe", ("--config", self.recipe), count, 0) for count in self.lengths(epochs)],
+        }
+        curves = self.measure(lanes)
+        # A recipe that falls short trains for longer, until it is there or has used up the baseline's time.
+        while not speed_up(curves["baseline"], curves["recipe"], "probe") and self.has_time_left(curves):
+            last = lanes["recipe"][-1]
+            lanes["recipe"].append(replace(last, epochs=math.ceil(1.25 * last.epochs)))
+            curves = self.measure(lanes)
+        return {
+            "recipe": self.recipe,
+            "model": " ".join(self.runner.model),
+            "clock": self.runner.clock,
+            "seeds": list(self.seeds),
+            "timed_seeds": list(self.timed_seeds),
+            "baseline_probe_by_lr": {f"{rate:g}": score for rate, score in probes.items()},
+            "baseline_lr": best,
+            "curves": curves,
+            "speed_up": {score: speed_up(curves["baseline"], curves["recipe"], score) for score in SCORES},
+        }
+
+    @property
+    def timed_seeds(self) -> Sequence[int]:
+        """These run with nothing beside them."""
+        return self.seeds if self.jobs == 1 else self.seeds[:1]
+
+    def measure(self, lanes: dict[str, list[Entry]]) -> dict[str, list[Point]]:
+        entries = [entry for lane in lanes.values() for entry in lane]
+        for seed in self.timed_seeds:  # by length, so that a slow spell of the machine meets both sides
+            for entry in sorted(entries, key=lambda entry: entry.epochs):
+                self.runner.pretrain(entry.with_seed(seed), timed=True)
+        self.score_all([entry.with_seed(seed) for entry in entries for seed in self.seeds])
+        return {name: [self.point(entry) for entry in lane] for name, lane in lanes.items()}
+
+    def has_time_left(self, curves: dict[str, list[Point]]) -> bool:
+        return 1.25 * curves["recipe"][-1]["seconds"] < curves["baseline"][-1]["seconds"]
+
+    def tune_baseline(self) -> dict[float, float]:
+        entries = {rate: baseline(rate, BASELINE_EPOCHS).with_seed(self.seeds[-1]) for rate in self.learning_rates}
+        if self.jobs == 1:  # these have the machine alone then, so the winner need not run again to be timed
+            for entry in entries.values():
+                self.runner.pretrain(entry, timed=True)
+        with ThreadPoolExecutor(self.jobs) as pool:
+            return dict(zip(entries, pool.map(self.runner.probe, entries.values()), strict=True))
+
+    def lengths(self, epochs: int) -> list[int]:
+        return sorted({max(round(budget * epochs), 1) for budget in self.budgets})
+
+    def score_all(self, entries: list[Entry]) -> None:
+        longest_first = sorted(entries, key=lambda entry: -entry.epochs)
+        with ThreadPoolExecutor(self.jobs) as pool:
+            list(pool.map(lambda entry: (self.runner.probe(entry), self.runner.finetune(entry)), longest_first))
+
+    def point(self, entry: Entry) -> Point:
+        runs = [entry.with_seed(seed) for seed in self.seeds]
+        return {
+            "epochs": entry.epochs,
+            "seconds": statistics.mean(self.runner.pretrain(run, timed=True) for run in runs[: len(self.timed_seeds)]),
+            "probe": [self.runner.probe(run) for run in runs],
+            "finetune": [self.runner.finetune(run) for run in runs],
+        }
+
+
+def baseline(base_lr: float, epochs: int) -> Entry:
+    return Entry(f"baseline-{base_lr:g}", (*BASELINE.split(), "--base_lr", f"{base_lr:g}"), epochs, 0)
+
+
+def speed_up(baseline: list[Point], recipe: list[Point], score: str) -> float | None:
+    """The baseline's whole time, over the time in which the recipe reaches its mean score. None if it never does.
+
+    Between two budgets that time is interpolated on a straight line, which errs against the recipe, since accuracy
+    rises ever more slowly.
+    """
+    goal = statistics.mean(baseline[-1][score])
+    curve = [(point["seconds"], statistics.mean(point[score])) for point in recipe]
+    if curve[0][1] >= goal:
+        return baseline[-1]["seconds"] / curve[0][0]
+    for (start, below), (end, reached) in pairwise(curve):
+        if reached >= goal:
+            return baseline[-1]["seconds"] / (start + (end - start) * (goal - below) / (reached - below))
+    return None
+
+
+def describe(result: dict[str, Any]) -> str:
+    lines = [f"{'':10}{'epochs':>7}{result['clock']:>13}" + "".join(f"{title:>24}" for title in SCORES.values())]
+    for name, curve in result["curves"].items():
+        for point in curve:
+            cells = (f"{statistics.mean(point[s]):.1f} ({min(point[s]):.1f} to {max(point[s]):.1f})" for s in SCORES)
+            lines.append(f"{name:10}{point['epochs']:7}{point['seconds']:13.0f}" + "".join(f"{c:>24}" for c in cells))
+    lines.append(f"Baseline: --base_lr {result['baseline_lr']:g}, the best of {result['baseline_probe_by_lr']}")
+    for score, ratio in result["speed_up"].items():
+        verdict = f"reaches the baseline {ratio:.2f}× as soon" if ratio else "does not reach the baseline"
+        lines.append(f"{SCORES[score]}: {result['recipe']} {verdict}")
+    return "\n".join(lines)
+
+
+def draw(result: dict[str, Any], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure, curves = Figure(figsize=(9, 3.4), layout="constrained"), result["curves"]
+    labels = {"baseline": "MAE with AdamW, tuned", "recipe": Path(result["recipe"]).stem}
+    for axes, (score, title) in zip(figure.subplots(1, 2), SCORES.items(), strict=True):
+        for (name, label), colour in zip(labels.items(), ("dimgrey", "tab:blue"), strict=True):
+            points = curves["untrained"] + curves[name]
+            seconds, seeds = [point["seconds"] for point in points], [point[score] for point in points]
+            axes.plot(seconds, list(map(statistics.mean, seeds)), "o-", color=colour, label=label)
+            axes.fill_between(seconds, list(map(min, seeds)), list(map(max, seeds)), color=colour, alpha=0.2, lw=0)
+        axes.axhline(statistics.mean(curves["baseline"][-1][score]), color="dimgrey", linestyle=":")
+        axes.set(title=title, xlabel=f"Pre-training, {result['clock']}", ylabel="Top-1 accuracy (%)")
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
+    figure.savefig(file, dpi=100)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--root", required=True, help="labelled images, in any layout that the scripts read")
+    add("--json", type=Path, help="write the results here, and their picture beside it as .png")
+    add("--recipe", default="race_fast", help="the --config that runs against the baseline (default: %(default)s)")
+    add("--device", choices=list(MODELS), help="(default: cuda if there is a GPU)")
+    add("--model_flags", help=f"in quotes (default: {MODELS['cpu']}; on a GPU, {MODELS['cuda']})")
+    add("--learning_rates", type=float, nargs="+", help=f"the baseline's --base_lr (default: {LEARNING_RATES})")
+    add("--budgets", type=float, nargs="+", default=[0.3, 1], help="parts of each side's epochs (%(default)s)")
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="(default: %(default)s)")
+    add("--labels", type=int, default=500, help="labelled images for fine-tuning (default: %(default)s)")
+    add("--jobs", type=int, help="untimed runs at once; above 1, only the first seed is timed (default: the cores)")
+    add("--output_dir", type=Path, help="keep the runs here, so that the same command goes on after a stop")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = build_parser()
+    options = parser.parse_args(argv)
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        train = open_splits(options.root).train
+        main_pretrain.build_parser().parse(["--config", options.recipe])
+        import matplotlib  # noqa: F401  (so that an hour's race does not end without its picture)
+    except (DataError, JobError) as error:
+        parser.error(str(error))
+    except ModuleNotFoundError:
+        parser.error('the picture needs matplotlib. Run: pip install -e ".[benchmarks]"')
+    if train.labels is None:
+        parser.error(f"the race is judged on labels. {train.why_unlabelled}")
+    if options.json:
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        model = tuple((options.model_flags or MODELS[device]).split())
+        runner = Runner(options.output_dir or Path(scratch), options.root, model, device, len(train), options.labels)
+        jobs = options.jobs or (usable_cores() if device == "cpu" else 1)
+        rates = options.learning_rates or LEARNING_RATES[device]
+        result = Race(runner, options.recipe, rates, options.budgets, options.seeds, jobs).run()
+    print(describe(result))
+    if options.json:
+        options.json.write_text(json.dumps(result, indent=1) + "\n")
+        draw(result, options.json.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()
