@@ -1,4 +1,7 @@
-"""Everything that needs a GPU, in one go and offline: python -m benchmarks.gpu [--root PHOTOS] [--json FILE]"""
+"""The benchmarks that need a GPU, offline: python -m benchmarks.gpu [--root PHOTOS] [--json FILE]
+
+The GPU's tests are a command of their own: python -m benchmarks.gpu tests
+"""
 
 import argparse
 import gc
@@ -7,10 +10,9 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +20,20 @@ from PIL import Image
 
 from data.builtin import open_built_in
 from utils.device import DeviceOptions, choose_compute
+from utils.flops import flop_counter
 from utils.ranks import Place, usable_cores
+from utils.run_folder import read_metrics
 
 from . import peers
-from .loaders import as_class_folders, packed, training_batches
+from .loaders import as_class_folders, packed
 from .measure import Bench, Result, scratch_folder
+from .overheads import OVERHEADS
 from .run import HEADING, describe
-from .steps import CONTESTS, compare_steps
+from .steps import CONTESTS, compare_steps, one_batch
 
 TARGETS = {"mae_epoch_compiled": 2.5, "mae_compiled_to_eager": 1.4, "mae_compiled_to_compiled": 1.0}  # on an H100
+PACKED_TARGET = 0.5  # of the measured bf16 rate, for MAE ViT-B from packed data
+ROOT = Path(__file__).resolve().parents[1]
 
 
 def make_photos(folder: Path, count: int = 128) -> Path:
@@ -43,37 +50,43 @@ def make_photos(folder: Path, count: int = 128) -> Path:
 def compare_epochs(
     bench: Bench, name: str, *, steps: int, compiled: bool = False, encoding: str | None = None
 ) -> Result:
-    """Files to updated weights, with a loader worker on each core but one. The peer always reads the JPEG folder."""
-    contest, device, workers = CONTESTS[name], bench.compute.device, max(usable_cores() - 1, 1)
-    method, folder = contest.build(), as_class_folders(bench, steps * bench.batch_size)
-    peer_step, trainer = contest.peer_step(bench, method), contest.trainer(bench, method, compiled=compiled)
+    """Files to updated weights, by main_pretrain.py itself with its own defaults. The peer reads the JPEG folder.
+
+    Both are timed in their second epoch, when the workers run and the step is compiled.
+    """
+    contest, folder = CONTESTS[name], as_class_folders(bench, steps * bench.batch_size)
+    output = bench.scratch / "run"
+    flags = ["--method", contest.method, "--model", contest.model, "--device", bench.compute.device.type]
+    for flag, value in contest.chosen.items():
+        flags += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
+    flags += f"--batch_size {bench.batch_size} --grad_accumulate 1 --max_epoch 2 --knn_images 0 --overwrite".split()
+    flags += ["--root", str(packed(bench, folder, encoding) if encoding else folder), "--output_dir", str(output)]
+    if compiled:
+        flags.append("--compile")
+    subprocess.run([sys.executable, ROOT / "main_pretrain.py", *flags], check=True, stdout=subprocess.DEVNULL)
+    line, method = read_metrics(output)[-1], contest.build()
+    flops = flop_counter(method)(one_batch(bench, contest.view(method)))
+    result = {
+        "ours": line["images_per_s"],
+        "ours_data_wait": line["data_wait"],
+        "ours_share_of_matrix_rate": line["images_per_s"] * flops / bench.matrix_rate(),
+    }
+    if encoding or not (peer_step := contest.peer_step_if_installed(bench, method)):
+        return result
+
+    device, workers = bench.compute.device, max(usable_cores() - 1, 1)
     transform = peers.MoCoViews() if method.needs_two_views else peers.crop_transform(contest.recipe["crop_min"])
     loader = peers.image_folder_loader(folder, transform, bench.batch_size, workers, pin=device.type == "cuda")
-    root = packed(bench, folder, encoding) if encoding else folder
-    batches = training_batches(root, contest.view(method), bench.batch_size, device, workers=workers)
-    waits: dict[str, list[float]] = {"ours": [], "peer": []}
 
-    def epoch(side: str, stream: Iterator[Any], step: Callable[[Any], Any]) -> None:
-        # Each side starts with empty queues, so that neither lives off batches made during the other's turn.
-        step(next(stream))
-        began, waited = time.perf_counter(), 0.0
-        for _ in range(steps - 1):
-            asked = time.perf_counter()
-            batch = next(stream)
-            waited += time.perf_counter() - asked
-            step(batch)
-        waits[side].append(waited / (time.perf_counter() - began))
+    def epoch() -> None:
+        for images, _ in loader:
+            peer_step(
+                *(view.to(device, non_blocking=True) for view in (images if method.needs_two_views else [images]))
+            )
 
-    def ours() -> None:
-        with batches.open(0) as stream:
-            epoch("ours", stream, lambda batch: trainer.step([batch], 1))
-
-    def step_of_peer(batch: Any) -> None:
-        views = batch[0] if method.needs_two_views else batch[:1]
-        peer_step(*(view.to(device, non_blocking=True) for view in views))
-
-    result = bench.compare(ours, lambda: epoch("peer", iter(loader), step_of_peer), steps * bench.batch_size)
-    return result | {f"{side}_data_wait": float(np.median(shares[1:])) for side, shares in waits.items()}
+    epoch()
+    peer = steps * bench.batch_size / bench.seconds(epoch)
+    return result | {"peer": peer, "ratio": result["ours"] / peer, "spread": [result["ours"] / peer] * 2}
 
 
 def plan(steps: int) -> dict[str, Callable[[Bench], Result]]:
@@ -85,6 +98,8 @@ def plan(steps: int) -> dict[str, Callable[[Bench], Result]]:
         "mae_epoch_compiled": partial(epochs, name="mae", compiled=True),
         "mae_epoch_packed": partial(epochs, name="mae", compiled=True, encoding="jpeg"),
         **{name: partial(compare_steps, name=name) for name in CONTESTS if name != "mae"},
+        "save": OVERHEADS["save"],
+        "muon_vit_b": OVERHEADS["muon_vit_b"],
         "mae_compiled_to_compiled": partial(compare_steps, name="mae", compiled=True, peer_compiled=True),
         **{f"{name}_epoch": partial(epochs, name=name) for name in CONTESTS},
     }
@@ -95,10 +110,10 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(["tests", *plan(0)]))
     parser.add_argument("--root", type=Path, help="a folder of JPEG photos (default: made from the bundled sample)")
     parser.add_argument("--json", type=Path, help="write the results here")
-    parser.add_argument("--batch_size", type=int, default=128)
+    parser.add_argument("--batch_size", type=int, default=256)
     parser.add_argument("--steps", type=int, default=48, help="in an epoch")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--minutes", type=float, default=8.5, help="begin nothing new after this long")
+    parser.add_argument("--minutes", type=float, default=7, help="begin nothing new after this long")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries out this script")
     options = parser.parse_args()
     if unknown := set(options.names) - {"tests", *plan(0)}:
@@ -107,9 +122,9 @@ def main() -> None:
         parser.error("PyTorch sees no GPU. The CPU's benchmarks are: python -m benchmarks.run")
 
     deadline, failed = time.monotonic() + 60 * options.minutes, []
-    if not options.names or "tests" in options.names:
+    if "tests" in options.names:
         tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/test_gpu.py"]
-        failed += ["tests"] * bool(subprocess.run(tests, cwd=Path(__file__).resolve().parents[1]).returncode)
+        failed += ["tests"] * bool(subprocess.run(tests, cwd=ROOT).returncode)
     compute, results = choose_compute(DeviceOptions(options.device), Place()), {}
     print(f"{compute}; {usable_cores()} cores; torch {torch.__version__}; batch {options.batch_size}\n{HEADING}")
     with scratch_folder() as scratch:
@@ -124,8 +139,9 @@ def main() -> None:
             try:
                 results[name] = work(bench)
                 print(describe(name, results[name], TARGETS.get(name)), flush=True)
-            except ModuleNotFoundError as error:
-                print(f"{name:26}not run: its peer needs {error.name}")
+                if name == "mae_epoch_packed":
+                    is_met = results[name]["ours_share_of_matrix_rate"] >= PACKED_TARGET
+                    print(f"    target: {PACKED_TARGET:.0%} of the matrix rate, {'met' if is_met else 'MISSED'}")
             except Exception:  # time on a GPU is scarce: go on to the others
                 traceback.print_exc()
                 failed.append(name)

@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from utils.device import Compute
+from utils.flops import count_flops
 
 Work = Callable[[], Any]
 Result = dict[str, Any]
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+count_operations = count_flops
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ class Bench:
     def _wait(self) -> None:
         if self.compute.device.type == "cuda":
             torch.cuda.synchronize()
+
+    def alone(self, work: Work, images: int) -> float:
+        """Images per second."""
+        work()
+        return images / statistics.median(self.seconds(work) for _ in range(self.rounds))
 
     def compare(self, ours: Work, peer: Work, images: int, *, peer_repeats: int = 1, warm_ups: int = 1) -> Result:
         """Images per second, and the median and range of the ratios. Who goes first alternates from round to round."""
@@ -87,16 +92,3 @@ def scratch_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["SELFSIGHT_CACHE"] = scratch
         yield Path(scratch)
-
-
-def count_operations(work: Work) -> int:
-    def convolution_backward(gradient: Any, inputs: Any, weight: Any, *options: Any, **_: Any) -> int:
-        """torch's own count of this leaves out the groups, which inflates a depth-wise layer a hundredfold."""
-        is_transposed, wanted = options[4], options[7]
-        positions = inputs if is_transposed else gradient
-        return 2 * positions[0] * positions[2:].numel() * weight.numel() * sum(wanted[:2])
-
-    formulas = {torch.ops.aten.convolution_backward: convolution_backward}
-    with FlopCounterMode(display=False, custom_mapping=formulas) as counter, sdpa_kernel(SDPBackend.MATH):
-        work()
-    return counter.get_total_flops()

@@ -15,6 +15,7 @@ from utils.device import Compute
 
 from . import loaders, steps
 from .measure import Bench, Result, scratch_folder
+from .overheads import OVERHEADS
 from .probe import probe
 
 
@@ -40,21 +41,28 @@ BENCHMARKS: dict[str, tuple[Callable[[Bench], Result], float | None]] = {  # nam
     "mae_cross": (partial(steps.compare_steps, name="mae_cross"), 1.5),
     "spark": (partial(steps.compare_steps, name="spark"), 1.6),
     "moco": (partial(steps.compare_steps, name="moco"), 1.05),
+    "fastmim": (partial(steps.compare_steps, name="fastmim"), 1.6),
     "probe": (probe, 100),
 }
 EXTRAS: dict[str, Callable[[Bench], Result]] = {
     "loop": steps.loop_overhead,
     "help": time_to_help,
+    **OVERHEADS,
     **{f"profile_{name}": partial(steps.profile_step, name=name) for name in steps.CONTESTS},
 }
-NOTES = {"mae_cross": "another objective than the peer's", "probe": "peer: one epoch of one rate, times 240"}
+NOTES = {
+    "mae_cross": "another objective than the peer's",
+    "fastmim": "another objective than the peer's, on 128 pixels against its 224",
+    "probe": "peer: one epoch of one rate, times 240",
+}
 HEADING = f"{'':26}{'ours':>9}{'peer':>9}{'ratio':>8}  {'range':18}target   (images/s)"
 
 
 def describe(name: str, result: Result, target: float | None = None) -> str:
     details = [f"{key} {value:.4g}" for key, value in result.items() if key not in ("ours", "peer", "ratio", "spread")]
     if "ratio" not in result:
-        return f"{name:26}{', '.join(details)}"
+        own = f"{result['ours']:9.2f}  " if "ours" in result else ""
+        return f"{name:26}{own}{', '.join(details)}"
     verdict = f"{target:g} {'met' if result['ratio'] >= target else 'MISSED'}" if target else ""
     spread = "{:.2f} to {:.2f}".format(*result["spread"])
     line = f"{name:26}{result['ours']:9.2f}{result['peer']:9.2f}{result['ratio']:8.2f}  {spread:18}{verdict}"

@@ -1,12 +1,14 @@
-"""Whole optimiser steps at 224 pixels: forward, backward and update."""
+"""Whole optimiser steps, at each method's own image size: forward, backward and update."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from data.transforms import RandomView, Transform, TwoViews
@@ -14,6 +16,7 @@ from models.encoders import EncoderSpec, build_encoder
 from models.methods import METHODS
 from models.objective import Batch, Method, Normalise
 from utils.distributed import World
+from utils.flops import count_flops
 from utils.job import Job
 from utils.loop import Evaluation, Loop, LoopOptions, Progress
 from utils.optimizer import OptimizerOptions
@@ -24,7 +27,7 @@ from utils.trainer import Trainer, TrainerOptions
 
 from . import peers
 from .loaders import as_class_folders, training_batches
-from .measure import MEAN, STD, Bench, Result, count_operations
+from .measure import MEAN, STD, Bench, Result, Work
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,21 @@ class Contest:
     chosen: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def spec(self) -> EncoderSpec:
+        side = METHODS[self.method].default_img_size
+        return EncoderSpec(self.model, (side, side))
+
+    @property
     def recipe(self) -> dict[str, Any]:
-        return METHODS[self.method].recipe(EncoderSpec(self.model), self.chosen) | self.chosen
+        return METHODS[self.method].recipe(self.spec, self.chosen) | self.chosen
 
     def build(self) -> Method:
-        kind, spec = METHODS[self.method], EncoderSpec(self.model)
+        kind, spec = METHODS[self.method], self.spec
         return kind.create(build_encoder(spec), spec, Normalise(MEAN, STD), self.recipe)
 
     def view(self, method: Method) -> Transform:
         kind = TwoViews if method.needs_two_views else RandomView
-        return kind(size=(224, 224), crop_min=self.recipe["crop_min"], mask_cells=method.mask_cells)
+        return kind(size=self.spec.img_size, crop_min=self.recipe["crop_min"], mask_cells=method.mask_cells)
 
     def trainer(self, bench: Bench, method: Method, *, compiled: bool = False, steps: int = 10**6) -> Trainer:
         options = TrainerOptions(max_grad_norm=self.recipe.get("max_grad_norm", 0), compile=compiled)
@@ -56,6 +64,15 @@ class Contest:
             self.make_peer(method), bench.compute, lamb=self.recipe["optimizer"] == "lamb", compiled=compiled
         )
 
+    def peer_step_if_installed(
+        self, bench: Bench, method: Method, *, compiled: bool = False
+    ) -> Callable[..., None] | None:
+        try:
+            return self.peer_step(bench, method, compiled=compiled)
+        except ImportError as error:
+            print(f"The peer needs {error.name or error}, so selfsight is measured alone.")
+            return None
+
 
 CONTESTS = {
     "mae": Contest("mae", "vit_b", lambda _: peers.TransformersMAE(), {"norm_pix_loss": True}),
@@ -65,6 +82,7 @@ CONTESTS = {
     "simmim": Contest("simmim", "vit_b", lambda _: peers.TransformersSimMIM()),
     "spark": Contest("spark", "convnext_small", peers.DenseSparK),
     "moco": Contest("moco", "moco_vit_small", lambda _: peers.LightlyMoCo()),
+    "fastmim": Contest("fastmim", "vit_b", lambda _: peers.TransformersMAE()),
 }
 
 
@@ -77,21 +95,29 @@ def one_batch(bench: Bench, view: Transform) -> Batch:
 def compare_steps(bench: Bench, name: str, *, compiled: bool = False, peer_compiled: bool = False) -> Result:
     contest = CONTESTS[name]
     method = contest.build()
-    peer_step = contest.peer_step(bench, method, compiled=peer_compiled)
+    peer_step = contest.peer_step_if_installed(bench, method, compiled=peer_compiled)
     trainer = contest.trainer(bench, method, compiled=compiled)
     batch = one_batch(bench, contest.view(method))
-    inputs = [method.normalise(images) for key, images in batch.items() if key.endswith("images")]
-    repeats = 5 if bench.compute.device.type == "cuda" else 1  # lets the peer queue ahead, as it does in training
-    ours, peer = (lambda: trainer.step([dict(batch)], 1)), (lambda: peer_step(*inputs))
+    # Every peer works at 224 pixels.
+    inputs = [F.interpolate(method.normalise(images), 224) for key, images in batch.items() if key.endswith("images")]
+    repeats = 5 if bench.compute.device.type == "cuda" else 1  # lets both sides queue ahead, as they do in training
+    sides: dict[str, Work] = {"ours": lambda: trainer.step([dict(batch)], 1)}
+    if peer_step:
+        sides["peer"] = partial(peer_step, *inputs)
 
-    result = bench.compare(
-        lambda: [ours() for _ in range(repeats)], lambda: [peer() for _ in range(repeats)], repeats * bench.batch_size
-    )
+    def repeated(work: Work) -> Work:
+        return lambda: [work() for _ in range(repeats)]
+
+    if peer_step:
+        result = bench.compare(repeated(sides["ours"]), repeated(sides["peer"]), repeats * bench.batch_size)
+    else:
+        result = {"ours": bench.alone(repeated(sides["ours"]), repeats * bench.batch_size)}
     rate = bench.matrix_rate()
-    for side, work, is_compiled in (("ours", ours, compiled), ("peer", peer, peer_compiled)):
+    for side, work in sides.items():
+        is_compiled = compiled if side == "ours" else peer_compiled
         result[f"{side}_memory_mb"] = bench.peak_memory(work) / 2**20
         if not is_compiled:  # the counter cannot see into compiled code
-            result[f"{side}_gflop_per_image"] = count_operations(work) / bench.batch_size / 1e9
+            result[f"{side}_gflop_per_image"] = count_flops(work) / bench.batch_size / 1e9
             result[f"{side}_share_of_matrix_rate"] = result[side] * result[f"{side}_gflop_per_image"] * 1e9 / rate
     return result | {"matrix_gflop_per_s": rate / 1e9}
 

@@ -32,6 +32,7 @@ RUNS = {
     "simmim": f"main_pretrain.py {NANO} --method simmim",
     "spark": "main_pretrain.py -m convnext_atto --img_size 64 --decoder_dim 32 --drop_path 0.1",
     "moco": f"main_pretrain.py {NANO} --method moco --moco_mlp_dim 64",
+    "fastmim": f"main_pretrain.py {NANO} --method fastmim --decoder_dim 32 -opt muon",
     "finetune": f"main_finetune.py {NANO} --ema 0.9",
     "lincls": f"main_lincls.py {NANO} --pretrained random --lr 0.1 1",
 }
@@ -82,7 +83,7 @@ def strike(kill: Kill, job: subprocess.Popen[bytes], folder: Path) -> None:
         time.sleep(0.002)
     time.sleep(kill.fraction * {"start-up": 4, "step": 0.05, "save": 0}[kill.moment])
     ranks = launcher.children()
-    # A rank's oldest child serves training; evaluation starts others.
+    # A rank's oldest child serves training; evaluation starts others, and keeps them from its second time on.
     workers = [min(rank.children(), key=psutil.Process.create_time) for rank in ranks if kill.target == "worker"]
     victims = {"launcher": [launcher], "rank": ranks, "worker": workers}[kill.target]
     victims[int(kill.fraction * 1000) % len(victims)].send_signal(kill.number)
