@@ -15,7 +15,7 @@ from .masking import MaskedMethod, convnet_tokens, last_map
 from .objective import Normalise
 from .partial_block import PartialBlock
 from .patches import as_mask, patchify, take, unpatchify
-from .vit import forward_vit, freeze_head, init_xavier, is_vit, run_blocks
+from .vit import forward_vit, freeze_head, init_fixed_positions, init_xavier, is_vit, run_blocks
 
 
 class FastMIM(MaskedMethod):
@@ -37,6 +37,11 @@ class FastMIM(MaskedMethod):
             "wp_epoch": 20,
             "crop_min": 0.2,
         }
+
+    @staticmethod
+    def initialise(encoder: Encoder, chosen: Mapping[str, Any]) -> None:
+        if is_vit(encoder):
+            init_fixed_positions(encoder)
 
     def __init__(
         self,

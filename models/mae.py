@@ -18,6 +18,7 @@ from .vit import (
     can_mask_patches,
     forward_vit,
     freeze_head,
+    init_fixed_positions,
     init_xavier,
     run,
     run_blocks,
@@ -67,8 +68,10 @@ class MAE(MaskedMethod):
 
     @staticmethod
     def initialise(encoder: Encoder, chosen: Mapping[str, Any]) -> None:
-        if chosen.get("zero_init") and can_mask_patches(encoder):
-            zero_residual_branches(encoder.blocks)
+        if can_mask_patches(encoder):
+            init_fixed_positions(encoder)
+            if chosen.get("zero_init"):
+                zero_residual_branches(encoder.blocks)
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .encoders import Encoder, EncoderSpec, family, features
 from .objective import Batch, Method, Normalise, freeze_unused
-from .vit import has_linear_patches, is_plain_vit
+from .vit import has_linear_patches, init_fixed_positions, is_plain_vit
 
 VIEWS = ("images", "second_images")
 
@@ -62,6 +62,11 @@ class MoCo(Method):
             own = {"optimizer": "adamw", "base_lr": 1.5e-4, "weight_decay": 0.1, "max_epoch": 300, "wp_epoch": 40}
             own |= {"moco_t": 0.2, "crop_min": 0.08}
         return own | {"moco_dim": 256, "moco_mlp_dim": 4096, "moco_m": 0.99, "sbn": True}
+
+    @staticmethod
+    def initialise(encoder: Encoder, chosen: Mapping[str, Any]) -> None:
+        if is_plain_vit(encoder):
+            init_fixed_positions(encoder)
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .conv_stem import ConvStem
+from .errors import ModelError
 from .partial_block import PartialBlock, Wanted, select
 from .partial_block import attend as attend
 from .partial_block import block_output as block_output
@@ -50,10 +51,19 @@ def init_vit(vit: VisionTransformer, *, as_moco: bool) -> None:
 
 
 @torch.no_grad()
+def init_fixed_positions(vit: VisionTransformer) -> None:
+    """For methods that freeze the position embedding, which timm starts at random."""
+    patches = sincos_table(vit.patch_embed.grid_size, vit.embed_dim)[:, 1:]
+    vit.pos_embed.copy_(F.pad(patches, (0, 0, vit.pos_embed.shape[1] - patches.shape[1], 0)))  # zeros for the prefix
+
+
+@torch.no_grad()
 def zero_residual_branches(blocks: Any) -> None:
     """Each block then starts as the identity, and the first steps need not undo what random branches add."""
     for block in blocks:
         attention = getattr(block, "attn", block)  # a cross-attention block holds its projection itself
+        if not (hasattr(attention, "proj") and hasattr(block, "mlp")):
+            raise ModelError(f"--zero_init does not know the branches of a {type(block).__name__}. Leave it out.")
         for layer in (attention.proj, block.mlp.fc2):
             nn.init.zeros_(layer.weight)
 

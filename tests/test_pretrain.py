@@ -202,3 +202,16 @@ def test_overwrite_replaces_a_run_and_resume_never_replaces_another(tiny, pretra
 def test_a_mistake_ends_in_one_message_and_writes_nothing(flags, words, tiny, tmp_path):
     assert words in refused("pretrain", f"{tiny} -m vit_nano --path_to_save {tmp_path} {flags}")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("method", ["--method mae --decoder_dim 32 --decoder_depth 1", "--method fastmim", SMALL_MOCO])
+def test_frozen_positions_of_a_timm_vit_are_sine_cosine_unless_weights_bring_their_own(method, tiny, tmp_path):
+    model = "vit_tiny_patch16_224" if "moco" in method else "test_vit"  # MoCo trains the positions of the latter
+    flags = f"{tiny} -m {model} --patch_size 8 {method} --knn_images 0 --max_epoch 1 --output_dir {tmp_path}"
+    state = timm.create_model(model, img_size=32, patch_size=8, in_chans=1, num_classes=0).state_dict()
+    torch.save(state, tmp_path / "own.pth")
+    run("pretrain", f"{flags}/fresh")
+    run("pretrain", f"{flags}/loaded --pretrained {tmp_path}/own.pth")
+    fresh, loaded = (checkpoint(tmp_path / name)["model"]["encoder.pos_embed"] for name in ("fresh", "loaded"))
+    assert torch.equal(loaded, state["pos_embed"])
+    assert fresh[0, :5, 0].tolist() == pytest.approx([0, *np.sin(range(4))])  # the class token, and the first row

@@ -6,7 +6,7 @@ CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
 def find_blocks(module: nn.Module) -> list[nn.Module]:
-    """The innermost modules that are called a block, or that stand in a list of layers and have layers themselves."""
+    """Modules whose class is named a block; elsewhere, the innermost members of lists that have several layers."""
 
     def search(part: nn.Module, is_listed: bool) -> list[nn.Module]:
         if type(part).__name__.endswith(("Block", "Bottleneck")):
