@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,10 +69,11 @@ class FeatureBatches:
     @contextlib.contextmanager
     def open(self, start_step: int) -> Iterator[Iterator[dict[str, Tensor]]]:
         features, labels = self.load().read()
+        on_device: dict[str, Any] = {"device": self.device, "non_blocking": self.device.type == "cuda"}
         yield (
             {
-                "features": torch.from_numpy(features[request.items % len(labels)]).to(self.device).float(),
-                "labels": torch.from_numpy(labels[request.items % len(labels)]).to(self.device).long(),
+                "features": torch.from_numpy(features[request.items % len(labels)]).to(**on_device).float(),
+                "labels": torch.from_numpy(labels[request.items % len(labels)]).to(**on_device).long(),
             }
             for request in self.sampler.requests(start_step, self.epochs * self.steps_per_epoch)
         )

@@ -73,6 +73,10 @@ def perform(script, flags, faults):
 
 def main(stand_in, runs, results):
     with contextlib.ExitStack() as stack:
+        leave = os._exit  # as a rank does that has failed, which would take its captured message with it
+        stack.enter_context(
+            mock.patch("os._exit", lambda status: (os.write(2, sys.stdout.getvalue().encode()), leave(status)))
+        )
         try:
             stack.enter_context(getattr(pretend_cuda, stand_in)())
         except (AttributeError, NotImplementedError, OSError, TypeError) as error:

@@ -120,6 +120,7 @@ def pretend_device(name="NVIDIA H100 80GB HBM3"):
         "set_device": None, "get_device_name": name, "max_memory_allocated": 2**30, "manual_seed": None,
         "manual_seed_all": None, "is_current_stream_capturing": False, "get_rng_state": torch.zeros(1),
         "set_rng_state": None, "current_stream": Stream(), "stream": contextlib.nullcontext(),
+        "get_device_capability": (9, 0),
     }  # fmt: skip
     tensor = torch.tensor
     with contextlib.ExitStack() as stack:

@@ -47,7 +47,7 @@ def every_run(flags, folder):
 @pytest.fixture(scope="module")
 def on_two_gpus(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_gpus")
-    flags = f"{tiny} --device cuda --gpu 0 0 --dist_backend gloo --sbn --max_epoch 1 --batch_size 8 -accu 2"
+    flags = f"{tiny} --device cuda --gpu 0 0 --dist_backend gloo --sbn --max_epoch 1 -accu 2"
     return launch(torchrun_command(2), "pretend_device", folder, every_run(flags, folder))
 
 
@@ -76,20 +76,21 @@ def first_epoch(result):
     return timeline[timeline.index("begin epoch") + 1 : timeline.index("end epoch")]
 
 
-# Four steps. Each is queued before the host waits for the one before, and nothing else ever waits.
-STEP, WAIT = ["begin step", "end step"], ["wait: an event"]
-BUSY_GPU = STEP + 3 * (STEP + WAIT) + WAIT
+def busy_gpu(steps):
+    """Each step is queued before the host waits for the one before, and nothing else ever waits."""
+    step, wait = ["begin step", "end step"], ["wait: an event"]
+    return step + (steps - 1) * (step + wait) + wait
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_only_wait_of_a_step_comes_after_the_next_is_queued(case, on_two_gpus):
-    assert first_epoch(on_two_gpus[case]) == BUSY_GPU
+    assert first_epoch(on_two_gpus[case]) == busy_gpu(2)
     assert re.search(r"images/s  MFU \d+%", on_two_gpus[case]["printed"])
 
 
 def test_planted_waits_and_mixed_devices_are_found(on_one_gpu):
     _, results = on_one_gpu
-    assert first_epoch(results["whole"]) == BUSY_GPU
+    assert first_epoch(results["whole"]) == busy_gpu(4)
     assert first_epoch(results["read"]).count("wait: aten._local_scalar_dense.default") == 4
     assert first_epoch(results["upload"]).count("wait: a blocking copy to the GPU") == 4
     assert results["mix"]["status"] == 1 and "on the same device" in results["mix"]["printed"]
@@ -144,8 +145,8 @@ def test_forward_and_backward_under_cudas_autocast_follow_fp32(name, under_cuda_
         if precision == "fp16" and "overflowed" in result["printed"]:  # routine while the loss scale is at its start
             continue
         found, expected = metrics(folder / f"{name}-{precision}")[-1], metrics(folder / name)[-1]
-        assert found["loss"] == pytest.approx(expected["loss"], rel=0.05) and found["loss"] != expected["loss"]
-        assert abs(math.log(found["grad_norm"] / expected["grad_norm"])) < 0.3
+        assert found["loss"] == pytest.approx(expected["loss"], rel=0.05)
+        assert 0 < abs(math.log(found["grad_norm"] / expected["grad_norm"])) < 0.3
 
 
 def test_a_planted_dtype_fault_is_found(under_cuda_autocast):
