@@ -1,6 +1,7 @@
 """What all three scripts do before they train: join the ranks, claim a folder, and put the loop together."""
 
 import contextlib
+import math
 import os
 import sys
 import uuid
@@ -168,6 +169,11 @@ class Run:
         else:
             count = fewest_micro_batches(effective, ranks, limit)
             settings.replace(batch_size=effective // count, grad_accumulate=count)
+            if count > 2 * math.ceil(effective / ranks / limit):
+                log.warning(
+                    f"The {effective // ranks} images of a rank split evenly under --max_batch_per_gpu {limit} only "
+                    f"into {count} micro-batches of {effective // ranks // count}, which is slow. Choose a rounder batch."
+                )
 
     def inspect(self, *image_sets: ImageSet | None) -> bool:
         """Looks at some images of each set, on rank 0. Returns whether all are 8-bit."""
@@ -179,6 +185,14 @@ class Run:
         return self.job.world.from_main(all(found))
 
     def sampler(self, train: ImageSet) -> Sampler:
+        settings, ranks = self.settings, self.job.world.size
+        effective = settings.batch_size * settings.grad_accumulate
+        if settings.max_batch_per_gpu and ranks <= len(train) < effective:  # the split is not what the user typed
+            fitting = ranks * 2 ** int(math.log2(len(train) // ranks))
+            raise JobError(
+                f"The effective batch of {effective} is more than the {len(train)} training images. Use --batch_size "
+                f"{fitting} --grad_accumulate 1 --max_batch_per_gpu {settings.max_batch_per_gpu}, or a smaller batch."
+            )
         return self.settings.section(Sampler, images=len(train), rank=self.job.world.rank, ranks=self.job.world.size)
 
     def training_batches(self, train: ImageSet, transform: Transform, *, is_8_bit: bool) -> TrainingBatches:
@@ -252,7 +266,10 @@ class Run:
             objective.use_grad_checkpointing()
         is_alone = settings.batch_size == world.size and not (settings.sbn and world.size > 1)
         if is_alone and any(isinstance(module, torch.nn.BatchNorm1d) for module in objective.modules()):
-            raise JobError(f"BatchNorm needs two images on each rank. Use --batch_size {2 * world.size} or more.")
+            cure = f"Use --batch_size {2 * world.size} or more."
+            if settings.max_batch_per_gpu:
+                cure = f"--max_batch_per_gpu splits the batch of {effective} into single ones: change either."
+            raise JobError(f"BatchNorm needs two images on each rank. {cure}")
         log.info(
             f"Optimiser: {settings.optimizer}, effective batch {effective} ({settings.batch_size} × "
             f"{settings.grad_accumulate} passes), peak rate {schedule.peak_lr:.3g}, {settings.max_epoch} epochs of "
@@ -321,7 +338,8 @@ class Run:
             return Progress()
         self.open_folder()
         saved = {flag: value for flag, value in settings.as_dict().items() if flag not in LAUNCH_FLAGS}
-        self.job.folder.write_config(saved)
+        # A repeat of this run on another machine should count its own cores.
+        self.job.folder.write_config(saved if "num_workers" in settings.given else saved | {"num_workers": None})
         run_id = resumed["run_id"] if resumed else uuid.uuid4().hex
         description = {"script": self.script, "run_id": run_id, "settings": saved, **description}
         self.resumed = self.weights = resumed = None  # gigabytes that the model now holds itself

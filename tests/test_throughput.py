@@ -65,6 +65,7 @@ def test_default_workers_fit_into_shared_memory(tiny, machine, tmp_path, monkeyp
         printed = run("pretrain", f"{flags}/{workers}")
         assert f"room for {workers} loader workers on each rank, and the cores for 11" in printed
         assert f"loader workers on each: {workers}" in printed
+    assert yaml.safe_load((tmp_path / "2" / "config.yaml").read_text())["num_workers"] is None
 
 
 def test_a_starved_run_says_so_once_and_a_fed_one_never(tiny, tmp_path, monkeypatch):
@@ -136,6 +137,13 @@ def test_the_limit_gives_way_to_a_typed_split_and_follows_the_ranks_on_resume(cl
     recipe.write_text(recipe.read_text().replace("accumulate: 2", "accumulate: 1"))
     assert "keeps its split" in run("pretrain", f"{flags}/2 --resume auto")
     assert split(tmp_path / "2") == (16, 1)
+
+
+def test_messages_about_a_split_name_the_limit(tiny, tmp_path):
+    flags = f"{tiny} {METHODS['moco']} --max_batch_per_gpu 16 --output_dir {tmp_path}/run"
+    assert "batch of 17 into single ones" in refused("pretrain", f"{flags} --batch_size 17")
+    assert "--batch_size 64 --grad_accumulate 1 --max_batch_per_gpu 16" in refused("pretrain", f"{flags} -accu 8")
+    assert "into 17 micro-batches of 2, which is slow" in run("pretrain", f"{flags} --batch_size 34", stop=2)
 
 
 def files_in(folder):

@@ -56,8 +56,8 @@ def save_checkpoint(checkpoint: Checkpoint, folder: Path, also_as: Sequence[str]
     except (OSError, RuntimeError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch hides the OSError
         raise JobError(
-            f"The checkpoint of step {checkpoint['step']} could not be written to {folder}: {cause}. Earlier "
-            "checkpoints are intact. Free some disk space, then continue with --resume auto."
+            f"The checkpoint of step {checkpoint['step']} could not be written to {folder}: {cause}. Any "
+            "earlier checkpoints are intact. Free some disk space, then continue with --resume auto."
         ) from None
 
 

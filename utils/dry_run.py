@@ -111,6 +111,8 @@ class DryRun:
             f"  Disk: {_size((files + 1) * size + extras.bytes_on_disk)}, with {files} checkpoints of {_size(size)} "
             "and room to write one more"
         )
+        if not epochs:
+            log.info(f"  This run has finished its {schedule.max_epoch} epochs. A larger --max_epoch continues it.")
         if loader_seconds > 1.2 * model_seconds:
             possible = effective / model_seconds
             log.warning(f"The loader sets this speed; the model could take {possible:.0f} images/s. {STARVING_CURE}")

@@ -194,8 +194,8 @@ def _add_run(parser: Parser) -> None:
 
 def _add_optimisation(parser: Parser, several_rates: bool) -> None:
     add = parser.group("optimisation (default: the recipe's)").add
-    add("--batch_size", type=cli.positive_count, metavar="N", help="images per forward pass, over all ranks")
-    add("--grad_accumulate", "-accu", type=cli.positive_count, metavar="N", help="forward passes per optimiser step")
+    add("--batch_size", type=cli.positive_count, metavar="N", help="images in a micro-batch, over all ranks")
+    add("--grad_accumulate", "-accu", type=cli.positive_count, metavar="N", help="micro-batches in an optimiser step")
     add(
         "--max_batch_per_gpu",
         type=cli.positive_count,
@@ -239,7 +239,7 @@ def _add_hardware(parser: Parser) -> None:
     group.switch("--compile", help="run the step through torch.compile")
     group.switch("--grad_checkpoint", help="recompute activations to save memory")
     group.switch("--fsdp", help="shard weights and optimiser state over the ranks")
-    group.switch("--sbn", default=None, help="SyncBatchNorm, on GPUs (default: the recipe's)")
+    group.switch("--sbn", default=None, help="SyncBatchNorm: statistics over all ranks (default: the recipe's)")
     group.switch("--deterministic", help="deterministic GPU kernels")
 
 
