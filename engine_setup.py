@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import engine_resume
+from data.builtin import BUILT_IN
 from data.colour import without_meaning
 from data.image_set import ImageSet
 from data.index import cache_folder
@@ -146,10 +147,12 @@ class Run:
         settings.suggest({"max_epoch": recipe["max_epoch"], "optimizer": recipe["optimizer"], "batch_size": batch_size})
         if settings.max_epoch < recipe["max_epoch"]:
             recipe["wp_epoch"] = min(recipe["wp_epoch"], settings.max_epoch / 10)
+        is_shortened = "max_epoch" in settings.on_command_line and "wp_epoch" not in settings.on_command_line
+        if is_shortened and "wp_epoch" in settings.given and settings.wp_epoch > settings.max_epoch:
+            settings.replace(wp_epoch=settings.max_epoch / 10)  # the config's was meant for its own length
         defaults = OPTIMIZERS[settings.optimizer].defaults
         unused = OPTIMIZER_FLAGS - defaults.keys()
-        if misplaced := unused & settings.given:
-            raise JobError(f"--{min(misplaced)} does not apply to --optimizer {settings.optimizer}. Leave it out.")
+        settings.refuse(unused, because_of="optimizer")
         settings.suggest({**defaults, **recipe, **dict.fromkeys(unused)})
         settings.suggest({"grad_accumulate": max(1, accumulate_to // settings.batch_size)})
         self._split_batch()
@@ -172,7 +175,8 @@ class Run:
             if count > 2 * math.ceil(effective / ranks / limit):
                 log.warning(
                     f"The {effective // ranks} images of a rank split evenly under --max_batch_per_gpu {limit} only "
-                    f"into {count} micro-batches of {effective // ranks // count}, which is slow. Choose a rounder batch."
+                    f"into {count} micro-batches of {effective // ranks // count}, which is slow. "
+                    "Choose a rounder batch."
                 )
 
     def inspect(self, *image_sets: ImageSet | None) -> bool:
@@ -225,7 +229,7 @@ class Run:
         settings = self.settings
         labels = f"{len(train.classes)} classes" if train.labels is not None else "no labels"
         log.info(
-            f"Data: {settings.root if settings.dataset == 'custom' else settings.dataset}, {len(train)} training and "
+            f"Data: {settings.dataset if settings.dataset in BUILT_IN else settings.root}, {len(train)} training and "
             f"{len(val or ())} validation images, {labels}, as {settings.img_dim} × {settings.img_size[0]} × "
             f"{settings.img_size[1]}, mean {settings.mean}, std {settings.std}"
         )

@@ -69,8 +69,7 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
     with start_run("pretrain", settings, stop, img_size=img_size) as run:
         settings.suggest({"method": (run.weights and run.weights.method) or default_method(settings.model)})
         kind, spec = find_method(settings.method), encoder_spec(settings)
-        for flag in sorted(settings.given & METHOD_FLAGS - set(kind.flags)):
-            raise JobError(f"--{flag} does not apply to --method {settings.method}. Leave it out.")
+        settings.refuse(METHOD_FLAGS - set(kind.flags), because_of="method")
         continues = run.weights is not None and run.weights.method == settings.method
         if run.weights and continues and settings.decoder in (None, run.weights.method_settings.get("decoder")):
             settings.suggest(run.weights.method_settings)

@@ -6,6 +6,7 @@ The authors' MAE with AdamW, at the best of three learning rates, runs against a
 import argparse
 import json
 import math
+import signal
 import statistics
 import tempfile
 from collections.abc import Sequence
@@ -20,13 +21,14 @@ import torch
 import main_pretrain
 from data.errors import DataError
 from data.layouts import open_splits
+from utils import cli
 from utils.errors import JobError
 from utils.ranks import usable_cores
 
 from .race_runs import Entry, Runner
 
-BASELINE = "--method mae --norm_pix_loss --optimizer adamw --batch_size 128 --grad_accumulate 1 --crop_min 1"
-BASELINE_EPOCHS = 20
+BASELINE = "--method mae --norm_pix_loss --optimizer adamw --grad_accumulate 1 --crop_min 1"
+BASELINE_BATCH, BASELINE_EPOCHS = 128, 20
 MODELS = {"cpu": "-m vit_nano --img_size 32 --patch_size 4", "cuda": "-m vit_s --img_size 32 --patch_size 4"}
 LEARNING_RATES = {"cpu": [3e-3, 6e-3, 1.2e-2], "cuda": [5e-4, 1.5e-3, 4.5e-3]}
 SCORES = {"probe": "Linear probe", "finetune": "Few-label fine-tuning"}
@@ -112,7 +114,8 @@ class Race:
 
 
 def baseline(base_lr: float, epochs: int) -> Entry:
-    return Entry(f"baseline-{base_lr:g}", (*BASELINE.split(), "--base_lr", f"{base_lr:g}"), epochs, 0)
+    flags = f"{BASELINE} --batch_size {BASELINE_BATCH} --base_lr {base_lr:g}"
+    return Entry(f"baseline-{base_lr:g}", tuple(flags.split()), epochs, 0)
 
 
 def speed_up(baseline: list[Point], recipe: list[Point], score: str) -> float | None:
@@ -170,11 +173,15 @@ def build_parser() -> argparse.ArgumentParser:
     add("--recipe", default="race_fast", help="the --config that runs against the baseline (default: %(default)s)")
     add("--device", choices=list(MODELS), help="(default: cuda if there is a GPU)")
     add("--model_flags", help=f"in quotes (default: {MODELS['cpu']}; on a GPU, {MODELS['cuda']})")
-    add("--learning_rates", type=float, nargs="+", help=f"the baseline's --base_lr (default: {LEARNING_RATES})")
-    add("--budgets", type=float, nargs="+", default=[0.3, 1], help="parts of each side's epochs (%(default)s)")
-    add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="(default: %(default)s)")
-    add("--labels", type=int, default=500, help="labelled images for fine-tuning (default: %(default)s)")
-    add("--jobs", type=int, help="untimed runs at once; above 1, only the first seed is timed (default: the cores)")
+    add("--learning_rates", type=cli.positive, nargs="+", help=f"the baseline's --base_lr (default: {LEARNING_RATES})")
+    add("--budgets", type=cli.positive, nargs="+", default=[0.3, 1], help="parts of each side's epochs (%(default)s)")
+    add("--seeds", type=cli.count, nargs="+", default=[0, 1, 2], help="(default: %(default)s)")
+    add("--labels", type=cli.positive_count, default=500, help="labelled images for fine-tuning (default: %(default)s)")
+    add(
+        "--jobs",
+        type=cli.positive_count,
+        help="untimed runs at once; above 1, only the first seed is timed (default: the cores)",
+    )
     add("--output_dir", type=Path, help="keep the runs here, so that the same command goes on after a stop")
     return parser
 
@@ -185,23 +192,32 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         train = open_splits(options.root).train
-        main_pretrain.build_parser().parse(["--config", options.recipe])
+        model = tuple((options.model_flags or MODELS[device]).split())
+        settings = main_pretrain.build_parser().parse(["--config", options.recipe, *model])
         import matplotlib  # noqa: F401  (so that an hour's race does not end without its picture)
     except (DataError, JobError) as error:
-        parser.error(str(error))
+        parser.error(str(error).replace("--config", "--recipe"))
     except ModuleNotFoundError:
         parser.error('the picture needs matplotlib. Run: pip install -e ".[benchmarks]"')
     if train.labels is None:
         parser.error(f"the race is judged on labels. {train.why_unlabelled}")
+    recipe_batch = (settings.batch_size or 256) * (settings.grad_accumulate or 1)
+    if len(train) < (batch := max(BASELINE_BATCH, recipe_batch)):
+        parser.error(f"the race takes batches of {batch}, and {options.root} has {len(train)} training images")
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU. Use --device cpu")
     if options.json:
         options.json.parent.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory() as scratch:
-        model = tuple((options.model_flags or MODELS[device]).split())
         runner = Runner(options.output_dir or Path(scratch), options.root, model, device, len(train), options.labels)
         jobs = options.jobs or (usable_cores() if device == "cpu" else 1)
         rates = options.learning_rates or LEARNING_RATES[device]
-        result = Race(runner, options.recipe, rates, options.budgets, options.seeds, jobs).run()
+        previous = signal.signal(signal.SIGTERM, lambda *_: runner.stop())
+        try:
+            result = Race(runner, options.recipe, rates, options.budgets, options.seeds, jobs).run()
+        finally:
+            signal.signal(signal.SIGTERM, previous)
     print(describe(result))
     if options.json:
         options.json.write_text(json.dumps(result, indent=1) + "\n")

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from utils.config_file import find_config
@@ -41,6 +43,14 @@ class Runner:
     device: str
     images: int  # in the training set
     labels: int  # for fine-tuning
+    _running: set[int] = field(default_factory=set)  # process ids
+    _stopped: threading.Event = field(default_factory=threading.Event)
+
+    def stop(self) -> None:
+        """Ends the runs under way, and begins no other."""
+        self._stopped.set()
+        for process_id in list(self._running):
+            os.kill(process_id, signal.SIGTERM)
 
     @property
     def clock(self) -> str:
@@ -97,9 +107,13 @@ class Runner:
         return seconds
 
     def _time(self, command: list[str], environment: dict[str, str], output: Path) -> float:
+        if self._stopped.is_set():
+            sys.exit("The race was stopped. With --output_dir, the same command goes on.")
         began = time.perf_counter()
         with output.open("wb") as file, subprocess.Popen(command, env=environment, stdout=file, stderr=file) as process:
+            self._running.add(process.pid)
             _, status, usage = os.wait4(process.pid, 0)
+            self._running.discard(process.pid)
         printed = output.read_text(errors="replace")
         if status or "Stopped by" in printed:  # a stopped run exits 0
             sys.exit(f"This run did not finish: {subprocess.list2cmdline(command)}\n{printed[-2000:]}")

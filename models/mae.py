@@ -108,7 +108,10 @@ class MAE(MaskedMethod):
         self.decoder = CrossDecoder(*shape) if decoder == "cross" else SelfDecoder(*shape)
         if predict_ratio:
             if predict_ratio > mask_ratio or int(patches * predict_ratio) < 1:
-                raise ModelError(f"--predict_ratio must lie between {1 / patches:.3g} and --mask_ratio {mask_ratio:g}.")
+                raise ModelError(
+                    f"--predict_ratio is {predict_ratio:g}, and must lie between {1 / patches:.3g} and --mask_ratio "
+                    f"{mask_ratio:g}. Give another; a recipe may have set this one."
+                )
             self.predicted = int(patches * predict_ratio)
         if decoder == "cross" and predict_ratio:
             self.rate_factor = predict_ratio / mask_ratio  # CrossMAE's rule

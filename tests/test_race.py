@@ -1,6 +1,7 @@
 """The race's arithmetic, its runs through the real scripts, and what won it."""
 
 import json
+import threading
 from unittest.mock import Mock
 
 import pytest
@@ -11,6 +12,7 @@ from PIL import Image
 from running import ROOT, assert_same_run, checkpoint, metrics, run, torchrun
 
 from benchmarks import race
+from benchmarks.race_runs import Entry, Runner
 from models.encoders import EncoderSpec
 from models.vit import forward_vit
 
@@ -32,7 +34,7 @@ def test_the_speed_up_is_read_from_the_means(recipe, expected):
 
 
 def test_a_small_race_reports_what_its_runs_logged_and_repeats_none(clothes, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(race, "BASELINE", race.BASELINE.replace("128", "32"))
+    monkeypatch.setattr(race, "BASELINE_BATCH", 32)
     monkeypatch.setattr(race, "BASELINE_EPOCHS", 2)
     monkeypatch.setattr(race.Race, "has_time_left", lambda *_: False)  # at this size, times are noise
     (tmp_path / "mine.yaml").write_text("optimizer: muon\nbatch_size: 32\ngrad_accumulate: 1\nmax_epoch: 1")
@@ -68,6 +70,32 @@ def test_a_recipe_that_falls_short_trains_for_longer(gain, lengths, ratio, tmp_p
     result = race.Race(runner, f"{tmp_path}/mine.yaml", [0.1, 0.2, 0.4], [1], [0, 1], jobs=2).run()
     assert result["baseline_lr"] == 0.2 and [point["epochs"] for point in result["curves"]["recipe"]] == lengths
     assert result["speed_up"]["probe"] == pytest.approx(ratio)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [("--budgets 0", "above 0"), ("--recipe nope", "--recipe nope is neither"), ("", "has 65 training images")],
+)
+def test_a_race_that_cannot_run_is_refused_at_once(flags, words, clothes, capsys):
+    with pytest.raises(SystemExit):
+        race.main(["--root", str(clothes), *flags.split()])
+    assert words in capsys.readouterr().err
+
+
+def test_a_stopped_race_ends_its_run_and_records_nothing(clothes, tmp_path):
+    runner = Runner(tmp_path, str(clothes), ("-m", "vit_nano", "--img_size", "32"), "cpu", 65, 10)
+    threading.Timer(1, runner.stop).start()
+    with pytest.raises(SystemExit, match="did not finish"):
+        runner.pretrain(Entry("endless", ("--batch_size", "8", "-accu", "1"), 10**5, 0))
+    assert not list(tmp_path.glob("*/*.json"))
+
+
+def test_typed_flags_overrule_what_a_recipe_sets_for_its_own_method_optimiser_and_length(tiny, tmp_path):
+    flags = f"{tiny} -m vit_nano --patch_size 8 --knn_images 0 --output_dir {tmp_path}"
+    run("pretrain", f"{flags}/a --config race_fast -opt adamw --method simmim", stop=2)
+    assert not checkpoint(tmp_path / "a")["settings"].keys() & {"momentum", "zero_init", "predict_ratio"}
+    run("pretrain", f"{flags}/b --config pretrain_fastmim_vit_b_800ep", stop=2)
+    assert checkpoint(tmp_path / "b")["settings"]["wp_epoch"] == 0.2
 
 
 def test_the_winner_names_no_data_model_or_seed():

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
+from .errors import JobError
+
 Section = TypeVar("Section")
 
 
@@ -43,6 +45,13 @@ class Settings:
 
     def replace(self, **values: Any) -> None:
         self._settled.update(values)
+
+    def refuse(self, flags: Collection[str], *, because_of: str) -> None:
+        """`flags` do not apply to the value of `because_of`. A config file's give way if that was typed."""
+        for flag in sorted(self.given.intersection(flags)):
+            if flag in self.on_command_line or because_of not in self.on_command_line:
+                raise JobError(f"--{flag} does not apply to --{because_of} {getattr(self, because_of)}. Leave it out.")
+            self._settled.pop(flag, None)
 
     def as_dict(self) -> dict[str, Any]:
         """Every flag that has a value, as plain numbers, strings and lists."""
