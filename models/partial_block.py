@@ -13,7 +13,7 @@ Wanted = slice | Tensor  # the same tokens of every image, or (B, K) token numbe
 
 
 class PartialBlock(Block):
-    """timm's block. As a last block it need compute only the `wanted` tokens; docs/performance.md has the gain."""
+    """timm's block. As a last block it need compute only the `wanted` tokens."""
 
     def forward(self, tokens: Tensor, wanted: Wanted | None = None, **options: Any) -> Tensor:
         return super().forward(tokens, **options) if wanted is None else block_output(self, tokens, wanted)
