@@ -47,7 +47,7 @@ def muon(bench: Bench, recipe: str, spec: EncoderSpec | None = None) -> Result:
     settings = main_pretrain.build_parser().parse(["--config", recipe])
     spec = spec or EncoderSpec(settings.model)
     method = METHODS["mae"].create(build_encoder(spec), spec, Normalise(MEAN, STD), settings.as_dict())
-    options = OptimizerOptions("muon", settings.momentum)
+    options = OptimizerOptions("muon")
     trainer = Trainer(method, Schedule(1e-4, 100, 1), options, TrainerOptions(), World(), bench.compute)
     effective = settings.batch_size * settings.grad_accumulate
     images = effective if spec.model == "vit_nano" else 4 * bench.batch_size
