@@ -4,6 +4,7 @@ import copy
 from itertools import pairwise
 
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,7 +15,7 @@ from models.objective import Normalise, Objective
 from utils.device import Compute
 from utils.distributed import World
 from utils.lr_decay import rate_scales
-from utils.optimizer import OptimizerOptions, build_optimizer, set_rates
+from utils.optimizer import OptimizerOptions, build_optimizer, set_rates, undecayed
 from utils.schedule import Schedule
 from utils.trainer import Trainer, TrainerOptions
 
@@ -157,3 +158,30 @@ def test_the_losses_are_timms(loss):
     ours = Classifier(torch.nn.Flatten(), Normalise([0], [1]), loss=loss)({"images": logits, "targets": targets})
     theirs = BinaryCrossEntropy(smoothing=0) if loss == "bce" else SoftTargetCrossEntropy()
     torch.testing.assert_close(ours["loss"], theirs(logits.flatten(1), targets))
+
+
+@pytest.mark.parametrize("model", ["caformer_s18", "swinv2_tiny_window8_256", "xcit_nano_12_p16_224", "mixer_s32_224"])
+def test_weight_decay_spares_what_timm_spares_and_no_other_matrix(model):
+    with torch.device("meta"):
+        encoder = timm.create_model(model)
+    named = getattr(encoder, "no_weight_decay", set)()
+    spared = undecayed(torch.nn.ModuleDict({"encoder": encoder}))
+    for name, parameter in encoder.named_parameters():
+        is_listed = any(name == listed or name.startswith(f"{listed.rstrip('.*')}.") for listed in named)
+        is_gain = name.endswith("logit_scale")
+        assert (f"encoder.{name}" in spared) == (parameter.ndim <= 1 or is_listed or is_gain), name
+
+
+def test_decay_all_spares_nothing():
+    optimizer = build_optimizer(torch.nn.Linear(2, 2), OptimizerOptions(decay_all=True))
+    assert [(group["decays"], len(group["params"])) for group in optimizer.param_groups] == [(True, 2)]
+
+
+def test_milestones_are_torchs_multi_step_schedule():
+    ours = Schedule(2.0, 10, 80, lr_scheduler="step", lr_milestones=[0.5, 0.875])
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 2.0)
+    theirs = torch.optim.lr_scheduler.MultiStepLR(optimizer, [400, 700])
+    for step in range(800):
+        assert ours.rate(step) == pytest.approx(theirs.get_last_lr()[0])
+        optimizer.step()
+        theirs.step()

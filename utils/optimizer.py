@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch.optim import Optimizer
 from .optimizer_table import OPTIMIZERS
 from .sharding import laid_out_like, whole
 
-NEVER_DECAYED = re.compile(r"token|pos_embed|position_bias|rel_pos|gamma|logit_scale")
+# Matched against a parameter's own name, never its modules': a token_mixer has ordinary weights.
+NEVER_DECAYED = re.compile(r"(^|\.)(\w*(token|pos_embed|position_bias|rel_pos|gamma|logit_scale)\w*)(\.\d+)?$")
 
 
 @dataclass(frozen=True)
@@ -22,22 +24,43 @@ class OptimizerOptions:
     betas: Sequence[float] = (0.9, 0.999)
     rate_scales: Mapping[str, float] = field(default_factory=dict)  # by parameter name; 1 if absent
     fine_tuning: bool = False  # that recipe's LAMB always adapts, and has no bias correction
+    decay_all: bool = False
 
 
-def parameter_groups(module: nn.Module, rate_scales: Mapping[str, float]) -> list[dict[str, Any]]:
+def undecayed(module: nn.Module) -> set[str]:
+    """Biases, norms, tokens and positions, and what each timm model within `module` names in no_weight_decay()."""
+    patterns = [
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, part in module.named_modules()
+        for name in getattr(part, "no_weight_decay", tuple)()
+    ]
+    return {
+        name
+        for name, parameter in module.named_parameters()
+        if parameter.ndim <= 1
+        or NEVER_DECAYED.search(name)
+        or any(fnmatchcase(name, pattern) or name.startswith(f"{pattern}.") for pattern in patterns)
+    }
+
+
+def parameter_groups(
+    module: nn.Module, rate_scales: Mapping[str, float], decay_all: bool = False
+) -> list[dict[str, Any]]:
+    spared = set() if decay_all else undecayed(module)
     groups: dict[tuple[float, bool], dict[str, Any]] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
             scale = rate_scales.get(name, 1.0)
-            decays = parameter.ndim > 1 and not NEVER_DECAYED.search(name.replace("mlp_tokens", ""))
+            decays = name not in spared
             group = groups.setdefault((scale, decays), {"params": [], "lr_scale": scale, "decays": decays})
             group["params"].append((name, parameter))
     return list(groups.values())
 
 
 def build_optimizer(module: nn.Module, options: OptimizerOptions) -> Optimizer:
-    """Rate and decay are placeholders here: `set_rates` sets them before every step."""
-    return OPTIMIZERS[options.optimizer].build(module, parameter_groups(module, options.rate_scales), options)
+    """Learning rate and weight decay are placeholders here: `set_rates` sets them before every step."""
+    groups = parameter_groups(module, options.rate_scales, options.decay_all)
+    return OPTIMIZERS[options.optimizer].build(module, groups, options)
 
 
 def set_rates(optimizer: Optimizer, rate: float, weight_decay: float) -> None:

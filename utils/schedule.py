@@ -1,6 +1,7 @@
 """The learning rate and the weight decay, as pure functions of the optimiser step."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .errors import JobError
@@ -21,12 +22,13 @@ class Schedule:
     lr_update: str = "step"
     weight_decay: float = 0.0
     weight_decay_end: float | None = None
+    lr_milestones: Sequence[float] = ()  # fractions of the run; without any, its thirds
 
     def __post_init__(self) -> None:
         if self.wp_epoch > self.max_epoch:
             raise JobError(f"--wp_epoch {self.wp_epoch:g} is longer than --max_epoch {self.max_epoch}. Shorten it.")
         if self.min_lr > self.peak_lr:
-            raise JobError(f"--min_lr {self.min_lr:g} is above the peak rate {self.peak_lr:g}. Lower it.")
+            raise JobError(f"--min_lr {self.min_lr:g} is above the peak learning rate {self.peak_lr:g}. Lower it.")
 
     @property
     def total_steps(self) -> int:
@@ -45,7 +47,8 @@ class Schedule:
         if self.lr_scheduler == "constant":
             return self.peak_lr
         if self.lr_scheduler == "step":
-            return max(self.peak_lr * 0.1 ** (3 * step // total), self.min_lr)
+            drops = sum(step >= at * total for at in self.lr_milestones) if self.lr_milestones else 3 * step // total
+            return max(self.peak_lr * 0.1**drops, self.min_lr)
         return cosine(self.peak_lr, self.min_lr, max(step - warm_up, 0) / (total - warm_up))
 
     def decay(self, step: int) -> float:
