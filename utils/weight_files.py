@@ -52,26 +52,37 @@ def read_source(source: str) -> WeightFile:
 
 
 def _download(repository: str) -> dict[str, Path]:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    config = _fetch(repository, "config.json", may_be_absent=False)
+    assert config is not None
+    files = {"config.json": config}
+    for name in WEIGHT_NAMES:
+        if file := _fetch(repository, name, may_be_absent=True, may_be_uncached=name != WEIGHT_NAMES[-1]):
+            files[name] = file
+            break
+    is_of_transformers = b'"model_type"' in config.read_bytes()  # which keeps the statistics in a file of their own
+    if is_of_transformers and (file := _fetch(repository, "preprocessor_config.json", may_be_absent=True)):
+        files[file.name] = file
+    return files
+
+
+def _fetch(repository: str, file: str, *, may_be_absent: bool, may_be_uncached: bool = False) -> Path | None:
+    """None if the hub says that there is no such file. A hub that is out of reach does not say that."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     name, _, revision = repository.partition("@")
-    files = {}
-    for alternatives in (["config.json"], WEIGHT_NAMES, ["preprocessor_config.json"]):
-        for file in alternatives:
-            try:
-                files[file] = Path(hf_hub_download(name, file, revision=revision or None))
-                break
-            except Exception as error:  # the hub client raises a different type for each thing that can go wrong
-                if file == "preprocessor_config.json" or (
-                    file in WEIGHT_NAMES and isinstance(error, EntryNotFoundError)
-                ):
-                    continue
-                raise JobError(
-                    f"hf-hub:{repository} could not be fetched: {str(error).strip().splitlines()[0]} Check the name, "
-                    "or download the repository on a machine with a network and give its folder."
-                ) from None
-    return files
+    try:
+        return Path(hf_hub_download(name, file, revision=revision or None))
+    except Exception as error:  # the hub client raises a different type for each thing that can go wrong
+        is_absent = isinstance(error, EntryNotFoundError)
+        if isinstance(error, LocalEntryNotFoundError):  # offline; the cache remembers a file that was not there
+            is_absent = may_be_uncached or try_to_load_from_cache(name, file, revision=revision or None) is not None
+        if is_absent and may_be_absent:
+            return None
+        raise JobError(
+            f"{file} of hf-hub:{repository} could not be fetched: {str(error).strip().splitlines()[0]} Check the "
+            "name, or download the repository on a machine with a network and give its folder."
+        ) from None
 
 
 def read_tensor_file(path: Path) -> Any:
