@@ -1,4 +1,4 @@
-"""Passes over a set in which each image counts exactly once, on any number of ranks: for evaluation and k-NN."""
+"""Inference over a set, in which each image counts exactly once, on any number of ranks: for evaluation and k-NN."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -34,8 +34,8 @@ class Passes:
 
     @classmethod
     def of(cls, settings: Settings, job: Job) -> "Passes":
-        share = max(settings.batch_size // job.world.size, 1)
-        return cls(job, pixel_format(settings), centre_view(settings), share, settings.num_workers)
+        per_rank = max(settings.batch_size // job.world.size, 1)
+        return cls(job, pixel_format(settings), centre_view(settings), per_rank, settings.num_workers)
 
     def __post_init__(self) -> None:
         self.unreadable: set[str] = set()  # named so far
@@ -58,7 +58,7 @@ class Passes:
         return nullcontext(self._lasting[key]())
 
     def over(self, images: ImageSet, label: str, *, replaces_unreadable: bool = False) -> Iterator[Batch]:
-        """This rank's share of the batches. Every rank must run it to its end, where they may agree to stop."""
+        """This rank's shard of the batches. Every rank must run it to its end, where they may agree to stop."""
         job, items = self.job, self.job.world.share_of(len(images))
         maker = BatchMaker(images, self.pixel_format, self.view, replaces_unreadable=replaces_unreadable)
         unreadable: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""A sweep of eight rates over 30 epochs on a frozen moco_vit_small, without validation on either side."""
+"""A sweep of eight learning rates over 30 epochs on a frozen moco_vit_small, without validation on either side."""
 
 import timm
 import torch
@@ -26,7 +26,7 @@ IMAGES, BATCH_SIZE, CLASSES, EPOCHS, RATES = 128, 64, 1000, 30, 8
 
 
 def probe(bench: Bench) -> Result:
-    """Ours is timed whole. The peer is timed for one epoch of one rate, and multiplied by 240."""
+    """Ours is timed whole. The peer is timed for one epoch of one learning rate, and multiplied by 240."""
     folder, device = as_class_folders(bench, IMAGES), bench.compute.device
     encoder = build_encoder(EncoderSpec("moco_vit_small"))
     model = LinearProbe(encoder, Normalise(MEAN, STD), classes=CLASSES, heads=RATES, batch_norm=False)

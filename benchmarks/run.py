@@ -53,7 +53,7 @@ EXTRAS: dict[str, Callable[[Bench], Result]] = {
 NOTES = {
     "mae_cross": "another objective than the peer's",
     "fastmim": "another objective than the peer's, on 128 pixels against its 224",
-    "probe": "peer: one epoch of one rate, times 240",
+    "probe": "peer: one epoch of one learning rate, times 240",
 }
 HEADING = f"{'':26}{'ours':>9}{'peer':>9}{'ratio':>8}  {'range':18}target   (images/s)"
 

@@ -4,7 +4,7 @@ model: vit_nano
 mask_ratio: 0.6  # keeps 6 of the 16 patches
 batch_size: 64
 grad_accumulate: 1
-base_lr: 8e-3  # a peak rate of 2e-3
+base_lr: 8e-3  # a peak learning rate of 2e-3
 max_epoch: 20
 crop_min: 1  # so short a run does better without augmentation
 hflip: 0

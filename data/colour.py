@@ -100,7 +100,7 @@ def grey(image: np.ndarray) -> np.ndarray:
 
 
 def hue(image: np.ndarray, turn: float) -> np.ndarray:
-    """`turn` is a share of the colour wheel."""
+    """`turn` is a fraction of the colour wheel."""
     hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
     if image.dtype == np.uint8:
         hsv[..., 0] += np.uint8(int(turn * 255) % 256)  # wraps around, as the wheel does

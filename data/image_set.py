@@ -70,7 +70,7 @@ class ImageSet:
         return self.select(~held), self.select(held)
 
     def fraction(self, share: float) -> "ImageSet":
-        """A fixed share of each class, at least one image. A smaller share is part of every larger one."""
+        """A fixed fraction of each class, at least one image. A smaller one is part of every larger one."""
         if share >= 1:
             return self
         return self.select(self._choose(np.maximum(np.round(self._counts() * share), 1), salt=1))

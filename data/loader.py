@@ -1,4 +1,4 @@
-"""Batches on the device: one stream for a whole training run, and single passes for evaluation."""
+"""Batches on the device: one stream for a whole training run, and one for each evaluation."""
 
 import contextlib
 import itertools
@@ -74,7 +74,7 @@ class BatchMaker:
 
 
 def _stack(arrays: list[np.ndarray]) -> Tensor:
-    if any(array.dtype == np.float32 for array in arrays):  # 8-bit files among wider ones
+    if any(array.dtype == np.float32 for array in arrays):  # 8-bit files among those of high bit depth
         arrays = [array / np.float32(255) if array.dtype == np.uint8 else array for array in arrays]
     if get_worker_info() is None:
         stacked = torch.from_numpy(np.stack(arrays)).contiguous()

@@ -30,7 +30,7 @@ class PixelFormat:
     def range_of(self, dtype: np.dtype) -> tuple[float, float]:
         if self.value_range is None:
             return (0, 1) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        # A range that 8 bits cannot hold was meant for the wider files, not for the 8-bit ones among them.
+        # A range that 8 bits cannot hold was meant for the files of high bit depth, not for the 8-bit ones among them.
         is_for_wider = dtype == np.uint8 and (self.value_range[0] < 0 or self.value_range[1] > 255)
         return (0, 255) if is_for_wider else self.value_range
 

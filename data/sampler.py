@@ -1,4 +1,4 @@
-"""The order of the samples. It follows from the seed and the epoch alone, whatever the ranks, workers or passes."""
+"""The order of the samples. It follows from the seed and the epoch alone, however the batch is split."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from .errors import DataError
 
 
 class Request(NamedTuple):
-    """One rank's share of one forward pass."""
+    """One rank's shard of one micro-batch."""
 
     items: np.ndarray
     epoch: int
@@ -26,7 +26,7 @@ def require_divisible(batch_size: int, ranks: int) -> None:
     if batch_size % ranks:
         sizes = [size for size in (batch_size // ranks * ranks, (batch_size // ranks + 1) * ranks) if size]
         raise DataError(
-            f"--batch_size {batch_size} counts the images of all ranks, and {ranks} ranks cannot share it evenly. "
+            f"--batch_size {batch_size} counts the images of all ranks, and {ranks} ranks cannot split it evenly. "
             f"Use {' or '.join(map(str, sizes))}."
         )
 
@@ -63,11 +63,11 @@ class Sampler:
         return order if self.rep_aug == 1 else order[np.arange(self.images) // self.rep_aug]
 
     def requests(self, start_step: int, end_step: int) -> Iterator[Request]:
-        share, passes_per_epoch = self.batch_size // self.ranks, self.steps_per_epoch * self.grad_accumulate
+        per_rank, batches_per_epoch = self.batch_size // self.ranks, self.steps_per_epoch * self.grad_accumulate
         order = None
         for number in range(start_step * self.grad_accumulate, end_step * self.grad_accumulate):
-            epoch, within = divmod(number, passes_per_epoch)
+            epoch, within = divmod(number, batches_per_epoch)
             if order is None or within == 0:
                 order = self.order(epoch)
-            first = within * self.batch_size + self.rank * share
-            yield Request(order[first : first + share], epoch, first)
+            first = within * self.batch_size + self.rank * per_rank
+            yield Request(order[first : first + per_rank], epoch, first)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .encoders import VITS, Encoder, family
 from .objective import Batch, Normalise, Objective
 
-# Model: base rate, layer decay, weight decay, drop path, epochs, warm-up. A size without a published recipe
+# Model: base learning rate, layer decay, weight decay, drop path, epochs, warm-up. A size without a published recipe
 # takes its family's first.
 VIT_RECIPES = {
     "vit_b": (5e-4, 0.65, 0.05, 0.1, 100, 5),
@@ -48,8 +48,8 @@ def probing_recipe(model: str, head: str) -> dict[str, Any]:
     shared = {"max_epoch": 90, "weight_decay": 0.0, "crop_pct": 0.875}
     if head == "bn_linear":  # MAE's protocol
         return shared | {"optimizer": "lars", "base_lr": [0.1], "wp_epoch": 10, "lr_update": "step"}
-    rate = 3.0 if family(model) == "vit" else 0.1
-    return shared | {"optimizer": "sgd", "base_lr": [rate], "wp_epoch": 0, "lr_update": "epoch"}
+    base_lr = 3.0 if family(model) == "vit" else 0.1
+    return shared | {"optimizer": "sgd", "base_lr": [base_lr], "wp_epoch": 0, "lr_update": "epoch"}
 
 
 class Classifier(Objective):
@@ -101,8 +101,8 @@ class LinearProbe(Objective):
         return {"loss": heads * F.cross_entropy(logits.flatten(0, 1), batch["labels"].repeat_interleave(heads))}
 
     def rate_scales(self, rates: Sequence[float]) -> dict[str, float]:
-        """Each head's rate as a multiple of the first, by parameter name."""
-        return {f"heads.{n}.{name}": rate / rates[0] for n, rate in enumerate(rates) for name in ("weight", "bias")}
+        """Each head's learning rate as a multiple of the first, by parameter name."""
+        return {f"heads.{n}.{name}": lr / rates[0] for n, lr in enumerate(rates) for name in ("weight", "bias")}
 
     def encoder_digests(self) -> dict[str, str]:
         """A checksum of each of the encoder's tensors, to show that none has changed."""

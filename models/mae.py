@@ -122,6 +122,7 @@ class MAE(MaskedMethod):
             nn.init.zeros_(self.decoder.pred.weight)
 
     def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
+        """`order` is ids_shuffle, (B, patches)."""
         ids_keep, ids_masked = self.random_masking(order, every_patch)
         latent = self.forward_encoder(images, ids_keep)
         return self.forward_decoder(latent, ids_keep, ids_masked), ids_masked
@@ -161,7 +162,7 @@ class Decoder(nn.Module):
         self.pred = nn.Linear(width, pixels)
 
     def mask_tokens(self, hidden: Tensor) -> Tensor:
-        return self.mask_token + self.pos_embed[0, 1 + hidden]  # (B, hidden, width)
+        return self.mask_token + self.pos_embed[0, 1 + hidden]  # (B, M, width)
 
 
 class SelfDecoder(Decoder):
@@ -173,12 +174,13 @@ class SelfDecoder(Decoder):
         )
 
     def forward(self, encoded: Tensor, kept: Tensor, hidden: Tensor, recompute: bool) -> Tensor:
+        ids_keep, ids_masked = kept, hidden
         # The class token and any registers take row 0 of the position embedding, which is zero.
-        positions = F.pad(1 + kept, (encoded.shape[1] - kept.shape[1], 0))  # (B, prefix + K)
+        positions = F.pad(1 + ids_keep, (encoded.shape[1] - ids_keep.shape[1], 0))  # (B, prefix + K)
         # Attention ignores order, so there is no ids_restore: the tokens need not go back to their places.
-        tokens = torch.cat([self.embed(encoded) + self.pos_embed[0, positions], self.mask_tokens(hidden)], dim=1)
+        tokens = torch.cat([self.embed(encoded) + self.pos_embed[0, positions], self.mask_tokens(ids_masked)], dim=1)
         tokens = run_blocks(self.blocks, tokens, wanted=slice(encoded.shape[1], None), recompute=recompute)[-1]
-        return self.pred(self.norm(tokens))  # (B, hidden, P·P·C)
+        return self.pred(self.norm(tokens))  # (B, M, P·P·C)
 
 
 class CrossBlock(nn.Module):
@@ -201,7 +203,7 @@ class CrossDecoder(Decoder):
 
     def __init__(self, encoder: Encoder, width: int, depth: int, heads: int, pixels: int) -> None:
         super().__init__(encoder, width, pixels)
-        self.layer_mix = nn.Parameter(nn.init.normal_(torch.empty(depth, 1 + len(encoder.blocks)), std=0.02))
+        self.layer_mix = nn.Parameter(nn.init.xavier_normal_(torch.empty(depth, 1 + len(encoder.blocks))))
         self.blocks = nn.ModuleList(CrossBlock(encoder.embed_dim, width, heads) for _ in range(depth))
 
     def forward(self, layers: list[Tensor], hidden: Tensor, recompute: bool) -> Tensor:
@@ -210,4 +212,4 @@ class CrossDecoder(Decoder):
         tokens = self.mask_tokens(hidden)
         for block, context in zip(self.blocks, contexts.unbind(0), strict=True):
             tokens = run(block, tokens, context, recompute=recompute)
-        return self.pred(self.norm(tokens))  # (B, hidden, P·P·C)
+        return self.pred(self.norm(tokens))  # (B, M, P·P·C)

@@ -40,7 +40,7 @@ def patch_statistics(patches: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class MaskedMethod(Method):
-    """Predicts hidden pixels. A sample's "order" shuffles its cells; the first `visible` of them stay in view."""
+    """Predicts masked pixels. A sample's "order" is its ids_shuffle; the first `visible` mask units stay in view."""
 
     patch: int  # side of the squares that `predict` returns
     visible: int
@@ -48,16 +48,16 @@ class MaskedMethod(Method):
 
     def set_mask(self, cells: int, visible: int, mask_ratio: float) -> None:
         if cells < 2:
-            raise ModelError("The whole image is one patch, so there is nothing to hide. Use a larger --img_size.")
+            raise ModelError("The whole image is one patch, so there is nothing to mask. Use a larger --img_size.")
         if not 0 < visible < cells:
             raise ModelError(
-                f"--mask_ratio {mask_ratio:g} hides {'none' if visible >= cells else 'all'} of the {cells} patches. "
+                f"--mask_ratio {mask_ratio:g} masks {'none' if visible >= cells else 'all'} of the {cells} patches. "
                 f"Use a value between {1 / cells:.3g} and {1 - 1 / cells:.3g}."
             )
         self.mask_cells, self.visible = cells, visible
 
     def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
-        """From normalised images to pixels (B, K, patch·patch·C), and the K hidden patches that they are for."""
+        """From normalised images to pixels (B, K, patch·patch·C), and the K masked patches that they are for."""
         raise NotImplementedError
 
     def distance(self, prediction: Tensor, target: Tensor) -> Tensor:

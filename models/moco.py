@@ -100,9 +100,9 @@ class MoCo(Method):
     @torch.no_grad()
     def before_step(self, micro_batches: Sequence[Batch], progress: float) -> None:
         """Keys need no gradient, so all of a step's can be made first: accumulation then loses no negative."""
-        share = (1 - self.first_momentum) * (1 + math.cos(math.pi * progress)) / 2
+        weight = (1 - self.first_momentum) * (1 + math.cos(math.pi * progress)) / 2
         online = [*self.encoder.parameters(), *self.projector.parameters()]
-        torch._foreach_lerp_(list(self.momentum.parameters()), online, share)
+        torch._foreach_lerp_(list(self.momentum.parameters()), online, weight)
 
         own = torch.stack(  # (2, n, D), for this rank's n images of the step
             [torch.cat([self.momentum(self.normalise(batch[view])) for batch in micro_batches]) for view in VIEWS]

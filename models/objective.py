@@ -66,7 +66,7 @@ class Method(Objective):
     flags: ClassVar[tuple[str, ...]] = ()
     needs_two_views: ClassVar[bool] = False
     default_img_size: ClassVar[int] = 224  # where neither the command, the weights nor the data set give one
-    mask_cells = 0  # length of the "order" that each sample brings
+    mask_cells = 0  # the number of mask units, whose ids_shuffle each sample brings as "order"
     rate_factor = 1.0
 
     @staticmethod

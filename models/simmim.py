@@ -1,4 +1,4 @@
-"""SimMIM (Xie et al. 2021): the encoder sees every position, and one linear layer predicts the hidden pixels."""
+"""SimMIM (Xie et al. 2021): the encoder sees every position, and one linear layer predicts the masked pixels."""
 
 import math
 from collections.abc import Mapping
@@ -51,8 +51,8 @@ class SimMIM(MaskedMethod):
         else:
             self.stride, width = last_map(encoder, spec, "SimMIM")
             self.patch = self.square = square_side(self.size, 1)
-        cells = (self.size[0] // self.square) * (self.size[1] // self.square)
-        self.set_mask(cells, cells - math.ceil(round(cells * mask_ratio, 6)), mask_ratio)
+        squares = (self.size[0] // self.square) * (self.size[1] // self.square)
+        self.set_mask(squares, squares - math.ceil(round(squares * mask_ratio, 6)), mask_ratio)
         self.pred = nn.Linear(width, self.stride**2 * spec.img_dim)
 
     def distance(self, prediction: Tensor, target: Tensor) -> Tensor:

@@ -74,8 +74,8 @@ class SparK(MaskedMethod):
             )
         require_divisible(spec.img_size, STRIDE, "SparK's stride")
         self.grid = (spec.img_size[0] // STRIDE, spec.img_size[1] // STRIDE)
-        cells = self.grid[0] * self.grid[1]
-        self.set_mask(cells, round(cells * (1 - mask_ratio)), mask_ratio)
+        patches = self.grid[0] * self.grid[1]
+        self.set_mask(patches, round(patches * (1 - mask_ratio)), mask_ratio)
         self.patch, self.norm_pix_loss = STRIDE, norm_pix_loss
 
         is_resnet = family(spec.model) == "resnet"
@@ -86,26 +86,26 @@ class SparK(MaskedMethod):
         self.mask_tokens = nn.ParameterList(nn.init.trunc_normal_(torch.empty(1, w, 1, 1), std=0.02) for w in widths)
         self.densify_projs = nn.ModuleList(
             [nn.Identity() if widths[0] == decoder_dim else nn.Conv2d(widths[0], decoder_dim, 1)]
-            + [nn.Conv2d(widths[level], decoder_dim >> level, 3, padding=1) for level in (1, 2, 3)]
+            + [nn.Conv2d(widths[stage], decoder_dim >> stage, 3, padding=1) for stage in (1, 2, 3)]
         )
-        self.decoder = nn.ModuleList(UpBlock(decoder_dim >> level) for level in range(5))
+        self.decoder = nn.ModuleList(UpBlock(decoder_dim >> stage) for stage in range(5))
         self.pred = nn.Conv2d(decoder_dim >> 5, spec.img_dim, 1)
         nn.init.trunc_normal_(self.pred.weight, std=0.02)
         nn.init.zeros_(self.pred.bias)  # type: ignore[arg-type]
 
     def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
-        cells, hidden = Cells(order[:, : self.visible], self.grid), order[:, self.visible :]
-        stages = stage_outputs(self.encoder, images, cells, self.recompute)[::-1]
+        visible, ids_masked = Cells(order[:, : self.visible], self.grid), order[:, self.visible :]
+        stages = stage_outputs(self.encoder, images, visible, self.recompute)[::-1]
         maps = [
-            project(cells.scatter(norm(tiles), token))  # (B, decoder width at that level, h, w)
+            project(visible.scatter(norm(tiles), token))  # (B, decoder width at that stage, h, w)
             for tiles, norm, token, project in zip(
                 stages, self.densify_norms, self.mask_tokens, self.densify_projs, strict=True
             )
         ]
         decoded = maps[0]
-        for level, block in enumerate(self.decoder):
-            decoded = run(block, decoded + maps[level] if 0 < level < 4 else decoded, recompute=self.recompute)
-        return take(patchify(self.pred(decoded), STRIDE), hidden), hidden
+        for stage, block in enumerate(self.decoder):
+            decoded = run(block, decoded + maps[stage] if 0 < stage < 4 else decoded, recompute=self.recompute)
+        return take(patchify(self.pred(decoded), STRIDE), ids_masked), ids_masked
 
 
 class UpBlock(nn.Module):

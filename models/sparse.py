@@ -1,8 +1,8 @@
-"""Runs a timm ResNet or ConvNeXt on the visible cells of a masked image, with ordinary dense layers.
+"""Runs a timm ResNet or ConvNeXt on the visible patches of a masked image, with ordinary dense layers.
 
-Every image has the same number K of visible cells. Stacked on top of each other they form a narrow image of
-"tiles", (B, C, K·s, s), where s is a cell's side at the current stage. Norms, MLPs and convolutions whose windows
-do not overlap run on it as they are. Only a layer that looks across cell borders needs the full map.
+Every image has the same number K of visible patches. Stacked on top of each other they form a narrow image of
+"tiles", (B, C, K·s, s), where s is a patch's side at the current stage. Norms, MLPs and convolutions whose windows
+do not overlap run on it as they are. Only a layer that looks across patch borders needs the full map.
 """
 
 import torch
@@ -16,12 +16,12 @@ STRIDE = 32
 
 
 class Cells:
-    """The visible cells of one batch."""
+    """The visible patches of one batch."""
 
     def __init__(self, visible: Tensor, grid: tuple[int, int]) -> None:
         self.batch, self.grid = len(visible), grid
         first_rows = torch.arange(self.batch, device=visible.device)[:, None] * grid[0] + visible // grid[1]  # (B, K)
-        # A map is read as strips of one cell's width. For each side s: the strips that the tiles consist of.
+        # A map is read as strips of one patch's width. For each side s: the strips that the tiles consist of.
         self._strips = {}
         for side in (32, 16, 8, 4, 2, 1):
             rows = first_rows[..., None] * side + torch.arange(side, device=visible.device)  # (B, K, s)
@@ -34,7 +34,7 @@ class Cells:
         return strips.view(self.batch, -1, side, channels).permute(0, 3, 1, 2)
 
     def scatter(self, tiles: Tensor, token: Tensor | None = None) -> Tensor:
-        """Tiles to (B, C, H, W), with `token`, or else zero, at the hidden positions."""
+        """Tiles to (B, C, H, W), with `token`, or else zero, at the masked positions."""
         channels, side = tiles.shape[1], tiles.shape[3]
         count = self.batch * self.grid[0] * side * self.grid[1]
         if token is None:
@@ -45,25 +45,25 @@ class Cells:
         return strips.view(self.batch, -1, self.grid[1] * side, channels).permute(0, 3, 1, 2)
 
     def through(self, tiles: Tensor, *layers: nn.Module) -> Tensor:
-        """Each layer's output at the visible cells, with the hidden ones taken as zero."""
+        """Each layer's output at the visible patches, with the masked ones taken as zero."""
         for layer in layers:
             if isinstance(layer, nn.Sequential):
                 tiles = self.through(tiles, *layer)
-            elif _crosses_cells(layer):
+            elif _crosses_patches(layer):
                 tiles = self.gather(layer(self.scatter(tiles)))
             else:
                 tiles = layer(tiles)
         return tiles
 
 
-def _crosses_cells(layer: nn.Module) -> bool:
+def _crosses_patches(layer: nn.Module) -> bool:
     if isinstance(layer, nn.Conv2d):
         return layer.kernel_size[0] > layer.stride[0]
     return isinstance(layer, nn.MaxPool2d)
 
 
 def stage_outputs(encoder: Encoder, images: Tensor, cells: Cells, recompute: bool) -> list[Tensor]:
-    """The tiles after each of the four stages. No hidden pixel is ever read."""
+    """The tiles after each of the four stages. No masked pixel is ever read."""
     if isinstance(encoder, ResNet):
         stem, block_rule = [encoder.conv1, encoder.bn1, encoder.act1, encoder.maxpool], _resnet_block
         stages = [(nn.Identity(), layer) for layer in (encoder.layer1, encoder.layer2, encoder.layer3, encoder.layer4)]

@@ -24,8 +24,8 @@ def sincos_table(grid: tuple[int, int], width: int) -> Tensor:
     frequencies = 10000 ** -(torch.arange(width // 4, dtype=torch.float64) / (width // 4))
     rows, columns = torch.meshgrid(torch.arange(grid[0]), torch.arange(grid[1]), indexing="ij")
     angles = [axis.reshape(-1, 1) * frequencies for axis in (columns, rows)]  # each (patches, width / 4)
-    table = torch.cat([wave(angle) for angle in angles for wave in (torch.sin, torch.cos)], dim=1)
-    return F.pad(table, (0, 0, 1, 0)).float()[None]
+    embedding = torch.cat([wave(angle) for angle in angles for wave in (torch.sin, torch.cos)], dim=1)
+    return F.pad(embedding, (0, 0, 1, 0)).float()[None]
 
 
 def init_xavier(module: nn.Module) -> None:

@@ -60,11 +60,11 @@ class Kill:
 def launch(run: str, data: Path, folder: Path) -> subprocess.Popen[bytes]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        meeting = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+        rendezvous = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
     flags = [*f"{RUNS[run]} {SHARED} --resume auto".split(), "--root", str(data), "--output_dir", str(folder)]
     env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "SELFSIGHT_CACHE": str(data.parent)}
     with folder.with_suffix(".out").open("ab") as output:
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", *meeting, *flags]
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", *rendezvous, *flags]
         return subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=output)
 
 

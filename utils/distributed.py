@@ -20,7 +20,7 @@ from .log import log
 from .ranks import Place, export_srun_meeting_point, under_torchrun
 
 T = TypeVar("T")
-MEETING_TIMEOUT = timedelta(minutes=15)
+RENDEZVOUS_TIMEOUT = timedelta(minutes=15)
 COLLECTIVE_TIMEOUT = timedelta(hours=2)  # the others wait while rank 0 lists or indexes the data
 WRITE_TIMEOUT = timedelta(minutes=2)
 
@@ -87,7 +87,7 @@ def join(place: Place, device: torch.device, *, url: str, backend: str | None) -
     elif place.launcher == "srun" and url == "env://":
         export_srun_meeting_point()
     try:
-        store, _, _ = next(dist.rendezvous(url, place.rank, place.size, timeout=MEETING_TIMEOUT))
+        store, _, _ = next(dist.rendezvous(url, place.rank, place.size, timeout=RENDEZVOUS_TIMEOUT))
         store = dist.PrefixStore(_agree_on_attempt(store, place), store)
         dist.init_process_group(
             backend,
@@ -99,7 +99,7 @@ def join(place: Place, device: torch.device, *, url: str, backend: str | None) -
         )
     except (ValueError, RuntimeError) as error:
         reason = str(error).splitlines()[0]
-        raise JobError(f"The ranks cannot meet at {url}: {reason}. Check the address and the port.") from None
+        raise JobError(f"The ranks' rendezvous failed at {url}: {reason}. Check the address and the port.") from None
     _store = store
     _leaving.clear()
     threading.Thread(target=_exit_when_a_rank_fails, args=(store,), daemon=True).start()
@@ -114,7 +114,7 @@ def _agree_on_attempt(store: dist.Store, place: Place) -> str:
         attempt = store.get(f"answer/{mine}").decode()
         store.set(f"{attempt}/joined/{place.rank}", "")
         return attempt
-    deadline = time.monotonic() + MEETING_TIMEOUT.total_seconds()
+    deadline = time.monotonic() + RENDEZVOUS_TIMEOUT.total_seconds()
     waiting = list(range(1, place.size))
     while waiting := [rank for rank in waiting if not store.check([f"{mine}/joined/{rank}"])]:
         if time.monotonic() > deadline:

@@ -226,14 +226,14 @@ class Loop:
                 self._writer.start(checkpoint, copies)
         self._saved, self._saved_at = (self.progress.step, self.progress.epoch), time.monotonic()
 
-    def _print(self, label: str, rate: float) -> None:
+    def _print(self, label: str, lr: float) -> None:
         step, total = self.progress.step, self.trainer.schedule.total_steps
         averages = self._recent.averages(self._images_per_step)
         seconds_left = (total - step) * self._recent.seconds / self._recent.steps
         mfu = self.utilisation.at(averages["images_per_s"]) if self.utilisation and self.job.world.is_main else None
-        line = describe_steps(averages, rate, seconds_left, self.job.compute.device, mfu)
+        line = describe_steps(averages, lr, seconds_left, self.job.compute.device, mfu)
         log.info(f"{label}  step {step}/{total}  {line}")
-        self.job.folder.plot("train", averages | {"lr": rate}, step)
+        self.job.folder.plot("train", averages | {"lr": lr}, step)
         self._recent = Meter()
 
     def _count_skips(self, result: StepResult) -> None:

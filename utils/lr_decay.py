@@ -1,4 +1,4 @@
-"""Layer-wise rate decay: each parameter's rate is multiplied by decay ** (levels above it)."""
+"""Layer-wise decay: each parameter's learning rate is multiplied by decay ** (layers above it)."""
 
 import math
 import re
@@ -10,19 +10,22 @@ from torch import nn
 from .log import log
 
 
-def rate_scales(model: nn.Module, decay: float) -> dict[str, float]:
+def lr_scales(model: nn.Module, decay: float, prefix: str = "") -> dict[str, float]:
     """The factor for each parameter of a timm classifier, by name."""
     if decay == 1:
         return {}
-    level_of = _level_rule(model)
-    levels = {name: level_of(name) for name, _ in model.named_parameters()}
-    top = max(levels.values())
-    return {name: decay ** (top - level) for name, level in levels.items()}
+    layer_of = _layer_rule(model)
+    layers = {name: layer_of(name) for name, _ in model.named_parameters()}
+    top = max(layers.values())
+    return {prefix + name: decay ** (top - layer) for name, layer in layers.items()}
 
 
-def _level_rule(model: nn.Module) -> Callable[[str], int]:
+rate_scales = lr_scales
+
+
+def _layer_rule(model: nn.Module) -> Callable[[str], int]:
     if isinstance(model, VisionTransformer):
-        return lambda name: _vit_level(name, len(model.blocks))
+        return lambda name: _vit_layer(name, len(model.blocks))
     if isinstance(model, ConvNeXt) and len(model.stages) == 4:
         depths = [len(stage.blocks) for stage in model.stages]
         return _staged(r"stages\.(\d)\.(?:blocks\.(\d+))?", 0, depths, [depths[0], depths[1], 3, depths[3]])
@@ -36,20 +39,20 @@ def _level_rule(model: nn.Module) -> Callable[[str], int]:
     return group_parameters(model, model.group_matcher(coarse=False), reverse=True).__getitem__  # type: ignore[operator]
 
 
-def _vit_level(name: str, depth: int) -> int:
+def _vit_layer(name: str, depth: int) -> int:
     if block := re.match(r"blocks\.(\d+)", name):
         return int(block[1]) + 1
     return 0 if name.startswith(("patch_embed", "pos_embed", "cls_token", "reg_token", "norm_pre")) else depth + 1
 
 
-def _staged(pattern: str, first_stage: int, depths: list[int], blocks_per_level: list[int]) -> Callable[[str], int]:
-    """The stem is level 0, the stages follow in groups of blocks, and the head comes last."""
-    levels = [math.ceil(depth / group) for depth, group in zip(depths, blocks_per_level, strict=True)]
+def _staged(pattern: str, first_stage: int, depths: list[int], blocks_per_layer: list[int]) -> Callable[[str], int]:
+    """The stem is layer 0, the stages follow in groups of blocks, and the head comes last."""
+    layers = [math.ceil(depth / group) for depth, group in zip(depths, blocks_per_layer, strict=True)]
 
-    def level_of(name: str) -> int:
+    def layer_of(name: str) -> int:
         if found := re.match(pattern, name):
             stage = int(found[1]) - first_stage
-            return 1 + sum(levels[:stage]) + int(found[2] or 0) // blocks_per_level[stage]
-        return 0 if name.startswith(("stem", "conv1", "bn1", "maxpool")) else 1 + sum(levels)
+            return 1 + sum(layers[:stage]) + int(found[2] or 0) // blocks_per_layer[stage]
+        return 0 if name.startswith(("stem", "conv1", "bn1", "maxpool")) else 1 + sum(layers)
 
-    return level_of
+    return layer_of

@@ -145,7 +145,7 @@ class Trainer:
         sums: dict[str, Tensor] = {}
         for index, batch in enumerate(micro_batches):
             self._seed(step, index)
-            # FSDP reduces after every pass: waiting would keep whole gradients on each rank.
+            # FSDP reduces after every micro-batch: waiting would keep whole gradients on each rank.
             waits = index < len(micro_batches) - 1 and isinstance(self._replica, DistributedDataParallel)
             with self._replica.no_sync() if waits else contextlib.nullcontext():  # type: ignore[operator]
                 outputs = self._backward(batch, 1 / len(micro_batches))
@@ -161,9 +161,9 @@ class Trainer:
         return outputs
 
     def _rehearse(self, batch: Batch) -> None:
-        """DDP regroups its buckets after the first pass, and from three ranks on that changes the order of the sums.
+        """DDP regroups its buckets after the first micro-batch. From three ranks on, that reorders the sums.
 
-        A discarded pass at every start gives a resumed run the very bits of an unbroken one.
+        A discarded micro-batch at every start gives a resumed run the very bits of an unbroken one.
         """
         statistics = Snapshot(self.objective.buffers())
         self._backward(batch, 1.0)
@@ -179,13 +179,15 @@ class Trainer:
         if self.compute.device.type != "cpu":
             torch.get_device_module(self.compute.device).manual_seed(seed)
 
-    def _all_reduce(self, sums: dict[str, Tensor], gradients: list[Tensor], votes: Sequence[bool]) -> Tensor:
-        """The squared gradient norm, then `sums` and `votes` over all ranks."""
+    def _all_reduce(self, sums: dict[str, Tensor], gradients: list[Tensor], raised: Sequence[bool]) -> Tensor:
+        """The squared gradient norm, then `sums` and the `raised` flags over all ranks."""
         device = self.compute.device
         squared_norm = torch.stack(torch._foreach_norm(gradients)).float().square().sum()
         if not (self.options.fsdp or self.world.is_main):  # replicas hold the same gradients: count them once
             squared_norm = torch.zeros_like(squared_norm)
-        flags = torch.tensor(votes, dtype=torch.float32, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+        flags = torch.tensor(raised, dtype=torch.float32, pin_memory=device.type == "cuda").to(
+            device, non_blocking=True
+        )
         return self.world.sum_(torch.cat([torch.stack([squared_norm, *sums.values()]), flags]))
 
     def _clip(self, gradients: list[Tensor], squared_norm: Tensor) -> None:
