@@ -41,8 +41,8 @@ def random_crop(image: np.ndarray, size: Size, least_area: float, rng: np.random
     """The Inception crop, not yet resized. Its aspect ratio is 3/4 to 4/3 of that of `size`."""
     height, width = image.shape[:2]
     aspect, stretch = size[1] / size[0], 4 / 3 if least_area < 1 else 1.0
-    for share, slant, top, left in rng.random((10, 4)).tolist() if least_area < 1 else ():
-        area = height * width * (least_area + share * (1 - least_area))
+    for fraction, slant, top, left in rng.random((10, 4)).tolist() if least_area < 1 else ():
+        area = height * width * (least_area + fraction * (1 - least_area))
         ratio = aspect * stretch ** (2 * slant - 1)
         rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
         if 0 < rows <= height and 0 < columns <= width:
@@ -58,8 +58,11 @@ def centre_crop(image: np.ndarray, size: Size) -> np.ndarray:
 
 
 def resize_to_cover(image: np.ndarray, size: Size, interpolation: str = "bicubic") -> np.ndarray:
-    """Keeps the aspect ratio. For a square `size` that is torchvision's Resize of the short side."""
+    """Keeps the aspect ratio. It rounds as timm's transform does: down for a square `size`, else to the nearest."""
     height, width = image.shape[:2]
+    if size[0] != size[1]:
+        ratio = min(height / size[0], width / size[1])
+        return resize(image, (round(height / ratio), round(width / ratio)), interpolation)
     if size[0] * width >= size[1] * height:
         return resize(image, (size[0], size[0] * width // height), interpolation)
     return resize(image, (size[1] * height // width, size[1]), interpolation)

@@ -18,7 +18,8 @@ Sample = dict[str, np.ndarray]
 class Transform:
     size: Size
     interpolation: str = "bicubic"
-    mask_cells: int = 0  # above 0, each sample gets an "order": a shuffle of that many cells, visible ones first
+    crop_mode: str = "center"  # or "squash", which keeps the whole image and changes its aspect ratio
+    mask_cells: int = 0  # above 0, each sample gets an "order": the ids_shuffle of that many mask units
 
     @property
     def enough_side(self) -> int | None:
@@ -45,6 +46,8 @@ class CentreView(Transform):
 
     def views(self, image: np.ndarray, rng: np.random.Generator) -> Sample:
         height, width = (int(side / self.crop_pct) for side in self.size)
+        if self.crop_mode == "squash":
+            return {"images": centre_crop(resize(image, (height, width), self.interpolation), self.size)}
         longest = 16 * min(image.shape[:2]) * max(self.size) // min(self.size)  # a thin strip would grow to gigabytes
         image = resize_to_cover(centre_crop(image, (longest, longest)), (height, width), self.interpolation)
         return {"images": centre_crop(image, self.size)}
@@ -60,7 +63,9 @@ class RandomView(Transform):
         return math.ceil(max(self.size) * math.sqrt(4 / 3 / self.crop_min))  # even the smallest crop is not enlarged
 
     def crop(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        image = resize(random_crop(image, self.size, self.crop_min, rng), self.size, self.interpolation)
+        if self.crop_min < 1 or self.crop_mode != "squash":
+            image = random_crop(image, self.size, self.crop_min, rng)
+        image = resize(image, self.size, self.interpolation)
         return flip(image) if rng.random() < self.hflip else image
 
     def views(self, image: np.ndarray, rng: np.random.Generator) -> Sample:
