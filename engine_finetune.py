@@ -9,18 +9,55 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from data.image_set import ImageSet
-from engine_inputs import chosen_pool, load_trained, open_data
+from engine_inputs import chosen_pool, encoder_spec, load_trained, open_data
 from engine_passes import Passes, percent
 from engine_setup import Run
-from models.classifiers import Classifier
+from models.classifiers import Classifier, fine_tuning_recipe
+from models.containers import Weights
+from models.encoders import EncoderSpec, build_encoder
+from models.loading import load_encoder
 from models.objective import Batch, Normalise
 from utils.checkpoint import BEST
 from utils.errors import JobError
 from utils.job import Job
 from utils.log import log
 from utils.loop import Evaluation, Progress
+from utils.settings import Source
 from utils.spreadsheet import write_csv
 from utils.trainer import Trainer
+
+
+def settle_recipe(run: Run) -> None:
+    """Of fine-tuning. The way of pooling waits for `build_classifier`."""
+    settings = run.settings
+    recipe = fine_tuning_recipe(settings.model)
+    recipe.pop("pool", None)
+    if not (run.weights or run.resumed or settings.eval):
+        log.warning("No --pretrained weights: training from scratch.")
+        recipe["layer_decay"] = 1.0  # it protects what the early layers have learnt
+    run.apply_recipe(recipe)
+    settings.offer(Source.RECIPE, eval_epoch=max(settings.max_epoch // 20, 1))  # each one keeps a checkpoint
+    settings.offer(Source.RECIPE, loss="bce" if settings.optimizer == "lamb" else "ce")
+    settings.adjust(rep_aug=max(settings.peek("rep_aug"), 1))
+    per_rank = settings.batch_size // run.job.world.size
+    if (settings.mixup or settings.cutmix) and settings.rep_aug > 1 and per_rank < 3 * settings.rep_aug:
+        log.warning(
+            f"With {per_rank} images on a rank and --rep_aug {settings.rep_aug}, some are mixed with a copy of "
+            f"themselves. Put {3 * settings.rep_aug} or more on a rank, or use --rep_aug 1."
+        )
+
+
+def build_classifier(run: Run, classes: Sequence[str]) -> tuple[Classifier, EncoderSpec]:
+    settings, weights = run.settings, run.weights
+    pool = chosen_pool(settings, weights, default=fine_tuning_recipe(settings.model).get("pool"), average="avg")
+    spec = encoder_spec(settings, pool=run.resumed["pool"] if run.resumed else pool, num_classes=len(classes))
+    encoder = build_encoder(spec, settings.drop_path)
+    if weights:
+        with_head = weights.with_classes(classes, spec.model)
+        load_encoder(encoder, spec, with_head or weights, keep_head=with_head is not None).print(weights)
+        if not with_head and weights.head_size(spec.model) == len(classes):
+            log.info("  Its classifier has the right size, but does not name the data's classes, so it starts fresh.")
+    return Classifier(encoder, Normalise(settings.mean, settings.std), loss=settings.loss), spec
 
 
 @dataclass(frozen=True)
@@ -50,8 +87,8 @@ def open_labelled(run: Run) -> LabelledData:
     else:
         val = _require_labels(splits.val)
     train = train.fraction(settings.label_fraction)
-    description = run.describe_data(train, val, held_out_of)
-    settings.suggest({"num_classes": len(train.classes)})
+    description = run.check_data(train, val, held_out_of)
+    settings.offer(Source.DATA, num_classes=len(train.classes))
     description["classes"] += [str(number) for number in range(len(train.classes), settings.num_classes)]
     return LabelledData(train, val, run.inspect(train, val), description)
 
@@ -101,8 +138,8 @@ class Validation:
     job: Job
     val: ImageSet
     classes: Sequence[str]
-    batches: Callable[[], Iterable[Batch]]  # this rank's share
-    rates: Sequence[float] = ()  # of a probe's heads
+    batches: Callable[[], Iterable[Batch]]  # this rank's shard
+    rates: Sequence[float] = ()  # the learning rates of a probe's heads
 
     def __call__(self, trainer: Trainer, progress: Progress) -> Evaluation:
         return self.of(trainer.weights_to_evaluate())
@@ -114,7 +151,7 @@ class Validation:
         for name, model in models:
             scores = score(self.job, model, self.batches(), len(self.classes), max(len(self.rates), 1))
             head = int(scores.right.sum(1).argmax())
-            found = scores.metrics(head) | self._compare_rates(scores, head)
+            found = scores.metrics(head) | self._compare_learning_rates(scores, head)
             self._print(found, "EMA " if name == "ema" else "")
             metrics |= {f"ema_{key}" if name == "ema" else key: value for key, value in found.items()}
             results.append(({"acc1": found["acc1"], "weights": name, "head": head}, scores))
@@ -126,16 +163,16 @@ class Validation:
             write_csv(self.job.folder.path / "per_class.csv", ("class", "images", "correct", "acc1"), rows)
         return Evaluation(metrics, winner)
 
-    def _compare_rates(self, scores: Scores, best: int) -> dict[str, Any]:
+    def _compare_learning_rates(self, scores: Scores, best: int) -> dict[str, Any]:
         if len(self.rates) < 2:
             return {}
         results = [scores.metrics(head) for head in range(len(self.rates))]
         log.info("      lr    Acc@1     loss")
-        for head, (rate, result) in enumerate(zip(self.rates, results, strict=True)):
-            note = "  best, picked on the validation set" * (head == best)
-            log.info(f"{rate:8g} {result['acc1']:8.3f} {result['val_loss']:8.3f}{note}")
-        by_rate = {f"{rate:g}": result["acc1"] for rate, result in zip(self.rates, results, strict=True)}
-        return {"best_lr": self.rates[best], "acc1_by_lr": by_rate}
+        for head, (lr, result) in enumerate(zip(self.rates, results, strict=True)):
+            note = "  best, picked on the validation set" if head == best else ""
+            log.info(f"{lr:8g} {result['acc1']:8.3f} {result['val_loss']:8.3f}{note}")
+        by_lr = {f"{lr:g}": result["acc1"] for lr, result in zip(self.rates, results, strict=True)}
+        return {"best_lr": self.rates[best], "acc1_by_lr": by_lr}
 
     def _print(self, found: dict[str, Any], label: str) -> None:
         five = f" Acc@5 {found['acc5']:.3f}" if "acc5" in found else ""
@@ -148,7 +185,7 @@ class Validation:
 
 def report_best(run: Run, progress: Progress) -> None:
     if best := progress.best:
-        weights = "averaged" if best["weights"] == "ema" else "live"
+        weights = "EMA" if best["weights"] == "ema" else "online"
         path = run.job.folder.path / BEST
         log.info(f"Best Acc@1 {best['acc1']:.3f}, at epoch {best['epoch']} with the {weights} weights: {path}")
 
@@ -171,27 +208,39 @@ def evaluate_only(run: Run) -> None:
     if splits.val is None and weights.held_out_of == val.fingerprint():
         val = val.hold_out()[1]
         log.info("These weights were trained on the same data, so only the tenth that was held out is evaluated.")
-    val = _in_classes_of_head(val, weights.classes, classes)
+    val = _in_classes_of_head(val, weights, classes)
     run.inspect(val)
     trained = load_trained(settings, weights, pool=chosen_pool(settings, weights, default=None, average="avg"))
     model = Classifier(trained.encoder, Normalise(settings.mean, settings.std)).eval()
     height, width = settings.img_size
     log.info(f"Data: {settings.root or settings.dataset}, {len(val)} images to evaluate at {height} × {width}")
-    run.open_folder()
+    run.claim_folder()
     passes = Passes.of(settings, job)
     validation = Validation(job, val, val.classes, lambda: passes.over(val, "evaluation"))
     run.record_evaluation(validation.of([("model", model.to(job.compute.device))]).metrics)
 
 
-def _in_classes_of_head(images: ImageSet, names: list[str] | None, classes: int) -> ImageSet:
+def _in_classes_of_head(images: ImageSet, weights: Weights, classes: int) -> ImageSet:
     if len(images.classes) > classes:
         raise JobError(f"The data has {len(images.classes)} classes, and the classifier {classes}. Fine-tune it first.")
-    numbers = [str(number) for number in range(classes)]
-    if names not in (None, numbers) or images.numbered or (names and set(images.classes) <= set(numbers)):
+    numbers, names = [str(number) for number in range(classes)], weights.classes
+    if names and set(images.classes) <= set(names):
+        return images.in_classes(names, "the classifier")
+    if images.numbered or set(images.classes) <= set(numbers):  # folders 0 to 11 are indices too
+        if not (images.numbered or weights.is_own):
+            log.info("The classes are named by numbers, which are taken for the classifier's indices.")
+        if images.numbered or not (weights.is_own and names):
+            return replace(images.in_classes(numbers, "the classifier"), classes=tuple(names or numbers))
+    # Others' names may be descriptions, as ImageNet's are, of what the folders name by a code.
+    if names not in (None, numbers) and (weights.is_own or set(images.classes) & set(names or ())):
         return images.in_classes(names or numbers, "the classifier")
     if len(images.classes) < classes:
         raise JobError(
-            f"The classifier has {classes} unnamed classes and the data {len(images.classes)} named ones, so they "
+            f"The classifier names none of the data's {len(images.classes)} classes among its {classes}, so they "
             "cannot be matched. Give a list file with class indices."
         )
-    return replace(images, numbered=False)  # as many as the head has: sorted names are the convention
+    log.warning(
+        f"The classifier does not name the data's classes, so it is taken to have them in sorted order: "
+        f"{', '.join(images.classes[:3])} and so on. For another order, give a list file with class indices."
+    )
+    return replace(images, numbered=False)

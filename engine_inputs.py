@@ -2,19 +2,21 @@
 
 from collections.abc import Collection
 
-from data.builtin import BUILT_IN, open_built_in
+from data.builtin import BUILT_IN, is_download_folder, open_built_in
 from data.image_set import Splits
 from data.layouts import open_splits
 from data.pixels import PixelFormat
 from data.transforms import CentreView
-from models.containers import IMAGENET_MEAN, IMAGENET_STD, Weights, interpret
-from models.encoders import VITS, EncoderSpec, build_encoder, family
+from models.containers import Weights, add_what_the_name_tells, interpret
+from models.encoders import VITS, EncoderSpec, build_encoder, family, published_means
 from models.export import Preparation, Trained
 from models.loading import load_encoder
+from models.model_io import IMAGENET_MEAN
 from utils.checkpoint import is_checkpoint, require_known_version
 from utils.distributed import World
 from utils.errors import JobError
-from utils.settings import Settings
+from utils.log import log
+from utils.settings import Scope, Settings, Source
 from utils.weight_files import read_source
 
 
@@ -25,36 +27,91 @@ def read_weights(source: str) -> Weights:
     return interpret(source, content, config)
 
 
+def chosen_dataset(settings: Settings) -> str:
+    """A built-in set gives way to the user's own images in a --root from a higher source."""
+    dataset, root = settings.peek("dataset"), settings.peek("root")
+    if dataset in BUILT_IN and settings.outranks("root", "dataset") and not is_download_folder(dataset, root):
+        return "custom"
+    return dataset or ("custom" if root else "cifar10")
+
+
+def settle_dataset(settings: Settings) -> None:
+    dataset = chosen_dataset(settings)
+    if settings.peek("dataset") in (None, dataset):
+        settings.adjust(dataset=dataset)
+    else:
+        log.info(f"--root takes the place of the data set {settings.peek('dataset')}.")
+        settings.withdraw("dataset")
+        settings.adjust(dataset=dataset)
+    if dataset not in BUILT_IN:
+        return
+    if settings.outranks("dataset", "val_root"):
+        settings.withdraw("val_root")
+    if (root := settings.peek("root")) and not is_download_folder(dataset, root):
+        if settings.outranks("dataset", "root"):
+            settings.withdraw("root")
+        elif dataset == "sample":
+            log.warning(f"--dataset sample is bundled, so {root} is not read. To train on that, leave out --dataset.")
+
+
 def settle_model(settings: Settings, weights: Weights | None) -> None:
-    settings.suggest({"model": weights.settings.get("model") if weights else "vit_t"})
+    if weights:
+        settings.offer(Source.WEIGHTS, model=weights.io.model)
+    else:
+        settings.offer(Source.DEFAULT, model="vit_t")
     if settings.model is None:
         raise JobError(f"{settings.pretrained} does not say which model it is for. Name it with --model.")
     family(settings.model)
 
 
-def settle_images(settings: Settings, weights: Weights | None, dataset: str = "custom", img_size: int = 224) -> None:
+def settle_images(settings: Settings, weights: Weights | None, dataset: str = "custom") -> None:
     """What the user left open comes from the weights, else from the data set, else from ImageNet."""
-    if settings.patch_size and family(settings.model) != "vit":
+    is_vit = family(settings.model) == "vit"
+    if not is_vit and settings.source("patch_size") >= Source.CONFIG and not settings.outranks("model", "patch_size"):
         raise JobError(f"--patch_size applies to ViTs, not to {settings.model}. Leave it out.")
     if weights:
-        settings.suggest(weights.settings)
-        settings.suggest({"img_dim": weights.channels(settings.model)})
-    takes_patch = settings.model in VITS or (family(settings.model) == "vit" and settings.patch_size is not None)
-    settings.suggest(BUILT_IN.get(dataset, {}))
-    settings.suggest({"img_size": [img_size], "img_dim": 3, "patch_size": 16})
-    settings.suggest({"mean": IMAGENET_MEAN, "std": IMAGENET_STD})
-    settings.replace(
-        img_size=height_and_width(settings.img_size), patch_size=settings.patch_size if takes_patch else None
-    )
-
+        _offer_weights(settings, weights)
+    if settings.model not in VITS and not (is_vit and settings.is_set("patch_size")):
+        settings.withdraw("patch_size")  # a ConvNet has none, and a timm name its own
+    settings.offer(Source.DATA, **BUILT_IN.get(dataset, {}))
+    settings.fall_back(Scope.MODEL_INPUT)
+    settings.adjust(img_size=height_and_width(settings.peek("img_size")))
     for flag in ("mean", "std"):
-        values = getattr(settings, flag)
-        if len(values) != settings.img_dim:
-            if flag in settings.given and len(values) > 1:
-                raise JobError(
-                    f"--{flag} has {len(values)} values for {settings.img_dim} channels. Give 1 or {settings.img_dim}."
-                )
-            settings.replace(**{flag: [round(sum(values) / len(values), 8)] * settings.img_dim})
+        values, channels = settings.peek(flag), settings.img_dim
+        if len(values) == channels:
+            continue
+        if settings.source(flag) >= Source.CONFIG and len(values) > 1:
+            raise JobError(f"--{flag} has {len(values)} values for {channels} channels. Give 1 or {channels}.")
+        settings.adjust(**{flag: [round(sum(values) / len(values), 8)] * channels})
+
+
+def _offer_weights(settings: Settings, weights: Weights) -> None:
+    model = settings.model
+    add_what_the_name_tells(weights, model, settings.peek("model_args") or weights.io.model_args)
+    flags = weights.io.flags()
+    flags.setdefault("img_dim", weights.channels(model))
+    is_script = "max_epoch" in settings  # a tool has no recipe, so it takes all that the weights say
+    offered = {flag: value for flag, value in flags.items() if not (is_script and flag in weights.mere_defaults)}
+    settings.offer(Source.WEIGHTS, **offered)
+
+    if "model" in weights.guessed and settings.source("model") == Source.WEIGHTS:
+        size = VITS[model]
+        others = [
+            f"--model {name} has {other.heads}"
+            for name, other in VITS.items()
+            if (other.width, other.depth) == (size.width, size.depth) and other.heads != size.heads
+        ]
+        guess = f"{weights.source} does not name its model. From its shapes, the guess is {model}"
+        if others:
+            log.warning(f"{guess}, with {size.heads} attention heads; {others[0]}. Name the right one with --model.")
+        else:
+            log.info(f"{guess}, with {size.heads} attention heads.")
+    is_open = "mean" in weights.guessed and settings.source("mean") == Source.WEIGHTS
+    if is_open and published_means(model) - {tuple(IMAGENET_MEAN)}:
+        log.warning(
+            f"{weights.source} does not say how its images were normalised, so ImageNet's statistics are a guess. "
+            "Give --mean and --std, or a timm name with its tag, as in --model vit_base_patch16_224.augreg_in21k."
+        )
 
 
 def height_and_width(img_size: list[int]) -> list[int]:
@@ -70,11 +127,13 @@ def encoder_spec(settings: Settings, *, pool: str | None = None, num_classes: in
 def chosen_pool(settings: Settings, weights: Weights | None, *, default: str | None, average: str) -> str | None:
     """Weights that have a way of pooling keep it. `average` is what --pool avg means for those that do not."""
     if family(settings.model) != "vit":
-        if settings.pool:
+        if settings.peek("pool") and not settings.outranks("model", "pool"):
             raise JobError(f"--pool applies to ViTs, not to {settings.model}. Leave it out.")
+        settings.withdraw("pool")
         return None
     own = weights.pool if weights else None
-    settings.suggest({"pool": own.removeprefix("norm_") if own else default})
+    settings.offer(Source.WEIGHTS, pool=own and own.removeprefix("norm_"))
+    settings.offer(Source.RECIPE, pool=default)
     if settings.pool == "avg":
         return own if own in ("avg", "norm_avg") else average
     return settings.pool
@@ -122,6 +181,7 @@ def load_trained(settings: Settings, weights: Weights, *, pool: str | None) -> T
 def load_for_tool(settings: Settings) -> Trained:
     if not settings.pretrained:
         raise JobError("--pretrained is needed: a checkpoint, an exported folder or hf-hub:OWNER/NAME.")
+    settings.guard()
     weights = read_weights(settings.pretrained)
     settle_model(settings, weights)
     settle_images(settings, weights)

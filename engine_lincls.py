@@ -1,20 +1,93 @@
 """What probing adds to fine-tuning's evaluation: cached features, k-NN, and proof that the encoder stood still."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from data.feature_file import FeatureFile, Features, RepeatedFeatures
-from engine_finetune import LabelledData
+from data.feature_file import FeatureBatches, FeatureFile, Features, RepeatedFeatures
+from data.transforms import RandomView
+from engine_finetune import LabelledData, Validation
+from engine_inputs import chosen_pool, encoder_spec
 from engine_passes import Passes
+from engine_setup import Run
 from models.classifiers import LinearProbe
-from models.objective import Batch
+from models.encoders import EncoderSpec, build_encoder
+from models.loading import load_encoder
+from models.objective import Batch, Normalise
 from utils.atomic import PARTIAL
 from utils.dry_run import Extras
 from utils.errors import JobError
 from utils.log import log
-from utils.loop import MAX_UNREADABLE_SHARE, Evaluation
+from utils.loop import MAX_UNREADABLE_SHARE, BatchSource, Evaluation, Progress
+from utils.settings import Settings
 from utils.trainer import Trainer
+
+
+def check_flags(settings: Settings) -> None:
+    if settings.drop_path or settings.grad_checkpoint:
+        raise JobError("--drop_path and --grad_checkpoint do not apply to a frozen encoder. Leave them out.")
+    if settings.max_grad_norm and len(settings.base_lr) > 1:
+        raise JobError("--max_grad_norm would tie the heads of several learning rates together. Give one --lr.")
+
+
+def build_probe(run: Run, classes: int) -> tuple[LinearProbe, EncoderSpec]:
+    settings = run.settings
+    pool = chosen_pool(settings, run.weights, default=None, average="norm_avg")
+    spec = encoder_spec(settings, pool=run.resumed["pool"] if run.resumed else pool)
+    encoder = build_encoder(spec)
+    if run.weights:
+        load_encoder(encoder, spec, run.weights, keep_head=False).print(run.weights)
+    normalise, has_norm = Normalise(settings.mean, settings.std), settings.head == "bn_linear"
+    return LinearProbe(encoder, normalise, classes=classes, heads=len(settings.base_lr), batch_norm=has_norm), spec
+
+
+def knn_only(run: Run, model: LinearProbe, data: LabelledData) -> None:
+    """--eval --knn."""
+    frozen = FrozenEncoder(model.to(run.job.compute.device), data, Passes.of(run.settings, run.job))
+    run.claim_folder()
+    run.record_evaluation(frozen.knn().metrics)
+    frozen.remove_files()
+
+
+class Probing:
+    """A probe's batches, trainer and evaluation, from images or from cached features."""
+
+    def __init__(self, run: Run, model: LinearProbe, data: LabelledData, spec: EncoderSpec) -> None:
+        self.settings = settings = run.settings
+        self.batches: BatchSource
+        if settings.cache_features:
+            self.batches = FeatureBatches(
+                lambda: self.frozen.features_to_train_on(),
+                run.sampler(data.train),
+                epochs=settings.max_epoch,
+                device=run.job.compute.device,
+            )
+        else:
+            transform = settings.section(RandomView, size=spec.img_size)
+            self.batches = run.training_batches(data.train, transform, is_8_bit=data.is_8_bit)
+        base_lrs = settings.base_lr
+        self.trainer = run.trainer(model, self.batches, base_lrs[0], rate_scales=model.rate_scales(base_lrs))
+        # Only now, since the trainer has loaded a resumed run's encoder.
+        self.frozen = FrozenEncoder(model, data, Passes.of(settings, run.job), is_dry_run=settings.dry_run)
+        self._validation = Validation(run.job, data.val, data.classes, self._val_batches, base_lrs)
+
+    def _val_batches(self) -> Iterable[Batch]:
+        frozen = self.frozen
+        return (
+            frozen.val_features if self.settings.cache_features else frozen.passes.over(frozen.data.val, "evaluation")
+        )
+
+    def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:
+        return self.frozen.knn()
+
+    def evaluate(self, trainer: Trainer, progress: Progress) -> Evaluation:
+        if progress.best is None or progress.epoch + 1 == self.settings.max_epoch:
+            self.frozen.require_unchanged()
+        return self._validation(trainer, progress)
+
+    def extras(self) -> Extras:
+        return self.frozen.extras(self.trainer, caches=self.settings.cache_features, knn=self.settings.knn)
 
 
 @dataclass

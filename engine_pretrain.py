@@ -1,4 +1,4 @@
-"""What pre-training adds to the loop: the k-NN monitor, the pictures and the exported encoder."""
+"""What pre-training adds to the loop: its method, the k-NN monitor, the pictures and the exported encoder."""
 
 import os
 import sys
@@ -12,24 +12,74 @@ import torch
 from data.image_set import ImageSet, Splits
 from data.loader import BatchMaker
 from data.sampler import Request
+from data.transforms import RandomView, Transform, TwoViews
 from engine_passes import Passes
-from models.encoders import EncoderSpec
+from engine_setup import Run
+from models.containers import Weights
+from models.encoders import EncoderSpec, build_encoder
 from models.export import Preparation, Trained, write_timm
 from models.knn import feature_spread
+from models.loading import load_encoder, load_method
 from models.masking import MaskedMethod
-from models.objective import Method
+from models.methods import METHOD_FLAGS, default_method, find_method
+from models.objective import Method, Normalise
 from models.pictures import draw_reconstructions
 from utils.atomic import atomic_file, atomic_files
 from utils.checkpoint import require_finite
 from utils.dry_run import Extras
+from utils.errors import JobError
 from utils.log import log
 from utils.loop import Evaluation, Progress
 from utils.run_folder import read_metrics
+from utils.settings import Settings, Source
 from utils.trainer import Trainer
 
 PICTURE_ROWS = 8
 SPREAD_IMAGES = 1024
 COLLAPSED_SPREAD = 0.01
+
+
+def settle_method(settings: Settings, weights: Weights | None) -> type[Method]:
+    settings.offer(Source.WEIGHTS, method=weights and weights.method)
+    settings.offer(Source.RECIPE, method=default_method(settings.model))
+    kind = find_method(settings.method)
+    settings.refuse(METHOD_FLAGS - set(kind.flags), because_of="method")
+    offered = weights.method_settings if weights and weights.method == settings.method else {}
+    if settings.peek("decoder") in (None, offered.get("decoder")):  # else their decoder's sizes do not apply
+        settings.offer(Source.WEIGHTS, **offered)
+    return kind
+
+
+def build_method(kind: type[Method], spec: EncoderSpec, settings: Settings, weights: Weights | None) -> Method:
+    """Weights of the same method bring their decoder or projector too."""
+    encoder = build_encoder(spec, settings.drop_path)
+    report = load_encoder(encoder, spec, weights) if weights else None
+    if report is None:
+        kind.initialise(encoder, settings.as_dict())
+    method = kind.create(encoder, spec, Normalise(settings.mean, settings.std), settings.as_dict())
+    is_whole = False
+    if weights and report:
+        if weights.method == settings.method:
+            load_method(method, spec, weights, report)
+            is_whole = not report.fresh
+        report.print(weights)
+    if settings.eval and (weights is None or (method.mask_cells and not is_whole)):
+        raise JobError("--eval needs weights with their decoder. Give --pretrained or --resume a whole checkpoint.")
+    return method
+
+
+def training_view(method: Method, spec: EncoderSpec, settings: Settings) -> Transform:
+    view = TwoViews if method.needs_two_views else RandomView
+    return settings.section(view, size=spec.img_size, mask_cells=method.mask_cells)
+
+
+def evaluate_weights(run: Run, method: Method, monitor: "Monitor") -> None:
+    """--eval: the pictures and the k-NN accuracy, without training."""
+    run.claim_folder()
+    picture = monitor.draw(method.to(run.job.compute.device).eval(), "eval", 0)
+    run.record_evaluation(monitor.measure(method, "of these weights"))
+    if run.settings.show and picture:
+        show(picture)
 
 
 @dataclass
@@ -42,6 +92,11 @@ class Monitor:
     spec: EncoderSpec
     preparation: Preparation
 
+    @classmethod
+    def of(cls, run: Run, splits: Splits, spec: EncoderSpec) -> "Monitor":
+        settings = run.settings
+        return cls(Passes.of(settings, run.job), splits, settings.knn_images, spec, settings.section(Preparation))
+
     def __post_init__(self) -> None:
         self.job = self.passes.job
         self.bank: ImageSet | None = None
@@ -49,7 +104,7 @@ class Monitor:
         if not self.knn_images:
             return
         if train.labels is not None and val is None:
-            train, val = train.hold_out()  # for the vote only: pre-training still takes all
+            train, val = train.hold_out()  # for k-NN only: pre-training still takes all
         if val and val.labels is not None and len(train.classes) > 1:
             self.bank, self.queries = _at_most(train, self.knn_images), _at_most(val, self.knn_images)
             log.info(f"Monitor: k-NN of {len(self.queries)} images among {len(self.bank)}")

@@ -1,34 +1,23 @@
 """What a resumed run takes from its checkpoint, and which changes it refuses."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
+from data.builtin import BUILT_IN
 from engine_inputs import height_and_width
 from utils.checkpoint import Checkpoint
+from utils.config_file import RECIPES, find_config
 from utils.errors import JobError
-from utils.flags import LAUNCH_FLAGS, MACHINE_FLAGS
 from utils.log import log
-from utils.settings import Settings
+from utils.settings import Scope, Settings, Source, show
 
-# These shape the weights or the optimiser's state.
-FIXED_FLAGS = [
-    "model",
-    "method",
-    "img_size",
-    "img_dim",
-    "patch_size",
-    "num_classes",
-    "pool",
-    "head",
-    "optimizer",
-    "decoder",
-    "decoder_dim",
-    "decoder_depth",
-    "decoder_heads",
-    "moco_dim",
-    "moco_mlp_dim",
-]
-DATA_FLAGS = ("dataset", "root", "val_root")
+# For each edition of the files in configs/, the flags in which it differs from the one before. A job script names its
+# recipe again at every restart, and an upgrade between two must not change the run.
+RECIPE_REVISIONS = {
+    2: ("max_batch_per_gpu", "interpolation", "drop_path", "decay_all", "min_lr", "lr_scheduler", "lr_milestones")
+}
+RECIPE_EDITION = max(RECIPE_REVISIONS)
 CURE = "Use the checkpoint's, or start a new run from its weights with --pretrained and another --output_dir."
 
 
@@ -39,29 +28,57 @@ def inherit(settings: Settings, checkpoint: Checkpoint, script: str) -> None:
             f"--resume names a checkpoint of main_{checkpoint['script']}.py, and this is main_{script}.py. "
             "Use --pretrained to start from its weights."
         )
-    saved = {flag: value for flag, value in checkpoint["settings"].items() if flag not in LAUNCH_FLAGS | MACHINE_FLAGS}
-    if settings.given & {"dataset", "root"}:
-        saved = {flag: value for flag, value in saved.items() if flag not in DATA_FLAGS}
+    not_inherited = settings.in_scope(Scope.LAUNCH | Scope.MACHINE)
+    saved = {flag: value for flag, value in _settings_of(checkpoint, settings).items() if flag not in not_inherited}
+    if settings.eval and "root" in settings.given:  # other images are to be evaluated, not the run's own again
+        saved.pop("val_root", None)
+    if settings.peek("dataset") not in (None, saved["dataset"]) and saved["dataset"] in BUILT_IN:
+        saved.pop("root", None)
     effective = saved["batch_size"] * saved["grad_accumulate"]
     for flag, other in (("batch_size", "grad_accumulate"), ("grad_accumulate", "batch_size")):
-        if flag in settings.given and effective % getattr(settings, flag) == 0:
-            saved[other] = effective // getattr(settings, flag)
-    is_from_config = "max_batch_per_gpu" in settings.given - settings.on_command_line
-    if is_from_config and "max_batch_per_gpu" not in saved:
-        log.info("This run began without --max_batch_per_gpu, and keeps its split. To change that, type the flag.")
-        settings.replace(max_batch_per_gpu=None)
+        if flag in settings.given and effective % settings.peek(flag) == 0:
+            saved[other] = effective // settings.peek(flag)
     if not settings.eval:
         _require_same_model(settings, saved)
-    settings.suggest(saved)
+    _keep_the_runs_recipe(settings, saved, recipe_edition(checkpoint))
+    settings.offer(Source.CHECKPOINT, **saved)
+
+
+def recipe_edition(checkpoint: Checkpoint | None) -> int:
+    return checkpoint.get("recipe_edition", 1) if checkpoint else RECIPE_EDITION
+
+
+def _settings_of(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
+    """A run that lacks a flag began before the flag, or its default, was saved, and so ran with the default."""
+    if unknown := [flag for flag in checkpoint["settings"] if flag not in settings]:
+        raise JobError(f"The checkpoint has --{unknown[0]}, which this script lacks. Use the code that began the run.")
+    shapes = settings.in_scope(Scope.FIXED)  # where these are absent, they do not apply
+    defaults = {flag: settings.default(flag) for flag in settings.names if flag not in shapes}
+    return {flag: value for flag, value in defaults.items() if value is not None} | checkpoint["settings"]
+
+
+def _keep_the_runs_recipe(settings: Settings, saved: Mapping[str, Any], edition: int) -> None:
+    if not (settings.config and find_config(settings.config).resolve().parent == RECIPES):
+        return
+    revised = [flag for number, flags in RECIPE_REVISIONS.items() if number > edition for flag in flags]
+    for flag in revised:
+        if settings.source(flag) == Source.CONFIG and settings.peek(flag) != saved.get(flag):
+            log.info(f"This run began before its recipe had --{flag} {show(settings.peek(flag))}, and goes on without.")
+            settings.withdraw(flag)
+            settings.adjust(**{flag: saved.get(flag)})
 
 
 def _require_same_model(settings: Settings, saved: Mapping[str, Any]) -> None:
-    for flag in filter(settings.is_set, FIXED_FLAGS):
-        value = height_and_width(settings.img_size) if flag == "img_size" else getattr(settings, flag)
-        if value != saved.get(flag, value):
-            raise JobError(f"The checkpoint has --{flag} {_show(saved[flag])}, and this command {_show(value)}. {CURE}")
-    if isinstance(rates := settings.base_lr, list) and len(rates) != len(saved["base_lr"]):
-        raise JobError(f"The checkpoint has heads for --lr {_show(saved['base_lr'])}, not {_show(rates)}. {CURE}")
+    for flag in settings.in_scope(Scope.FIXED):
+        if settings.source(flag) <= Source.CHECKPOINT:
+            continue
+        value = height_and_width(settings.peek(flag)) if flag == "img_size" else settings.peek(flag)
+        if value != saved.get(flag, None if flag == "model_args" else value):
+            raise JobError(
+                f"The checkpoint has --{flag} {show(saved.get(flag))}, and this command {show(value)}. {CURE}"
+            )
+    if isinstance(base_lrs := settings.peek("base_lr"), list) and len(base_lrs) != len(saved["base_lr"]):
+        raise JobError(f"The checkpoint has heads for --lr {show(saved['base_lr'])}, not {show(base_lrs)}. {CURE}")
 
 
 def require_same_stream(settings: Settings, data: Mapping[str, Any], checkpoint: Checkpoint) -> None:
@@ -82,11 +99,17 @@ def require_same_stream(settings: Settings, data: Mapping[str, Any], checkpoint:
 
 
 def log_changes(settings: Settings, checkpoint: Checkpoint) -> None:
-    saved = checkpoint["settings"]
-    for flag, value in settings.as_dict().items():
-        if flag not in LAUNCH_FLAGS and value != saved.get(flag):
-            log.info(f"  --{flag} was {_show(saved.get(flag))} and is now {_show(value)}")
+    saved = _settings_of(checkpoint, settings)
+    for flag, value in storable(settings).items():
+        if value != saved.get(flag):
+            log.info(f"  --{flag} was {show(saved.get(flag))} and is now {show(value)}")
 
 
-def _show(value: Any) -> str:
-    return " ".join(map(str, value)) if isinstance(value, list) else "not set" if value is None else str(value)
+def storable(settings: Settings) -> dict[str, Any]:
+    """What a checkpoint and config.yaml hold. Paths are absolute, so that the run repeats from any folder."""
+    launch, paths = settings.in_scope(Scope.LAUNCH), settings.in_scope(Scope.INPUT_PATH)
+    return {
+        flag: os.path.abspath(value) if flag in paths and os.path.exists(value) else value
+        for flag, value in settings.as_dict().items()
+        if flag not in launch
+    }

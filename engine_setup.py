@@ -2,11 +2,11 @@
 
 import contextlib
 import math
-import os
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from data.inspection import inspect_images
 from data.loader import BatchMaker, TrainingBatches
 from data.sampler import Sampler, require_divisible
 from data.transforms import Transform
-from engine_inputs import pixel_format, read_weights, settle_images, settle_model
+from engine_inputs import chosen_dataset, pixel_format, read_weights, settle_dataset, settle_images, settle_model
 from models.containers import Weights, interpret
 from models.encoders import EncoderSpec, count_gflops
 from models.objective import Batch, Objective
@@ -32,28 +32,27 @@ from utils.device import DeviceOptions, choose_compute
 from utils.distributed import World, join
 from utils.dry_run import DryRun, Extras
 from utils.errors import JobError
-from utils.flags import LAUNCH_FLAGS
 from utils.flops import flop_counter, peak_flops
 from utils.job import Job
 from utils.log import log
 from utils.loop import BatchSource, Evaluation, Loop, LoopOptions, Progress
 from utils.meter import Utilisation
-from utils.micro_batches import fewest_micro_batches
 from utils.optimizer import OptimizerOptions
-from utils.optimizer_table import OPTIMIZER_FLAGS, OPTIMIZERS
 from utils.preemption import StopRequest
 from utils.ranks import find_place
+from utils.recipe import apply_recipe, peak_lr
 from utils.run_folder import RunFolder
 from utils.schedule import Schedule
-from utils.settings import Settings
+from utils.settings import Settings, SettingsError
 from utils.trainer import Trainer, TrainerOptions
 
 Evaluator = Callable[[Trainer, Progress], Evaluation]
 
 
 @contextlib.contextmanager
-def start_run(script: str, settings: Settings, stop: StopRequest, *, img_size: int = 224) -> Iterator["Run"]:
-    """`img_size` holds where neither the command, the weights nor the data set give one."""
+def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["Run"]:
+    """Joins the ranks, reads the checkpoint or the weights, and settles the model and its input."""
+    settings.guard()
     place = find_place(world_size=settings.world_size, rank=settings.rank, local_rank=settings.local_rank)
     compute = choose_compute(settings.section(DeviceOptions), place)
     world = join(place, compute.device, url=settings.dist_url, backend=settings.dist_backend)
@@ -64,6 +63,8 @@ def start_run(script: str, settings: Settings, stop: StopRequest, *, img_size: i
         raise JobError("--dry_run tries out training, and --eval trains nothing. Keep one of the two.")
     if "num_workers" not in settings.given:
         settings.replace(num_workers=default_workers(world))
+    elif getattr(settings, "multiprocessing_distributed", False):  # MoCo's -j counts a node's workers
+        settings.adjust(num_workers=math.ceil(settings.peek("num_workers") / world.local_size))
     if settings.compile and not settings.dry_run:
         keep_compiled_code_in(cache_folder() / "compiled")
 
@@ -88,9 +89,9 @@ def start_run(script: str, settings: Settings, stop: StopRequest, *, img_size: i
         if resumed and settings.eval:
             weights, resumed = interpret(settings.resume, resumed, {}), None
         weights = None if resumed else weights or _starting_weights(settings, world)
-        settings.suggest({"dataset": _dataset(settings)})
+        settle_dataset(settings)
         settle_model(settings, weights)
-        settle_images(settings, weights, settings.dataset, img_size)
+        settle_images(settings, weights, settings.dataset)
         torch.manual_seed(settings.seed)
         run = Run(script, settings, Job(world, compute, folder, stop, resources), resumed, weights)
         del resumed, weights  # so that the run can let go of them
@@ -105,17 +106,14 @@ def _starting_weights(settings: Settings, world: World) -> Weights | None:
     return read_weights(settings.pretrained)
 
 
-def _dataset(settings: Settings) -> str:
-    return settings.dataset or ("custom" if settings.root else "cifar10")
-
-
 def _folder_path(script: str, settings: Settings) -> Path:
     if settings.output_dir:
         return Path(settings.output_dir)
     names_a_checkpoint = settings.resume not in (None, "auto") and "path_to_save" not in settings.given
     if names_a_checkpoint and (Path(settings.resume).parent / "config.yaml").exists():
         return Path(settings.resume).parent
-    return Path(settings.path_to_save, _dataset(settings), settings.model, "" if script == "pretrain" else script)
+    folder = Path(settings.path_to_save, chosen_dataset(settings), settings.model)
+    return folder if script == "pretrain" else folder / script
 
 
 def _holds_another_run(folder: Path, resumed: Checkpoint | None, source: str | None) -> bool:
@@ -133,51 +131,40 @@ def _require_free(folder: Path, settings: Settings, resumed: Checkpoint | None) 
         )
 
 
+class _Stage(IntEnum):
+    STARTED = 0
+    RECIPE_APPLIED = 1
+    FOLDER_CLAIMED = 2
+
+
 @dataclass
 class Run:
+    """First `apply_recipe`. Then the checks, the batches and the trainer, none of which writes anything. Last `fit`,
+    or `claim_folder` and `record_evaluation`. Any other order is an error.
+    """
+
     script: str
     settings: Settings
     job: Job
     resumed: Checkpoint | None
     weights: Weights | None  # to start from, or to evaluate
-    _utilisation: Utilisation | None = None
+
+    def __post_init__(self) -> None:
+        self._stage = _Stage.STARTED
+        self._is_data_checked = False
+        self._utilisation: Utilisation | None = None
+
+    def _require(self, stage: _Stage) -> None:
+        if self._stage != stage:
+            raise SettingsError(f"This step belongs to the stage {stage.name}, and the run is at {self._stage.name}")
 
     def apply_recipe(self, recipe: Mapping[str, Any], *, batch_size: int = 256, accumulate_to: int = 256) -> None:
-        settings, recipe = self.settings, {"lr_update": "step", **recipe}
-        settings.suggest({"max_epoch": recipe["max_epoch"], "optimizer": recipe["optimizer"], "batch_size": batch_size})
-        if settings.max_epoch < recipe["max_epoch"]:
-            recipe["wp_epoch"] = min(recipe["wp_epoch"], settings.max_epoch / 10)
-        is_shortened = "max_epoch" in settings.on_command_line and "wp_epoch" not in settings.on_command_line
-        if is_shortened and "wp_epoch" in settings.given and settings.wp_epoch > settings.max_epoch:
-            settings.replace(wp_epoch=settings.max_epoch / 10)  # the config's was meant for its own length
-        defaults = OPTIMIZERS[settings.optimizer].defaults
-        unused = OPTIMIZER_FLAGS - defaults.keys()
-        settings.refuse(unused, because_of="optimizer")
-        settings.suggest({**defaults, **recipe, **dict.fromkeys(unused)})
-        settings.suggest({"grad_accumulate": max(1, accumulate_to // settings.batch_size)})
-        self._split_batch()
-        if not settings.eval:
-            require_divisible(settings.batch_size, self.job.world.size)
-
-    def _split_batch(self) -> None:
-        settings, ranks = self.settings, self.job.world.size
-        typed = settings.on_command_line
-        if typed & {"batch_size", "grad_accumulate"} and "max_batch_per_gpu" not in typed:
-            settings.replace(max_batch_per_gpu=None)  # the command's own split overrules a recipe's or a checkpoint's
-        if not (limit := settings.max_batch_per_gpu):
-            return
-        effective = settings.batch_size * settings.grad_accumulate
-        if settings.eval:
-            settings.replace(batch_size=min(effective, limit * ranks))
-        else:
-            count = fewest_micro_batches(effective, ranks, limit)
-            settings.replace(batch_size=effective // count, grad_accumulate=count)
-            if count > 2 * math.ceil(effective / ranks / limit):
-                log.warning(
-                    f"The {effective // ranks} images of a rank split evenly under --max_batch_per_gpu {limit} only "
-                    f"into {count} micro-batches of {effective // ranks // count}, which is slow. "
-                    "Choose a rounder batch."
-                )
+        """Settles the training flags."""
+        self._require(_Stage.STARTED)
+        apply_recipe(self.settings, {"batch_size": batch_size, **recipe}, self.job.world.size, accumulate_to)
+        if not self.settings.eval:
+            require_divisible(self.settings.batch_size, self.job.world.size)
+        self._stage = _Stage.RECIPE_APPLIED
 
     def inspect(self, *image_sets: ImageSet | None) -> bool:
         """Looks at some images of each set, on rank 0. Returns whether all are 8-bit."""
@@ -189,6 +176,7 @@ class Run:
         return self.job.world.from_main(all(found))
 
     def sampler(self, train: ImageSet) -> Sampler:
+        self._require(_Stage.RECIPE_APPLIED)
         settings, ranks = self.settings, self.job.world.size
         effective = settings.batch_size * settings.grad_accumulate
         if settings.max_batch_per_gpu and ranks <= len(train) < effective:  # the split is not what the user typed
@@ -220,12 +208,13 @@ class Run:
                 settings.replace(num_workers=batches.workers)
         batches.require_shared_memory(is_8_bit=is_8_bit, ranks_on_node=ranks_on_node)
         if left_out := without_meaning(settings.img_dim, is_8_bit).intersection(transform.colour_operations):
-            kind = f"{settings.img_dim}-channel images{'' if is_8_bit else ' deeper than 8 bits'}"
+            kind = f"{settings.img_dim}-channel images{'' if is_8_bit else ' of high bit depth'}"
             log.info(f"Augmentations left out, as they have no meaning for {kind}: {', '.join(sorted(left_out))}")
         return batches
 
-    def describe_data(self, train: ImageSet, val: ImageSet | None, held_out_of: str | None = None) -> dict[str, Any]:
-        """Logs the data and checks it against the checkpoint. Returns what a checkpoint records about it."""
+    def check_data(self, train: ImageSet, val: ImageSet | None, held_out_of: str | None = None) -> dict[str, Any]:
+        """Refuses data that a resumed run did not have. Returns what a checkpoint records about it."""
+        self._require(_Stage.RECIPE_APPLIED)
         settings = self.settings
         labels = f"{len(train.classes)} classes" if train.labels is not None else "no labels"
         log.info(
@@ -238,9 +227,12 @@ class Run:
         facts = {"fingerprint": train.fingerprint(), "images": len(train), "held_out_of": held_out_of}
         if self.resumed:
             engine_resume.require_same_stream(settings, facts, self.resumed)
+        self._is_data_checked = True
         return {"data": facts, "classes": list(train.classes)}
 
-    def describe_model(self, objective: Objective, spec: EncoderSpec, purpose: str) -> None:
+    def check_model(self, objective: Objective, spec: EncoderSpec, purpose: str) -> None:
+        """Runs one image through the encoder, which shows whether it takes this size, and what it costs."""
+        self._require(_Stage.RECIPE_APPLIED)
         if self.job.world.is_main:
             encoder = sum(parameter.numel() for parameter in objective.encoder.parameters())
             trained = sum(parameter.numel() for parameter in objective.parameters() if parameter.requires_grad)
@@ -258,10 +250,11 @@ class Run:
         rate_scales: Mapping[str, float] | None = None,
         augment: Callable[[Batch], Batch] | None = None,
     ) -> Trainer:
+        self._require(_Stage.RECIPE_APPLIED)
         settings, world = self.settings, self.job.world
         effective = settings.batch_size * settings.grad_accumulate
         schedule = settings.section(
-            Schedule, peak_lr=base_lr * effective / 256, steps_per_epoch=batches.steps_per_epoch
+            Schedule, peak_lr=peak_lr(settings, base_lr), steps_per_epoch=batches.steps_per_epoch
         )
         if peak := peak_flops(self.job.compute):  # before checkpointing, whose second forward pass is no progress
             count = flop_counter(objective)
@@ -276,13 +269,13 @@ class Run:
             raise JobError(f"BatchNorm needs two images on each rank. {cure}")
         log.info(
             f"Optimiser: {settings.optimizer}, effective batch {effective} ({settings.batch_size} × "
-            f"{settings.grad_accumulate} passes), peak rate {schedule.peak_lr:.3g}, {settings.max_epoch} epochs of "
-            f"{batches.steps_per_epoch} steps, {settings.wp_epoch:g} of warm-up"
+            f"{settings.grad_accumulate} micro-batches), peak learning rate {schedule.peak_lr:.3g}, "
+            f"{settings.max_epoch} epochs of {batches.steps_per_epoch} steps, {settings.wp_epoch:g} of warm-up"
         )
         if settings.ema and (kept := settings.ema**schedule.total_steps) > 0.5:
             log.warning(
                 f"After all {schedule.total_steps} steps, --ema {settings.ema:g} still keeps {kept:.0%} of the "
-                "starting weights, so the averaged ones will score poorly. Lower it, or use --ema 0."
+                "starting weights, so the EMA weights will score poorly. Lower it, or use --ema 0."
             )
         optimizer = settings.section(
             OptimizerOptions, rate_scales=rate_scales or {}, fine_tuning=self.script == "finetune"
@@ -292,8 +285,10 @@ class Run:
             objective, schedule, optimizer, options, world, self.job.compute, resumed=self.resumed, augment=augment
         )
 
-    def open_folder(self) -> None:
-        """The first write to the run folder. Everything that can be checked beforehand has been."""
+    def claim_folder(self) -> None:
+        """The first write to the run folder, and under --overwrite the end of the run that it held."""
+        self._require(_Stage.RECIPE_APPLIED)
+        self._stage = _Stage.FOLDER_CLAIMED
         settings, job = self.settings, self.job
         job.world.barrier()
         job.folder.lock()
@@ -301,7 +296,7 @@ class Run:
             _require_free(job.folder.path, settings, self.resumed)  # a twin job may have been quicker
             if _holds_another_run(job.folder.path, self.resumed, settings.resume):
                 job.folder.clear()
-        self._log_hardware()
+        self._log_setup()
         job.folder.start_log(settings.command)
         if settings.tfboard:
             job.folder.open_tensorboard(None if settings.eval else self.resumed["step"] + 1 if self.resumed else 0)
@@ -319,9 +314,8 @@ class Run:
     ) -> Progress:
         """Train, or with --dry_run only try it out, for which `extras` measures what the script does besides."""
         settings, resumed = self.settings, self.resumed
-        for flag in ("root", "val_root", "pretrained"):  # so that config.yaml repeats the run from any folder
-            if (path := getattr(settings, flag)) and os.path.exists(path):
-                settings.replace(**{flag: os.path.abspath(path)})
+        if resumed and not self._is_data_checked:
+            raise SettingsError("A resumed run needs check_data before fit")
         if resumed:
             progress = Progress.of(resumed)
             if progress.step > trainer.schedule.total_steps:
@@ -340,12 +334,13 @@ class Run:
         if settings.dry_run:
             self._dry_run(trainer, batches, options, progress.step, extras)
             return Progress()
-        self.open_folder()
-        saved = {flag: value for flag, value in settings.as_dict().items() if flag not in LAUNCH_FLAGS}
+        self.claim_folder()
+        saved = engine_resume.storable(settings)
         # A repeat of this run on another machine should count its own cores.
         self.job.folder.write_config(saved if "num_workers" in settings.given else saved | {"num_workers": None})
         run_id = resumed["run_id"] if resumed else uuid.uuid4().hex
         description = {"script": self.script, "run_id": run_id, "settings": saved, **description}
+        description["recipe_edition"] = engine_resume.recipe_edition(resumed)
         self.resumed = self.weights = resumed = None  # gigabytes that the model now holds itself
         Loop(self.job, trainer, batches, options, progress, description, evaluate, baseline, self._utilisation).fit()
         return progress
@@ -355,19 +350,24 @@ class Run:
     ) -> None:
         if self.job.world.is_main:
             self.job.folder.require_writable()
-        self._log_hardware()
+        self._log_setup()
         batches.epochs = sys.maxsize
         dry_run = DryRun(self.job, trainer, batches, options, step, getattr(batches, "in_flight", 0))
         seconds = dry_run.measure()
         with trainer.uncompiled():
             dry_run.report(*seconds, extras())
 
-    def _log_hardware(self) -> None:
+    def _log_setup(self) -> None:
         job = self.job
+        for line in self.settings.describe_sources():
+            log.info(line)
         log.info(f"Device: {job.compute}; ranks: {job.world.size}; loader workers on each: {self.settings.num_workers}")
         log.info(f"Run folder: {job.folder.path}")
 
     def record_evaluation(self, metrics: Mapping[str, Any]) -> None:
         """The line that --eval adds. Its mark keeps a later resume from dropping it."""
+        self._require(_Stage.FOLDER_CLAIMED)
         epoch, step = self.weights.trained_for if self.weights else (0, 0)
         self.job.folder.add_metrics({"epoch": epoch, "step": step, "eval": True, **metrics})
+
+    describe_data, describe_model, open_folder = check_data, check_model, claim_folder

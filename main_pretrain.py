@@ -1,116 +1,93 @@
 """Pre-train a vision encoder on unlabelled images, with MAE, SimMIM, SparK, MoCo v3 or FastMIM."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from utils import cli, flags
 from utils.errors import JobError
 from utils.launch import run_script
 from utils.preemption import StopRequest
-from utils.settings import Settings
+from utils.settings import Scope, Settings, Source
+
+RECIPE = {"batch_size": 256, "eval_epoch": 20}  # of every method, unless its own says otherwise
 
 
 def build_parser() -> cli.Parser:
-    parser = cli.Parser(__doc__, "torchrun --nproc_per_node=8 main_pretrain.py --root IMAGES -m vit_b --norm_pix_loss")
+    example = "torchrun --nproc_per_node=8 main_pretrain.py --root IMAGES -m vit_b --norm_pix_loss"
+    parser = cli.Parser(__doc__, example, script="pretrain")
     flags.add_training(parser)
-    group = parser.group("method (default: the recipe's; a flag of another method is an error)")
+    group = parser.group("method (a flag of another method is an error; defaults are for vit_b, SparK's for resnet50)")
     add = group.add
+    size: dict[str, Any] = {"type": cli.positive_count, "metavar": "N", "scope": Scope.FIXED}
     add(
         "--method",
         type=str.lower,
-        help="mae (a ViT's default), spark (a ConvNet's), moco, simmim or fastmim",
+        scope=Scope.FIXED,
+        help="mae, spark, moco, simmim or fastmim (default: the weights', else mae for a ViT and spark for a ConvNet)",
     )
-    add("--loss_type", choices=["mae", "sim_mae"], help="sim_mae is --method simmim")
-    add("--mask_ratio", type=cli.share, metavar="X", help="share of each image that is hidden")
-    group.switch("--norm_pix_loss", default=None, help="predict each patch with its mean and deviation removed")
-    add("--decoder", choices=["self", "cross"], help="MAE: self-attention, or CrossMAE's cheaper decoder")
-    add("--decoder_dim", type=cli.positive_count, metavar="N", help="MAE, SparK, FastMIM: the decoder's width")
-    add("--decoder_depth", type=cli.positive_count, metavar="N", help="MAE, FastMIM: the decoder's blocks")
-    add("--decoder_heads", type=cli.positive_count, metavar="N", help="MAE, FastMIM: the decoder's heads")
-    add("--predict_ratio", type=cli.positive_share, metavar="X", help="MAE: predict only this ratio of the patches")
+    add("--loss_type", choices=["mae", "sim_mae"], help="another spelling of --method mae and --method simmim")
+    add("--mask_ratio", type=cli.fraction, metavar="X", help="fraction of each image that is masked")
+    group.switch("--norm_pix_loss", default=None, help="predict each patch with its mean and std removed")
+    add("--decoder", choices=["self", "cross"], scope=Scope.FIXED, help="self-attention, or CrossMAE's cheaper decoder")
+    add("--decoder_dim", help="the decoder's width", **size)
+    add("--decoder_depth", help="the decoder's blocks", **size)
+    add("--decoder_heads", help="the decoder's attention heads", **size)
+    add(
+        "--predict_ratio",
+        type=cli.positive_fraction,
+        metavar="X",
+        help="MAE: predict only this fraction of the patches (default: all masked ones; 0.25 with --decoder cross)",
+    )
     group.switch("--zero_init", default=None, help="MAE: start every block as the identity, which learns sooner")
-    add("--moco_dim", type=cli.positive_count, metavar="N", help="MoCo: width of queries and keys")
-    add("--moco_mlp_dim", type=cli.positive_count, metavar="N", help="MoCo: hidden width of the MLPs")
-    add("--moco_m", type=cli.share, metavar="X", help="MoCo: the key encoder's first momentum; it rises to 1")
-    add("--moco_t", type=cli.positive, metavar="X", help="MoCo: temperature")
+    add("--moco_dim", help="width of queries and keys", **size)
+    add("--moco_mlp_dim", help="hidden width of the projector and the predictor", **size)
+    add("--moco_m", type=cli.fraction, metavar="X", help="the key encoder's first momentum; it rises to 1")
+    add("--moco_t", type=cli.positive, metavar="X", help="temperature of the contrastive loss")
     group = parser.group("monitor")
     group.add("--knn_images", type=cli.count, default=10000, metavar="N", help="size of the k-NN bank; 0 for off")
-    group.switch("--show", help="with --eval, also open the pictures in a window")
+    group.switch("--show", scope=Scope.LAUNCH, help="with --eval, also open the pictures in a window")
     return parser
 
 
 def apply_loss_type(settings: Settings) -> None:
     """--loss_type is another spelling of --method."""
-    if settings.loss_type:
-        method = {"mae": "mae", "sim_mae": "simmim"}[settings.loss_type]
-        if settings.method not in (None, method):
-            raise JobError(
-                f"--loss_type {settings.loss_type} contradicts --method {settings.method}. Keep one of them."
-            )
-        settings.replace(method=method, loss_type=None)
+    if loss_type := settings.peek("loss_type"):
+        method = {"mae": "mae", "sim_mae": "simmim"}[loss_type]
+        if settings.source("method") == settings.source("loss_type") and settings.peek("method") != method:
+            raise JobError(f"--loss_type {loss_type} contradicts --method {settings.method}. Keep one of them.")
+        settings.offer(settings.source("loss_type"), method=method)
+        settings.withdraw("loss_type")
 
 
 def pretrain(settings: Settings, stop: StopRequest) -> None:
     # Imported here, since torch takes seconds: --help is instant, and a signal during the import is caught.
-    from data.transforms import RandomView, TwoViews
     from engine_inputs import encoder_spec, open_data
-    from engine_passes import Passes
-    from engine_pretrain import Monitor, show
+    from engine_pretrain import Monitor, build_method, evaluate_weights, settle_method, training_view
     from engine_setup import start_run
-    from models.encoders import build_encoder
-    from models.export import Preparation
-    from models.loading import load_encoder, load_method
-    from models.methods import METHOD_FLAGS, default_method, find_method
-    from models.objective import Normalise
+    from models.methods import find_method
 
     apply_loss_type(settings)
     if settings.show and not settings.eval:
         raise JobError("--show opens the pictures of --eval. Add --eval, or leave it out.")
-    img_size = find_method(settings.method).default_img_size if settings.method else 224
-    with start_run("pretrain", settings, stop, img_size=img_size) as run:
-        settings.suggest({"method": (run.weights and run.weights.method) or default_method(settings.model)})
-        kind, spec = find_method(settings.method), encoder_spec(settings)
-        settings.refuse(METHOD_FLAGS - set(kind.flags), because_of="method")
-        continues = run.weights is not None and run.weights.method == settings.method
-        if run.weights and continues and settings.decoder in (None, run.weights.method_settings.get("decoder")):
-            settings.suggest(run.weights.method_settings)
-        run.apply_recipe({"eval_epoch": 20, "print_freq": 20} | kind.recipe(spec, settings.as_dict()))
+    if settings.method:
+        settings.offer(Source.RECIPE, img_size=[find_method(settings.method).default_img_size])
 
-        encoder = build_encoder(spec, settings.drop_path)
-        report = load_encoder(encoder, spec, run.weights) if run.weights else None
-        if report is None:
-            kind.initialise(encoder, settings.as_dict())
-        method = kind.create(encoder, spec, Normalise(settings.mean, settings.std), settings.as_dict())
-        if run.weights and report:
-            if continues:
-                load_method(method, spec, run.weights, report)
-            report.print(run.weights)
+    with start_run("pretrain", settings, stop) as run:
+        spec = encoder_spec(settings)
+        kind = settle_method(settings, run.weights)
+        run.apply_recipe(RECIPE | kind.recipe(spec, settings.as_dict()))
+        method = build_method(kind, spec, settings, run.weights)
 
         splits = open_data(settings, run.job.world)
-        description = run.describe_data(splits.train, splits.val) | {"pool": None}
+        description = run.check_data(splits.train, splits.val) | {"pool": None}
         is_8_bit = run.inspect(splits.train, splits.val)
-        run.describe_model(method, spec, settings.method)
-
-        def start_monitor() -> Monitor:
-            passes = Passes.of(settings, run.job)
-            return Monitor(passes, splits, settings.knn_images, spec, settings.section(Preparation))
-
+        run.check_model(method, spec, settings.method)
         if settings.eval:
-            if report is None or (method.mask_cells and (report.fresh or not continues)):
-                raise JobError(
-                    "--eval needs weights with their decoder. Give --pretrained or --resume a whole checkpoint."
-                )
-            monitor = start_monitor()
-            run.open_folder()
-            picture = monitor.draw(method.to(run.job.compute.device).eval(), "eval", 0)
-            run.record_evaluation(monitor.measure(method, "of these weights"))
-            if settings.show and picture:
-                show(picture)
+            evaluate_weights(run, method, Monitor.of(run, splits, spec))
             return
 
-        view = TwoViews if kind.needs_two_views else RandomView
-        transform = settings.section(view, size=spec.img_size, mask_cells=method.mask_cells)
-        batches = run.training_batches(splits.train, transform, is_8_bit=is_8_bit)
-        monitor = start_monitor()
+        batches = run.training_batches(splits.train, training_view(method, spec, settings), is_8_bit=is_8_bit)
+        monitor = Monitor.of(run, splits, spec)
         trainer = run.trainer(method, batches, settings.base_lr * method.rate_factor)
         baseline = monitor.baseline if settings.knn_images else None
         run.fit(trainer, batches, description, monitor.evaluate, baseline, extras=lambda: monitor.extras(trainer))

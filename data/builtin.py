@@ -19,6 +19,15 @@ BUILT_IN: dict[str, dict[str, Any]] = {  # name: the flag values that suit it
     "cifar10": _CIFAR | {"mean": [0.4914, 0.4822, 0.4465], "std": [0.247, 0.2435, 0.2616]},
     "cifar100": _CIFAR | {"mean": [0.5071, 0.4865, 0.4409], "std": [0.2673, 0.2564, 0.2762]},
 }
+DOWNLOADS = ("cifar-10-*", "cifar-100-*", "FashionMNIST")
+
+
+def is_download_folder(name: str, root: str) -> bool:
+    """Whether `root` can be meant as the place of this built-in set, and not as the user's own images."""
+    folder = Path(root)
+    if name == "sample" or folder.is_file():
+        return False
+    return not any(folder.glob("*")) or any(any(folder.glob(pattern)) for pattern in DOWNLOADS)
 
 
 def open_built_in(name: str, root: str | None = None) -> Splits:

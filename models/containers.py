@@ -1,56 +1,27 @@
 """Recognises the checkpoint format that weights come in, and renames their tensors to ours."""
 
+import json
+import logging
 import math
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .classifiers import fold_head
-from .encoders import VITS, EncoderSpec, build_encoder, family, timm_config
+from .encoders import POOLS, VITS, Encoder, EncoderSpec, build_encoder, family, timm_config, timm_tag_config
 from .errors import ModelError
 from .methods import METHODS
-from .transformers_format import from_transformers
+from .model_io import DEFAULT_CROP_PCT, IMAGENET_MEAN, IMAGENET_STD, ModelIO
+from .tensor_names import renamed, under, unwrapped, with_timm_names
+from .transformers_format import from_transformers, read_labels, read_processor
+
+log = logging.getLogger("selfsight")
 
 State = dict[str, Tensor]
-IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-INPUT_FLAGS = ("model", "img_size", "img_dim", "patch_size", "mean", "std", "value_range", "interpolation")
-CONVNEXT_NAMES = (  # the authors' to timm's
-    (r"^downsample_layers\.0\.", "stem."),
-    (r"^stages\.(\d)\.(\d+)\.", r"stages.\1.blocks.\2."),
-    (r"^downsample_layers\.(\d)\.", r"stages.\1.downsample."),
-    (r"\.dwconv\.", ".conv_dw."),
-    (r"\.pwconv(\d)\.", r".mlp.fc\1."),
-    (r"^(?:head|fc)\.", "head.fc."),
-    (r"^norm\.", "head.norm."),
-)
-TORCHVISION_CONVNEXT_NAMES = (  # torchvision's to the authors'
-    (r"^features\.([0246])\.", lambda found: f"downsample_layers.{int(found[1]) // 2}."),
-    (r"^features\.([1357])\.", lambda found: f"stages.{int(found[1]) // 2}."),
-    (
-        r"\.block\.([0235])\.",
-        lambda found: {"0": ".dwconv.", "2": ".norm.", "3": ".pwconv1.", "5": ".pwconv2."}[found[1]],
-    ),
-    (r"\.layer_scale$", ".gamma"),
-    (r"^classifier\.0\.", "norm."),
-    (r"^classifier\.2\.", "head."),
-)
-TORCHVISION_VIT_NAMES = (
-    (r"^class_token$", "cls_token"),
-    (r"^conv_proj\.", "patch_embed.proj."),
-    (r"^encoder\.pos_embedding$", "pos_embed"),
-    (r"^encoder\.layers\.encoder_layer_", "blocks."),
-    (r"\.ln_(\d)\.", r".norm\1."),
-    (r"\.self_attention\.in_proj_", ".attn.qkv."),
-    (r"\.self_attention\.out_proj\.", ".attn.proj."),
-    (r"\.mlp\.(0|linear_1)\.", ".mlp.fc1."),
-    (r"\.mlp\.(3|linear_2)\.", ".mlp.fc2."),
-    (r"^encoder\.ln\.", "norm."),
-    (r"^heads\.head\.", "head."),
-)
 
 
 @dataclass
@@ -67,6 +38,22 @@ class Weights:
     classes: list[str] | None = None
     held_out_of: str | None = None  # fingerprint of the data of which training kept a tenth aside
     trained_for: tuple[int, int] = (0, 0)  # epoch and step, for our own checkpoints
+    guessed: set[str] = field(default_factory=set)  # of "model", "mean" and "pool": what the file does not say
+    mere_defaults: tuple[str, ...] = ()  # flags whose values nobody chose, so that a recipe's come first
+    is_own: bool = False  # selfsight wrote them
+
+    @property
+    def io(self) -> ModelIO:
+        return ModelIO.of(self.settings | {"pool": self.pool, "classes": self.classes, "held_out_of": self.held_out_of})
+
+    def with_classes(self, classes: Sequence[str], model: str) -> "Weights | None":
+        """The same, with the classifier's rows in the order of `classes`. None unless it names just those."""
+        if self.classes is None or sorted(self.classes) != sorted(classes):
+            return None
+        row_of = {name: row for row, name in enumerate(self.classes)}
+        rows, heads = [row_of[name] for name in classes], classifier_prefixes(model)
+        state = {name: tensor[rows] if name.startswith(heads) else tensor for name, tensor in self.encoder.items()}
+        return replace(self, encoder=state, classes=list(classes))
 
     def head_size(self, model: str) -> int:
         """The number of classes of the classifier; 0 if there is none."""
@@ -77,6 +64,11 @@ class Weights:
         first = _first(timm_config(model).first_conv)
         weight = self.encoder.get(f"{first}.weight", self.encoder.get(f"{first}.0.weight"))
         return weight.shape[1] if weight is not None and weight.ndim == 4 else None
+
+
+def classifier_prefixes(model: str) -> tuple[str, ...]:
+    names = timm_config(model).classifier or ()
+    return tuple(f"{name}." for name in ([names] if isinstance(names, str) else names))
 
 
 def _first(names: str | tuple[str, ...] | None) -> str | None:
@@ -106,31 +98,13 @@ def interpret(source: str, content: Any, config: Mapping[str, Any]) -> Weights:
 def _tensors(source: str, content: Any) -> State:
     inner = content
     if isinstance(content, Mapping):
-        keys = ("model", "state_dict", "module", "model_state_dict")
+        keys = ("model", "state_dict", "module", "model_state_dict", "teacher")
         inner = next((content[key] for key in keys if isinstance(content.get(key), Mapping)), content)
     items = inner.items() if isinstance(inner, Mapping) else ()
     state = {re.sub(r"^(module\.|_orig_mod\.)+", "", str(k)): v for k, v in items if isinstance(v, Tensor)}
     if not state:
         raise ModelError(f"{source} holds no named tensors. Give a state dict, or a checkpoint with one under 'model'.")
     return {name.replace("._orig_mod.", "."): tensor for name, tensor in state.items()}
-
-
-def _under(state: State, prefix: str) -> State:
-    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
-
-
-def _renamed(state: State, rules: Any) -> State:
-    for pattern, replacement in rules:
-        state = {re.sub(pattern, replacement, name): tensor for name, tensor in state.items()}
-    return state
-
-
-def _with_timm_names(state: State) -> State:
-    if "features.1.0.layer_scale" in state:
-        state = _renamed(state, TORCHVISION_CONVNEXT_NAMES)
-    if "class_token" in state:
-        state = _renamed(state, TORCHVISION_VIT_NAMES)
-    return _renamed(state, CONVNEXT_NAMES) if "downsample_layers.0.0.weight" in state else state
 
 
 def _named_model(content: Mapping[str, Any]) -> str | None:
@@ -156,49 +130,88 @@ def _vit_like(state: State, *, of_moco: bool = False, heads: int | None = None) 
     return None
 
 
+def _own_weights(source: str, kind: str, encoder: State, io: ModelIO, *, has_classifier: bool) -> Weights:
+    classes = list(io.classes) if io.classes and has_classifier else None
+    weights = Weights(source, kind, encoder, io.flags(), pool=io.pool, classes=classes, held_out_of=io.held_out_of)
+    weights.is_own = True
+    if not has_classifier and io.crop_pct == DEFAULT_CROP_PCT:
+        weights.mere_defaults = ("crop_pct",)
+    return weights
+
+
 def _from_checkpoint(source: str, checkpoint: Mapping[str, Any]) -> Weights:
-    winner, settings = checkpoint["winner"] or {}, checkpoint["settings"]
-    state = checkpoint["ema"] if winner.get("weights") == "ema" and checkpoint["ema"] else checkpoint["model"]
-    averaged = ", averaged weights" if state is checkpoint["ema"] else ""
-    kind = f"a {checkpoint['script']} checkpoint at step {checkpoint['step']}{averaged}"
-    weights = Weights(source, kind, _under(state, "encoder."), {flag: settings.get(flag) for flag in INPUT_FLAGS})
-    weights.pool, weights.held_out_of = checkpoint["pool"], checkpoint["data"]["held_out_of"]
+    winner, settings, script = checkpoint["winner"] or {}, checkpoint["settings"], checkpoint["script"]
+    is_ema = winner.get("weights") == "ema" and checkpoint["ema"]
+    state = checkpoint["ema"] if is_ema else checkpoint["model"]
+    kind = f"a {script} checkpoint at step {checkpoint['step']}" + (", EMA weights" if is_ema else "")
+    outputs = {"pool": checkpoint["pool"], "classes": checkpoint["classes"]}
+    io = ModelIO.of(settings | outputs | {"held_out_of": checkpoint["data"]["held_out_of"]})
+    weights = _own_weights(source, kind, under(state, "encoder."), io, has_classifier=script != "pretrain")
     weights.trained_for = checkpoint["epoch"], checkpoint["step"]
-    if checkpoint["script"] == "pretrain":
+    if script == "pretrain":
         weights.method = settings["method"]
         weights.method_state = {name: tensor for name, tensor in state.items() if not name.startswith("encoder.")}
-        weights.method_settings = {flag: settings.get(flag) for flag in METHODS[settings["method"]].flags}
-        return weights
-    weights.classes, weights.settings["crop_pct"] = checkpoint["classes"], settings["crop_pct"]
-    if checkpoint["script"] == "lincls":
+        flags = METHODS[weights.method].flags if weights.method in METHODS else ()
+        weights.method_settings = {flag: settings.get(flag) for flag in flags}
+    if script == "lincls":
         name = _first(timm_config(settings["model"]).classifier)
         weights.encoder[f"{name}.weight"], weights.encoder[f"{name}.bias"] = fold_head(state, winner.get("head", 0))
     return weights
 
 
 def _from_state_dict(file: _File) -> Weights:
-    return Weights(file.source, "a state dict", _with_timm_names(file.state), {"model": _named_model(file.content)})
+    prefix = unwrapped(file.state)
+    state = under(file.state, prefix)
+    weights = Weights(file.source, "a state dict", with_timm_names(state), {"model": _named_model(file.content)})
+    if state.keys() & {"class_token", "features.1.0.layer_scale"}:  # torchvision's
+        weights.settings |= {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+    if prefix:
+        is_teacher = isinstance(file.content, Mapping) and "teacher" in file.content
+        weights.kind = f"the {prefix.rstrip('.')} of a {'teacher' if is_teacher else 'training checkpoint'}"
+        weights.method_state = {name: tensor for name, tensor in file.state.items() if not name.startswith(prefix)}
+        if not weights.settings["model"]:
+            _guess_model(weights)
+    return weights
+
+
+def _guess_model(weights: Weights) -> None:
+    weights.settings["model"] = _vit_like(weights.encoder)
+    weights.guessed.add("model")
 
 
 def _from_timm(file: _File) -> Weights:
     source, state, _, config = file
     if own := config.get("selfsight"):
-        settings = {flag: own.get(flag) for flag in (*INPUT_FLAGS, "crop_pct")}
-        classes = config.get("label_names")
-        return Weights(
-            source, "an export", state, settings, pool=own["pool"], classes=classes, held_out_of=own["held_out_of"]
-        )
-    data = config.get("pretrained_cfg", config)
-    settings = {flag: data.get(flag) for flag in ("mean", "std", "crop_pct")} | {"model": config["architecture"]}
-    if data.get("interpolation") in ("bicubic", "bilinear", "nearest"):
-        settings["interpolation"] = data["interpolation"]
-    if "input_size" in data:
-        settings["img_size"] = list(data["input_size"][1:])
-    heads = (config.get("model_args") or {}).get("num_heads")
-    weights = Weights(source, "a timm model", state, settings, heads=heads)
+        io = ModelIO.of(own | {"classes": config.get("label_names")})
+        return _own_weights(source, "an export", state, io, has_classifier=bool(own["num_classes"]))
+    arguments = dict(config.get("model_args") or {})
+    settings = _timm_preparation(config.get("pretrained_cfg", config)) | {"model": config["architecture"]}
+    if size := arguments.pop("img_size", None):
+        settings["img_size"] = size if isinstance(size, list) else [size]
+    if isinstance(arguments.get("patch_size"), int) and family(config["architecture"]) == "vit":
+        settings["patch_size"] = arguments.pop("patch_size")
+    arguments = {name: value for name, value in arguments.items() if name not in ("in_chans", "num_classes")}
+    settings["model_args"] = json.dumps(arguments, sort_keys=True) if arguments else None
+    weights = Weights(source, "a timm model", state, settings, heads=arguments.get("num_heads"))
+    names = config.get("label_names", config.get("labels"))
+    if isinstance(names, list) and len(names) == weights.head_size(config["architecture"]):
+        weights.classes = [str(name) for name in names]
     if config.get("global_pool") == "avg" and "cls_token" in state and "norm.weight" in state:
         weights.pool = "norm_avg"
     return weights
+
+
+def _timm_preparation(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The flag values that one of timm's pretrained configs gives."""
+    settings = {flag: config.get(flag) for flag in ("mean", "std", "crop_pct")}
+    if config.get("input_size"):
+        settings["img_size"] = list(config["input_size"][1:])
+    for flag, known in (("interpolation", ("bicubic", "bilinear", "nearest")), ("crop_mode", ("center", "squash"))):
+        if config.get(flag) in known:
+            settings[flag] = config[flag]
+        elif config.get(flag):
+            log.warning(f"These weights ask for the {flag} {config[flag]}, which selfsight lacks. See --{flag}.")
+    return settings
 
 
 def _is_transformers(file: _File) -> bool:
@@ -208,12 +221,16 @@ def _is_transformers(file: _File) -> bool:
 def _from_transformers(file: _File) -> Weights:
     source, state, _, config = file
     encoder, decoder = from_transformers(source, state, config)
-    heads, size = config["num_attention_heads"], config["image_size"]
-    settings = {"model": _vit_like(encoder, heads=heads), "img_size": size if isinstance(size, list) else [size]}
-    settings |= {"mean": config.get("image_mean"), "std": config.get("image_std")} | config.get("selfsight", {})
+    heads, has_classifier = config["num_attention_heads"], "head.weight" in encoder
+    if own := config.get("selfsight"):
+        io = ModelIO.of(own | {"classes": read_labels(config)})
+        return _own_weights(source, "an export for transformers", encoder, io, has_classifier=has_classifier)
+    settings = read_processor(config) | {"model": _vit_like(encoder, heads=heads)}
     weights = Weights(source, "a transformers model", encoder, settings, heads=heads)
-    if "head.weight" in encoder and "id2label" in config and "selfsight" in config:
-        weights.classes = [config["id2label"][str(number)] for number in range(len(config["id2label"]))]
+    if has_classifier:
+        weights.classes = read_labels(config)
+    else:
+        weights.mere_defaults = ("crop_pct", "crop_mode", "interpolation")  # of its processor's class
     _add_mae_decoder(weights, decoder, config.get("decoder_num_attention_heads"), config.get("norm_pix_loss"))
     return weights
 
@@ -225,8 +242,9 @@ def _is_mae(file: _File) -> bool:
 def _from_mae(file: _File) -> Weights:
     source, state, content, _ = file
     encoder = {name: tensor for name, tensor in state.items() if not name.startswith(("decoder_", "mask_token"))}
-    weights = Weights(source, "an MAE checkpoint", encoder, {"model": _vit_like(encoder)})
-    decoder = _under(state, "decoder_") | {name: state[name] for name in state.keys() & {"mask_token"}}
+    weights = Weights(source, "a ViT in MAE's format", encoder, {"mean": IMAGENET_MEAN, "std": IMAGENET_STD})
+    _guess_model(weights)
+    decoder = under(state, "decoder_") | {name: state[name] for name in state.keys() & {"mask_token"}}
     _add_mae_decoder(weights, decoder, None, getattr(content.get("args"), "norm_pix_loss", None))
     return weights
 
@@ -261,8 +279,8 @@ def _from_fastmim(file: _File) -> Weights:
 def _from_moco(file: _File) -> Weights:
     source, state, content, _ = file
     rules = ((r"^base_encoder\.(head|fc)\.", "projector."), (r"^momentum_encoder\.(head|fc)\.", "momentum.projector."))
-    state = _renamed(state, (*rules, (r"^momentum_encoder\.", "momentum.encoder.")))
-    encoder = _under(state, "base_encoder.")
+    state = renamed(state, (*rules, (r"^momentum_encoder\.", "momentum.encoder.")))
+    encoder = under(state, "base_encoder.")
     model = _vit_like(encoder, of_moco=True) or _named_model(content)
     weights = Weights(source, "a MoCo v3 checkpoint", encoder, {"model": model}, method="moco")
     weights.method_state = {name: tensor for name, tensor in state.items() if not name.startswith("base_encoder.")}
@@ -275,9 +293,9 @@ def _from_moco(file: _File) -> Weights:
 
 def _from_spark(file: _File) -> Weights:
     source, state, content, _ = file
-    encoder = _with_timm_names(_under(state, "sparse_encoder.sp_cnn."))
+    encoder = with_timm_names(under(state, "sparse_encoder.sp_cnn."))
     weights = Weights(source, "a SparK checkpoint", encoder, {"model": _named_model(content)}, method="spark")
-    state = _renamed(state, ((r"^dense_decoder\.dec\.", "decoder."), (r"^dense_decoder\.proj\.", "pred.")))
+    state = renamed(state, ((r"^dense_decoder\.dec\.", "decoder."), (r"^dense_decoder\.proj\.", "pred.")))
     weights.method_state = {name: tensor for name, tensor in state.items() if not name.startswith("sparse_encoder.")}
     if "decoder.0.up_sample.weight" in state:
         weights.method_settings["decoder_dim"] = len(state["decoder.0.up_sample.weight"])
@@ -301,24 +319,47 @@ FORMATS: tuple[tuple[Callable[[_File], bool], Callable[[_File], Weights]], ...] 
 def _add_what_shapes_tell(weights: Weights) -> None:
     state, settings = weights.encoder, {name: value for name, value in weights.settings.items() if value is not None}
     told: dict[str, Any] = {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+    if "mean" not in settings and weights.method is None:  # the methods' authors all use ImageNet's
+        weights.guessed.add("mean")
     if "cls_token" in state and "pos_embed" in state:
         projection = state.get("patch_embed.proj.weight")
         told["patch_size"] = 16 if projection is None else projection.shape[-1]
         side = math.isqrt(state["pos_embed"].shape[1])
         if state["pos_embed"].shape[1] - side**2 <= 1:
             told["img_size"] = [side * told["patch_size"]]
-        if "fc_norm.weight" in state or "head.weight" in state:
-            weights.pool = weights.pool or ("avg" if "fc_norm.weight" in state else "token")
+        if weights.pool is None and ("fc_norm.weight" in state or "head.weight" in state):
+            weights.pool = "avg" if "fc_norm.weight" in state else "token"
+            weights.guessed.add("pool")
     weights.settings = told | settings
 
 
+def add_what_the_name_tells(weights: Weights, model: str, model_args: str | None) -> None:
+    """Replaces guesses by what timm knows of `model`: how it pools, and with a tag, how its images are prepared."""
+    if "mean" in weights.guessed and "." in model:
+        told = _timm_preparation(timm_tag_config(model))
+        weights.settings = {flag: value for flag, value in told.items() if value is not None} | {
+            flag: value for flag, value in weights.settings.items() if flag not in ("mean", "std")
+        }
+        weights.guessed.discard("mean")
+    if "pool" in weights.guessed and model not in VITS and family(model) == "vit":
+        vit = _empty_vit(model, model_args)
+        own = {"global_pool": vit.global_pool, "fc_norm": not isinstance(vit.fc_norm, torch.nn.Identity)}
+        if own["fc_norm"] == ("fc_norm.weight" in weights.encoder):
+            weights.pool = next((name for name, arguments in POOLS.items() if arguments == own), None)
+        weights.guessed.discard("pool")
+
+
+def _empty_vit(model: str, model_args: str | None) -> Encoder:
+    size = timm_config(model).input_size
+    with torch.device("meta"):
+        return build_encoder(EncoderSpec(model, (size[1], size[2]), model_args=model_args))
+
+
 def attention_heads(weights: Weights) -> int | None:
-    """How many heads the weights were trained with, where their container tells."""
+    """How many heads the weights were trained with, where their file tells."""
     model = weights.settings.get("model")
-    if weights.heads or not model or family(model) != "vit":
+    if weights.heads or not model or "model" in weights.guessed or family(model) != "vit":
         return weights.heads
     if model in VITS:
         return VITS[model].heads
-    with torch.device("meta"):
-        size = timm_config(model).input_size
-        return build_encoder(EncoderSpec(model, (size[1], size[2]))).blocks[0].attn.num_heads
+    return _empty_vit(model, weights.settings.get("model_args")).blocks[0].attn.num_heads

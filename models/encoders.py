@@ -1,6 +1,8 @@
 """Encoders by name. Each is a timm model with timm's parameter names."""
 
 import difflib
+import functools
+import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,6 +56,7 @@ class EncoderSpec:
     patch_size: int | None = None  # None for a ConvNet, or for the patch in a timm name
     pool: str | None = None  # None for the model's own
     num_classes: int = 0
+    model_args: str | None = None  # further keywords for timm, as JSON
 
 
 def family(model: str) -> str:
@@ -70,12 +73,42 @@ def family(model: str) -> str:
 
 def timm_config(model: str) -> Any:
     architecture = VITS[model].architecture if model in VITS else split_model_name_tag(model)[0]
-    return timm.get_pretrained_cfg(architecture) or timm.models.PretrainedCfg()
+    return timm.get_pretrained_cfg(architecture) or _inferred_config(architecture)
+
+
+def timm_tag_config(model: str) -> dict[str, Any]:
+    """timm's record of the published weights that NAME.TAG stands for."""
+    try:
+        return timm.get_pretrained_cfg(model).to_dict()
+    except (RuntimeError, AttributeError):
+        architecture = split_model_name_tag(model)[0]
+        raise ModelError(f"timm knows no weights {model}. Check the tag, or use --model {architecture}.") from None
+
+
+def published_means(model: str) -> set[tuple[float, ...]]:
+    """The means that timm's weights for this architecture were trained with."""
+    architecture = VITS[model].architecture if model in VITS else split_model_name_tag(model)[0]
+    return {tuple(timm.get_pretrained_cfg(name).mean) for name in timm.list_pretrained(f"{architecture}.*")}
+
+
+@functools.cache
+def _inferred_config(architecture: str) -> Any:
+    """For a model that a user has registered without a config, which would name its first and last layers."""
+    with torch.device("meta"):
+        model = timm.create_model(architecture, num_classes=2)
+    layers, head = dict(model.named_modules()), model.get_classifier() if hasattr(model, "get_classifier") else None
+    return timm.models.PretrainedCfg(
+        first_conv=next((name for name, layer in layers.items() if isinstance(layer, nn.Conv2d)), None),
+        classifier=next((name for name, layer in layers.items() if layer is head), None),
+    )
 
 
 def timm_arguments(spec: EncoderSpec) -> tuple[str, dict[str, Any]]:
     """What timm.create_model needs to build the encoder, short of a conv stem. All of it fits in JSON."""
-    arguments: dict[str, Any] = {"in_chans": spec.img_dim, "num_classes": spec.num_classes}
+    arguments: dict[str, Any] = json.loads(spec.model_args or "{}")
+    if reads_files := sorted(name for name in arguments if name.startswith(("pretrained", "checkpoint"))):
+        raise ModelError(f"--model_args cannot have {reads_files[0]}. Give weights with --pretrained.")
+    arguments |= {"in_chans": spec.img_dim, "num_classes": spec.num_classes}
     has_patches = family(spec.model) == "vit"
     if has_patches or timm_config(spec.model).fixed_input_size:
         arguments["img_size"] = list(spec.img_size)
@@ -110,7 +143,7 @@ def build_encoder(spec: EncoderSpec, drop_path: float = 0.0) -> Encoder:
         arguments["drop_path_rate"] = drop_path
     try:
         encoder = timm.create_model(architecture, **arguments)
-    except (TypeError, AssertionError) as error:
+    except (TypeError, AssertionError, KeyError) as error:
         raise ModelError(f"timm cannot build {spec.model} with {arguments}: {error}. Change those flags.") from None
     if spec.model in VITS:
         init_vit(encoder, as_moco=spec.model.startswith("moco_"))
@@ -126,7 +159,13 @@ def features(encoder: Encoder, images: Tensor) -> Tensor:
     if is_vit(encoder) and encoder.global_pool == "token":
         return encoder.fc_norm(class_token(encoder, images))
     last = encoder.forward_features(images)
-    return last.mean((2, 3)) if isinstance(encoder, ConvNeXt) else encoder.forward_head(last, pre_logits=True)
+    if isinstance(encoder, ConvNeXt):
+        return encoder.head.global_pool(last).flatten(1) if _pools_otherwise(encoder) else last.mean((2, 3))
+    return encoder.forward_head(last, pre_logits=True)
+
+
+def _pools_otherwise(convnext: Encoder) -> bool:
+    return convnext.head.global_pool.pool_type != "avg"
 
 
 def blank_image(spec: EncoderSpec) -> Tensor:

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from .conv_stem import ConvStem
-from .encoders import VITS, Encoder, EncoderSpec, features, has_conv_stem, timm_arguments
+from .encoders import VITS, Encoder, EncoderSpec, features, has_conv_stem, timm_arguments, timm_config
 from .errors import ModelError
-from .transformers_format import to_transformers
+from .model_io import DEFAULT_CROP_PCT, ModelIO
+from .transformers_format import describe_processor, to_transformers
 from .vit import has_linear_patches
 
 TOLERANCE = 1e-3  # of the output's largest magnitude
@@ -32,8 +33,9 @@ class Preparation:
     mean: Sequence[float]
     std: Sequence[float]
     value_range: Sequence[float] | None = None
-    crop_pct: float = 0.875
+    crop_pct: float = DEFAULT_CROP_PCT
     interpolation: str = "bicubic"
+    crop_mode: str = "center"
 
 
 @dataclass(frozen=True)
@@ -44,36 +46,54 @@ class Trained:
     classes: Sequence[str] | None = None
     held_out_of: str | None = None
 
+    @property
+    def io(self) -> ModelIO:
+        outputs = {"classes": self.classes, "held_out_of": self.held_out_of}
+        return ModelIO.of(asdict(self.spec) | asdict(self.preparation) | outputs)
+
     def description(self) -> dict[str, Any]:
-        return asdict(self.spec) | asdict(self.preparation) | {"held_out_of": self.held_out_of}
+        """What every export says about itself. Each format has a place of its own for the class names."""
+        described = asdict(self.io) | {"num_classes": self.spec.num_classes}
+        del described["classes"]
+        return described
+
+
+def _pretrained_cfg(model: Trained) -> dict[str, Any]:
+    preparation = {name: value for name, value in asdict(model.preparation).items() if name != "value_range"}
+    return {
+        "input_size": [model.spec.img_dim, *model.spec.img_size],
+        "fixed_input_size": "img_size" in timm_arguments(model.spec)[1],
+        "num_classes": model.spec.num_classes,
+        "first_conv": timm_config(model.spec.model).first_conv,
+        "classifier": timm_config(model.spec.model).classifier,
+        **preparation,
+    }
 
 
 def write_timm(model: Trained, folder: Path) -> None:
     architecture, arguments = timm_arguments(model.spec)
-    preparation = {name: value for name, value in asdict(model.preparation).items() if name != "value_range"}
     config = {
         "architecture": architecture,
         "num_classes": model.spec.num_classes,
         "num_features": model.encoder.num_features,
         "model_args": arguments,
-        "pretrained_cfg": {
-            "input_size": [model.spec.img_dim, *model.spec.img_size],
-            "fixed_input_size": "img_size" in arguments,
-            "crop_mode": "center",
-            "num_classes": model.spec.num_classes,
-            "first_conv": model.encoder.pretrained_cfg.get("first_conv"),
-            "classifier": model.encoder.pretrained_cfg.get("classifier"),
-            **preparation,
-        },
+        "pretrained_cfg": _pretrained_cfg(model),
         **({"label_names": list(model.classes)} if model.classes else {}),
         "selfsight": model.description(),
     }
     _write_files(folder, model.encoder.state_dict(), config=config)
 
 
+def ignores_pretrained(encoder: Encoder) -> bool:
+    """A registered model that is not made by timm's build_model_with_cfg stays random under pretrained=True."""
+    return not hasattr(encoder, "pretrained_cfg")
+
+
 def run_timm(model: Trained, folder: Path, images: Tensor) -> Tensor:
-    stem = {"embed_layer": ConvStem} if has_conv_stem(model.spec.model) else {}
-    return timm.create_model(f"local-dir:{folder}", pretrained=True, **stem).eval()(images)
+    options: dict[str, Any] = {"embed_layer": ConvStem} if has_conv_stem(model.spec.model) else {}
+    if ignores_pretrained(model.encoder):
+        options["checkpoint_path"] = str(folder / "model.safetensors")
+    return timm.create_model(f"local-dir:{folder}", pretrained=True, **options).eval()(images)
 
 
 def write_transformers(model: Trained, folder: Path) -> None:
@@ -85,6 +105,10 @@ def write_transformers(model: Trained, folder: Path) -> None:
         raise ModelError(f"transformers has no class for this {spec.model}, which {reason}. Use --format timm or onnx.")
     # Its ViT classifies by the class token only. Its BEiT, with these settings, is a ViT that averages the patches.
     averages = vit.global_pool == "avg"
+    if averages and spec.img_size[0] != spec.img_size[1]:
+        raise ModelError(
+            "transformers' ViT that averages its patches takes only square images. Use --format timm or onnx."
+        )
     kind = "Beit" if averages else "ViT"
     config: dict[str, Any] = {
         "model_type": kind.lower(),
@@ -105,16 +129,8 @@ def write_transformers(model: Trained, folder: Path) -> None:
     if spec.num_classes:
         names = model.classes or [str(number) for number in range(spec.num_classes)]
         config |= {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
-    preparation = model.preparation
-    preprocessor = {
-        "image_processor_type": "ViTImageProcessor",
-        "size": {"height": spec.img_size[0], "width": spec.img_size[1]},
-        "resample": {"nearest": 0, "bilinear": 2, "bicubic": 3}[preparation.interpolation],
-        "image_mean": list(preparation.mean),
-        "image_std": list(preparation.std),
-    }
     state = to_transformers(vit.state_dict(), f"{kind.lower()}." if spec.num_classes else "")
-    _write_files(folder, state, config=config, preprocessor_config=preprocessor)
+    _write_files(folder, state, config=config, preprocessor_config=describe_processor(model.io))
 
 
 def _has_ordinary_layers(vit: Encoder) -> bool:

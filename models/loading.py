@@ -9,7 +9,7 @@ from timm.layers import resample_abs_pos_embed, resample_patch_embed
 from timm.models import VisionTransformer, adapt_input_conv
 from torch import Tensor, nn
 
-from .containers import State, Weights, attention_heads
+from .containers import State, Weights, attention_heads, classifier_prefixes
 from .encoders import Encoder, EncoderSpec, timm_config
 from .errors import ModelError
 from .objective import Method
@@ -44,16 +44,17 @@ def _summarise(names: Iterable[str]) -> str:
 def load_encoder(encoder: Encoder, spec: EncoderSpec, weights: Weights, *, keep_head: bool = True) -> Report:
     """Only the classifier and the norm before it may be missing or left over."""
     _require_same_heads(encoder, spec, weights)
-    heads = timm_config(spec.model).classifier or ()
-    classifier = tuple(f"{name}." for name in ([heads] if isinstance(heads, str) else heads))
+    classifier = classifier_prefixes(spec.model)
     offered = {name: tensor for name, tensor in weights.encoder.items() if keep_head or not name.startswith(classifier)}
     report = _load(encoder, offered, encoder, spec, weights)
     report.dropped += sorted(weights.encoder.keys() - offered.keys()) + list(weights.method_state)
 
     optional = (*classifier, *FINAL_NORMS)
     swaps_norm = any("fc_norm.weight" in state for state in (weights.encoder, encoder.state_dict()))
-    optional += ("norm.",) * swaps_norm
-    advice = "Check --model" + (f": the file is a {model}." if (model := weights.settings.get("model")) else ".")
+    if swaps_norm:
+        optional += ("norm.",)
+    verb = "has the shapes of" if "model" in weights.guessed else "is"
+    advice = "Check --model" + (f": the file {verb} a {model}." if (model := weights.settings.get("model")) else ".")
     if missing := [name for name in report.fresh if not name.startswith(optional)]:
         name = missing[0]
         problem = f"lacks {name}"
@@ -96,7 +97,8 @@ def _load(module: nn.Module, offered: State, encoder: Encoder, spec: EncoderSpec
                 raise ModelError(f"{weights.source} holds values that are not finite in {name}. Use other weights.")
             target.copy_(value)
             report.loaded.append(name)
-            report.adapted += [f"{name} ({change})"] * bool(change)
+            if change:
+                report.adapted.append(f"{name} ({change})")
         elif not name.endswith("num_batches_tracked"):
             report.fresh.append(name)
     report.dropped = sorted(offered.keys() - set(report.loaded))

@@ -1,15 +1,18 @@
-"""Between timm's names for a plain ViT and those of the transformers library."""
+"""A plain ViT in the transformers library's terms, both ways: its tensors, labels and image processor."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .errors import ModelError
+from .model_io import ModelIO
 
 State = dict[str, Tensor]
+RESAMPLE = {"nearest": 0, "bilinear": 2, "bicubic": 3}  # Pillow's numbers
 PARTS = ("query", "key", "value")
 OUTER_NAMES = {  # timm's: transformers'
     "cls_token": "embeddings.cls_token",
@@ -84,3 +87,60 @@ def to_transformers(state: State, prefix: str) -> State:
                 if not (prefix == "beit." and part == "attn.key.bias"):
                     renamed[f"{prefix}encoder.layer.{block[1]}.{_swap_start(part, BLOCK_NAMES)}"] = value
     return renamed
+
+
+def read_labels(config: Mapping[str, Any]) -> list[str] | None:
+    """None for the LABEL_0, LABEL_1 and so on that transformers makes up."""
+    by_number = config.get("id2label", {})
+    names = [by_number[number] for number in sorted(by_number, key=int)]
+    return None if names == [f"LABEL_{number}" for number in range(len(names))] else names
+
+
+def read_processor(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The flag values that prepare images as the model's image processor does."""
+    settings: dict[str, Any] = {"img_size": _sides(config["image_size"])}
+    if "image_mean" not in config:
+        return settings
+    mean, std = (np.ravel(config[name]) for name in ("image_mean", "image_std"))
+    if not config.get("do_normalize", True):
+        mean, std = np.zeros(1), np.ones(1)
+    white = 255 * (config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1)
+    settings |= {"mean": (mean / white).round(12).tolist(), "std": (std / white).round(12).tolist()}
+    settings["interpolation"] = {number: name for name, number in RESAMPLE.items()}.get(config.get("resample", 2))
+    size = config.get("size", config["image_size"])
+    short_side = size.get("shortest_edge") if isinstance(size, dict) else None
+    resized = short_side or _sides(size)[0]
+    kept = _sides(config["crop_size"])[0] if config.get("do_center_crop") else resized
+    settings["crop_mode"] = "center" if short_side else "squash"
+    settings["crop_pct"] = 1.0 if kept >= resized else kept / (resized + 0.5)  # the half keeps int() from rounding down
+    return settings
+
+
+def _sides(size: Any) -> list[int]:
+    if isinstance(size, dict):
+        return [size["height"], size["width"]]
+    return size if isinstance(size, list) else [size]
+
+
+def describe_processor(io: ModelIO) -> dict[str, Any]:
+    """preprocessor_config.json."""
+    assert io.img_size and io.crop_pct and io.mean and io.std and io.interpolation
+    height, width = (int(side / io.crop_pct) for side in io.img_size)
+    low, high = io.value_range or (0, 255)
+    is_by_short_side = io.crop_mode == "center" and height == width
+    return {
+        "image_processor_type": "ViTImageProcessor",
+        "size": {"shortest_edge": height} if is_by_short_side else {"height": height, "width": width},
+        "do_center_crop": True,
+        "crop_size": {"height": io.img_size[0], "width": io.img_size[1]},
+        "resample": RESAMPLE[io.interpolation],
+        "do_convert_rgb": io.img_dim == 3,
+        "rescale_factor": 1 / (high - low),
+        "image_mean": [mean + low / (high - low) for mean in io.mean],
+        "image_std": list(io.std),
+    }
+
+
+def processor_must_squash(io: ModelIO) -> bool:
+    """It cannot make an image cover a box that is not square."""
+    return io.crop_mode == "center" and len(set(io.img_size or ())) > 1

@@ -19,7 +19,8 @@ import main_pretrain
 from engine_inputs import encoder_spec, settle_images, settle_model
 from models.encoders import build_encoder
 from models.methods import METHOD_FLAGS, METHODS, default_method
-from scripts.make_flags_page import PROGRAMS, describe_flags, flags_page
+from scripts.make_flags_page import PROGRAMS, describe_flags, flags_page, recipe_defaults
+from utils.cli import RECIPE_DEFAULTS
 from utils.errors import JobError
 
 
@@ -40,6 +41,7 @@ def test_no_released_flag_or_default_is_lost():
 
 
 def test_the_flags_page_is_current():
+    assert json.loads(RECIPE_DEFAULTS.read_text()) == recipe_defaults(), "run: python -m scripts.make_flags_page"
     assert (ROOT / "docs" / "flags.md").read_text() == flags_page(), "run: python -m scripts.make_flags_page"
 
 
@@ -159,8 +161,15 @@ def imports_of(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level == 0:
-            yield node.module.partition(".")[0]
+        elif isinstance(node, ast.ImportFrom) and node.level != 1:  # two dots leave the folder
+            yield from [node.module.partition(".")[0]] if node.module else (alias.name for alias in node.names)
+
+
+def test_the_import_check_sees_every_form(tmp_path):
+    (tmp_path / "a.py").write_text(
+        "import a.x\nfrom b.x import y\nfrom ..c.x import y\nfrom .. import d\nfrom .e import y"
+    )
+    assert list(imports_of(tmp_path / "a.py")) == ["a", "b", "c", "d"]
 
 
 def test_imports_run_one_way():

@@ -27,7 +27,15 @@ def test_the_run_folder(pretrained):
 
     text = (pretrained / "log.txt").read_text()
     assert all(re.match(r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\] ", line) for line in text.splitlines())
-    for words in ("GFLOPs", "effective batch 16", "peak rate 6.25e-05", "Command:", "torch 2", "images/s", "eta"):
+    for words in (
+        "GFLOPs",
+        "effective batch 16",
+        "peak learning rate 6.25e-05",
+        "Command:",
+        "torch 2",
+        "images/s",
+        "eta",
+    ):
         assert words in text
     events = EventAccumulator(str(pretrained / "tensorboard")).Reload()
     assert [event.value for event in events.Scalars("epoch/loss")] == pytest.approx(losses(pretrained))
@@ -144,7 +152,7 @@ def digest(folder):
         ("--resume auto --dataset sample", ["65 images", "6000 images"]),
         ("--resume auto -opt sgd", ["adamw", "sgd"]),
         ("--resume auto --max_epoch 1", ["past --max_epoch 1"]),
-        ("--overwrite --mask_ratio 1", ["hides all"]),
+        ("--overwrite --mask_ratio 1", ["masks all"]),
     ],
 )
 def test_an_occupied_folder_is_left_as_it_is(flags, words, tiny, pretrained):
@@ -172,8 +180,8 @@ def test_overwrite_replaces_a_run_and_resume_never_replaces_another(tiny, pretra
         ("-m vit_nanoo", "Did you mean vit_nano"),
         ("--img_size 30", "--img_size 16 or --img_size 32"),
         ("--img_size 32 32 3", "a height and a width"),
-        ("--mask_ratio 0", "hides none"),
-        ("--mask_ratio 0.99", "hides all"),
+        ("--mask_ratio 0", "masks none"),
+        ("--mask_ratio 0.99", "masks all"),
         ("--mask_ratio 1.5", "from 0 to 1"),
         ("--batch_size 128", "--batch_size 65 --grad_accumulate 1"),
         ("--moco_t 0.1", "--moco_t does not apply to --method mae"),
@@ -183,7 +191,7 @@ def test_overwrite_replaces_a_run_and_resume_never_replaces_another(tiny, pretra
         ("--method byol", "mae, simmim, spark, moco"),
         ("--momentum 0.5", "does not apply to --optimizer adamw"),
         ("-m resnet18 --img_size 70 100", "--img_size 64 96 or --img_size 96 128"),
-        ("-m resnet18", "nothing to hide"),
+        ("-m resnet18", "nothing to mask"),
         ("-m resnet18 --patch_size 8", "applies to ViTs"),
         ("-m mobilenetv3_small_050", "--method simmim"),
         ("-m resnet18 --method mae", "needs a plain ViT"),

@@ -11,33 +11,43 @@ import timm
 import torch
 from PIL import Image
 from running import NANO, ROOT, assert_same_run, checkpoint, finish, free_port, metrics, refused, resumed_steps, run
-from torchvision import transforms
 
 from models.encoders import EncoderSpec, build_encoder
 from utils.mixup import Mixer
 
 
-def classify_with_timm(export, folder, crop_pct):
+def classify_with_timm(export, folder):
     """An answer that owes nothing to our loader or our evaluation."""
     model = timm.create_model(f"local-dir:{export}", pretrained=True).eval()
     config = model.pretrained_cfg
-    view = [transforms.Resize(int(32 / crop_pct), 3), transforms.CenterCrop(32), transforms.ToTensor()]
-    prepare = transforms.Compose([*view, transforms.Normalize(config["mean"], config["std"])])
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     paths = sorted(folder.glob("*/*.png"))
     with torch.no_grad():
         logits = model(torch.stack([prepare(Image.open(path)) for path in paths]))
     return logits, torch.tensor([config["label_names"].index(path.parent.name) for path in paths])
 
 
-def test_reported_scores_are_those_of_the_exported_model(finetuned, clothes, tmp_path):
-    run("export", f"--pretrained {finetuned}/checkpoint_last.pth --output {tmp_path}/export")
-    logits, labels = classify_with_timm(tmp_path / "export", clothes / "val", 0.875)
-    line, right = metrics(finetuned)[-1], logits.argmax(1) == labels
-    assert (line["val_images"], line["acc1"], line["acc5"]) == (25, 4 * right.sum().item(), 100)
+def test_reported_scores_are_those_of_the_exported_model(tiny, sample, tmp_path):
+    for split, images in (("train", sample.train), ("val", sample.val)):  # ten classes, so that top-5 can be missed
+        for label in range(10):
+            (tmp_path / "data" / split / f"c{label}").mkdir(parents=True)
+            for item in np.flatnonzero(images.labels == label)[:5]:
+                Image.fromarray(images.decode(item).pixels[..., 0]).save(tmp_path / f"data/{split}/c{label}/{item}.png")
+    folder = tmp_path / "run"
+    flags = f"{tiny} {NANO} --root {tmp_path}/data --crop_pct 0.7 --interpolation bilinear --base_lr 0.02"
+    printed = run("finetune", f"{flags} --output_dir {folder}")
+    run("export", f"--pretrained {folder}/checkpoint_last.pth --output {tmp_path}/export")
+    logits, labels = classify_with_timm(tmp_path / "export", tmp_path / "data" / "val")
+    line, right = metrics(folder)[-1], logits.argmax(1) == labels
+    in_five = ((logits > logits[range(50), labels][:, None]).sum(1) < 5).sum().item()
+    assert (line["val_images"], line["acc1"], line["acc5"]) == (50, 2 * right.sum().item(), 2 * in_five)
+    assert line["acc1"] < line["acc5"] < 100
     assert line["val_loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), abs=1e-3)
-    rows = list(csv.DictReader((finetuned / "per_class.csv").read_text().splitlines()))
-    assert [(row["images"], int(row["correct"])) for row in rows] == [("5", right[labels == n].sum()) for n in range(5)]
-    assert re.search(r"\]  \* Acc@1 \d+\.\d{3} Acc@5 100\.000", (finetuned / "log.txt").read_text())
+    rows = list(csv.DictReader((folder / "per_class.csv").read_text().splitlines()))
+    assert [(row["images"], int(row["correct"])) for row in rows] == [
+        ("5", right[labels == n].sum()) for n in range(10)
+    ]
+    assert re.search(rf"\]  \* Acc@1 \d+\.\d{{3}} Acc@5 {2 * in_five}\.000", printed)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +91,7 @@ def test_the_averaged_weights_are_used_when_they_won(tiny, tmp_path):
     saved = checkpoint(tmp_path / "run")
     saved["winner"]["weights"] = "ema"
     torch.save(saved, tmp_path / "won.pth")
-    assert "averaged weights" in run("export", f"--pretrained {tmp_path}/won.pth --output {tmp_path}/export")
+    assert "EMA weights" in run("export", f"--pretrained {tmp_path}/won.pth --output {tmp_path}/export")
     head = timm.create_model(f"local-dir:{tmp_path}/export", pretrained=True).head.weight
     assert torch.equal(head, saved["ema"]["encoder.head.weight"]) and not torch.equal(
         head, saved["model"]["encoder.head.weight"]
@@ -152,7 +162,7 @@ def test_moco_command_line_with_its_own_launcher(clothes, tmp_path):
     state = build_encoder(EncoderSpec("moco_vit_small", (32, 32))).state_dict()
     torch.save({"state_dict": {f"module.base_encoder.{k}": v for k, v in state.items()}}, tmp_path / "moco.pth.tar")
     flags = (
-        f"-a moco_vit_small --lr=3 -b 32 -j 1 --epochs 1 --wd 0 -p 1 --dist-url tcp://127.0.0.1:{free_port()} "
+        f"-a vit_small --lr=3 -b 32 -j 1 --epochs 1 --wd 0 -p 1 --dist-url tcp://127.0.0.1:{free_port()} "
         f"--multiprocessing-distributed --world-size 1 --rank 0 --pretrained moco.pth.tar {clothes}"
     )
     assert " * Acc@1" in finish([sys.executable, ROOT / "main_lincls.py", *flags.split()], cwd=tmp_path)
@@ -189,6 +199,15 @@ def test_mixed_targets_are_the_shares_of_the_pixels(size):
         torch.testing.assert_close(mixed["targets"], 0.9 * mixed["images"].mean((2, 3)) + 0.02)
         cut.append(np.isin(mixed["images"], (0, 1)).all())
     assert size == 1 or 0.4 < np.mean(cut) < 0.6
+
+
+@pytest.mark.parametrize(("size", "first"), [(64, 0), (64, 64), (9, 1), (10, 2)])
+def test_no_image_is_mixed_with_a_copy_of_itself(size, first):
+    labels = torch.arange(first, first + size) // 3  # as the sampler repeats them
+    mixer = Mixer(50, mixup=50.0, cutmix=0, smoothing=0, rep_aug=3)
+    targets = mixer({"images": torch.zeros(size, 1, 2, 2), "labels": labels})["targets"]
+    assert ((targets > 0).sum(1) == 2).all()
+    torch.testing.assert_close(targets.sum(0), labels.bincount(minlength=50).float())
 
 
 @pytest.mark.parametrize(("decay", "warns"), [(0.9999, True), (0.5, False)])

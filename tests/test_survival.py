@@ -175,8 +175,8 @@ def test_out_of_memory_suggests_flags_that_keep_the_effective_batch(tiny, tmp_pa
     assert "--batch_size 5 --grad_accumulate 6" in message
 
 
-def test_resume_in_another_precision_and_with_other_passes(tiny, pretrained, tmp_path):
+def test_resume_in_another_precision_and_with_other_micro_batches(tiny, pretrained, tmp_path):
     flags = f"--resume {pretrained}/checkpoint_0001.pth --output_dir {tmp_path} --num_workers 0"
-    assert "16 (8 × 2 passes)" in run("pretrain", f"{flags} --precision fp16 --batch_size 8")
+    assert "16 (8 × 2 micro-batches)" in run("pretrain", f"{flags} --precision fp16 --batch_size 8")
     assert metrics(tmp_path)[-1]["loss"] == pytest.approx(metrics(pretrained)[-1]["loss"], rel=5e-3)
     assert resumed_steps(run("pretrain", f"--output_dir {tmp_path} --resume auto --max_epoch 3 --num_workers 0")) == [8]

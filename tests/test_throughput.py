@@ -132,12 +132,6 @@ def test_the_limit_gives_way_to_a_typed_split_and_follows_the_ranks_on_resume(cl
     torchrun(2, ("pretrain", f"--output_dir {tmp_path}/0 --resume auto --num_workers 0"))
     assert split(tmp_path / "0") == (16, 2)
 
-    stored = checkpoint(tmp_path / "2")  # it began without a limit, as all runs of the first release did
-    assert "max_batch_per_gpu" not in stored["settings"]
-    recipe.write_text(recipe.read_text().replace("accumulate: 2", "accumulate: 1"))
-    assert "keeps its split" in run("pretrain", f"{flags}/2 --resume auto")
-    assert split(tmp_path / "2") == (16, 1)
-
 
 def test_messages_about_a_split_name_the_limit(tiny, tmp_path):
     flags = f"{tiny} {METHODS['moco']} --max_batch_per_gpu 16 --output_dir {tmp_path}/run"

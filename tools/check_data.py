@@ -7,7 +7,7 @@ from utils import cli, flags
 from utils.errors import JobError
 from utils.launch import run_tool
 from utils.log import log, progress_bar
-from utils.settings import Settings
+from utils.settings import Settings, Source
 
 if TYPE_CHECKING:
     from data.image_set import ImageSet
@@ -33,15 +33,14 @@ def check_data(settings: Settings) -> None:
     from engine_inputs import pixel_format
 
     splits = open_splits(flags.required(settings, "root"), settings.val_root)
-    settings.suggest({"img_dim": guess_channels(splits.train)})
+    settings.offer(Source.DATA, img_dim=guess_channels(splits.train))
     findings = [survey("train" if splits.val else "all", splits.train, pixel_format(settings), settings.num_workers)]
     if splits.val:
         findings.append(survey("val", splits.val, pixel_format(settings), settings.num_workers))
         train, val = (np.concatenate(found.digests) for found in findings)
         shared, in_train, in_val = np.intersect1d(train[:, 1], val[:, 1], return_indices=True)
-        log.info(
-            f"Duplicates shared by train and val: {len(shared)}" + ", which inflate the accuracy" * bool(len(shared))
-        )
+        harm = ", which inflate the accuracy" if len(shared) else ""
+        log.info(f"Duplicates shared by train and val: {len(shared)}{harm}")
         for first, second in sorted(zip(train[in_train, 0], val[in_val, 0], strict=True)):
             log.info(f"  {splits.train.name(first)} = {splits.val.name(second)}")
     if unreadable := sum(len(found.unreadable) for found in findings):

@@ -20,6 +20,7 @@ def build_parser() -> cli.Parser:
         "--format", choices=["timm", "transformers", "onnx"], default="timm", help="for which library"
     )
     flags.add_encoder(parser)
+    flags.add_evaluation_view(parser)
     return parser
 
 
@@ -27,7 +28,8 @@ def export(settings: Settings) -> None:
     output = flags.free_output(settings)
     from engine_inputs import load_for_tool
     from models.encoders import has_conv_stem
-    from models.export import export_checked
+    from models.export import export_checked, ignores_pretrained
+    from models.transformers_format import processor_must_squash
 
     is_file = settings.format == "onnx"
     if output.exists() and output.is_dir() == is_file:
@@ -43,6 +45,17 @@ def export(settings: Settings) -> None:
         log.info(
             f"Its input is (batch, {model.spec.img_dim}, {model.spec.img_size[0]}, {model.spec.img_size[1]}): "
             f"values from 0 to 1, minus {settings.mean}, divided by {settings.std}."
+        )
+    elif settings.format == "transformers":
+        if processor_must_squash(model.io):
+            log.warning(
+                "transformers' image processor cannot crop to a size that is not square, so it will squash an image "
+                "of another aspect ratio, where this model crops. Crop such images first."
+            )
+    elif ignores_pretrained(model.encoder):
+        log.warning(
+            f"The function that builds {model.spec.model} loads no weights. Load it with "
+            f"timm.create_model('local-dir:{output}', checkpoint_path='{output}/model.safetensors')."
         )
     elif has_conv_stem(model.spec.model):
         log.warning(

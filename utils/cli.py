@@ -2,16 +2,20 @@
 
 import argparse
 import difflib
+import json
 import math
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from .config_file import Entry, find_config, read_config
 from .errors import JobError
-from .settings import Settings
+from .settings import Declared, Scope, Settings, show
 
+# What each script's built-in recipes give, for --help. scripts.make_flags_page writes it, since they need torch.
+RECIPE_DEFAULTS = Path(__file__).with_name("recipe_defaults.json")
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -36,8 +40,8 @@ positive_count = number(int, "a whole number of 1 or more", lambda value: value 
 real = number(float, "a number", lambda value: True)
 amount = number(float, "a number of 0 or more", lambda value: value >= 0)
 positive = number(float, "a number above 0", lambda value: value > 0)
-share = number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
-positive_share = number(float, "a number above 0 and at most 1", lambda value: 0 < value <= 1)
+fraction = share = number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+positive_fraction = positive_share = number(float, "a number above 0 and at most 1", lambda value: 0 < value <= 1)
 below_one = number(float, "a number of at least 0 and below 1", lambda value: 0 <= value < 1)
 
 
@@ -57,29 +61,44 @@ class Group:
         self._group = parser.add_argument_group(title)
         self.flags: list[argparse.Action] = []
 
-    def add(self, name: str, *aliases: str, help: str, default: Any = None, **options: Any) -> None:
-        """Declare a flag. Without a `default`, `help` says where the value comes from."""
+    def add(
+        self,
+        name: str,
+        *aliases: str,
+        help: str,
+        default: Any = None,
+        fallback: Any = None,
+        scope: Scope = Scope.RUN,
+        **options: Any,
+    ) -> None:
+        """Declare a flag. `fallback` stands in place of `default` for one that weights, data or a recipe may set."""
         dest = name.removeprefix("--")
         spellings = sorted([name, *aliases, *self._parser.aliases.get(dest, ())], key=lambda text: text[1] == "-")
-        if "(default" not in help and (default not in (None, False) or type(default) in (int, float)):
-            help += f" (default: {default})"
+        last_resort = default if fallback is None else fallback
+        if by_recipe := self._parser.recipe_defaults.get(dest):
+            help += f" (default: {by_recipe})"
+        elif "(default" not in help and last_resort is not None and last_resort is not False:
+            help += f" (default: {show(last_resort)})"
         if "choices" in options:
             options.setdefault("type", str.lower)
         flag = self._group.add_argument(*spellings, dest=dest, help=help, default=argparse.SUPPRESS, **options)
         self.flags.append(flag)
         self._parser.flags[dest] = flag
         self._parser.defaults[dest] = default
+        self._parser.declared[dest] = Declared(scope, fallback)
 
-    def switch(self, name: str, *aliases: str, help: str, default: bool | None = False) -> None:
+    def switch(self, name: str, *aliases: str, help: str, default: bool | None = False, **traits: Any) -> None:
         """An on/off flag. Its --no_ form overrides a recipe or a config file."""
-        self.add(name, *aliases, help=help, default=default, action="store_true")
+        self.add(name, *aliases, help=help, default=default, action="store_true", **traits)
         dest = name.removeprefix("--")
         hidden = argparse.SUPPRESS
         self._group.add_argument(f"--no_{dest}", dest=dest, action="store_false", default=hidden, help=hidden)
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, description: str, example: str, aliases: dict[str, list[str]] | None = None) -> None:
+    def __init__(
+        self, description: str, example: str, aliases: dict[str, list[str]] | None = None, *, script: str = ""
+    ) -> None:
         super().__init__(
             usage="%(prog)s [flags]",
             description=description,
@@ -92,6 +111,8 @@ class Parser(argparse.ArgumentParser):
         self.groups: dict[str, Group] = {}
         self.flags: dict[str, argparse.Action] = {}
         self.defaults: dict[str, Any] = {}
+        self.declared: dict[str, Declared] = {}
+        self.recipe_defaults: dict[str, str] = json.loads(RECIPE_DEFAULTS.read_bytes()).get(script, {})
 
     def group(self, title: str) -> Group:
         if title not in self.groups:
@@ -112,7 +133,8 @@ class Parser(argparse.ArgumentParser):
                 raise JobError(f"The data is given twice, as {folder} and as --root {given['root']}. Keep one.")
             given["root"] = folder
         config = self._read(given["config"]) if given.get("config") else {}
-        return Settings(config | given, self.defaults, [self.prog, *words], config.keys() - given.keys())
+        from_config = config.keys() - given.keys()
+        return Settings(config | given, self.defaults, [self.prog, *words], from_config, self.declared)
 
     def _spellings(self) -> dict[str, argparse.Action]:
         return {spelling: flag for flag in self.flags.values() for spelling in flag.option_strings}
@@ -135,7 +157,8 @@ class Parser(argparse.ArgumentParser):
                 respelled.insert(0, word)
             else:
                 numbers_seen = None if numbers_seen is None else numbers_seen + 1
-                respelled.append(word)
+                # argparse takes -1e3 for a flag, but never a word with a space in it.
+                respelled.append(f" {word}" if word.startswith("-") and "e" in word.lower() else word)
         return respelled
 
     def _describe_unknown(self, word: str) -> str:
@@ -164,6 +187,8 @@ class Parser(argparse.ArgumentParser):
 def _convert(flag: argparse.Action, entry: Entry) -> Any:
     """A config file's value as the command line would have given it."""
     words = entry.words
+    if isinstance(flag, argparse._AppendAction) and callable(flag.type):
+        return [flag.type(word) for word in words]
     if flag.nargs in (None, 0):
         if len(words) != 1:
             raise argparse.ArgumentTypeError("takes one value, not a list")

@@ -1,58 +1,42 @@
 """The flags that several scripts share, each declared once."""
 
 import argparse
+import json
+import os
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from . import cli
 from .cli import Parser
 from .errors import JobError
 from .optimizer_table import OPTIMIZERS
-from .settings import Settings
+from .settings import Scope, Settings
 
-# How a process was started. These are neither written to config.yaml nor taken from a checkpoint.
-LAUNCH_FLAGS = frozenset(
-    [
-        "config",
-        "resume",
-        "overwrite",
-        "eval",
-        "dry_run",
-        "show",
-        "stop_file",
-        "distributed",
-        "dist_url",
-        "dist_backend",
-        "world_size",
-        "rank",
-        "local_rank",
-        "multiprocessing_distributed",
-    ]
-)
-# Where and how fast a run goes. A resumed run takes these from its own command line, not from the checkpoint.
-MACHINE_FLAGS = frozenset(
-    [
-        "device",
-        "cuda",
-        "gpu",
-        "precision",
-        "compile",
-        "grad_checkpoint",
-        "fsdp",
-        "num_workers",
-        "deterministic",
-        "path_to_save",
-        "output_dir",
-        "save_steps",
-        "save_minutes",
-        "max_hours",
-        "print_freq",
-        "timezone",
-    ]
-)
+LAUNCH, MACHINE, FIXED, INPUT_PATH = Scope.LAUNCH, Scope.MACHINE, Scope.FIXED, Scope.INPUT_PATH
+MODEL_INPUT, MODEL_SHAPE = Scope.MODEL_INPUT, Scope.MODEL_INPUT | Scope.FIXED
+IMAGES = "images (what the weights say comes before these defaults, and then what a built-in data set says)"
+
+
+def _json_object(text: str) -> str:
+    try:
+        return json.dumps(dict(json.loads(text)), sort_keys=True)
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f'{text!r} is no JSON object, such as {{"act_layer": "silu"}}') from None
+
+
+def _model_name(text: str) -> str:
+    """MoCo v3's own names for its ViTs, which timm does not have."""
+    return f"moco_{text}" if text in ("vit_small", "vit_base", "vit_conv_small", "vit_conv_base") else text
 
 
 def _optimizer_name(text: str) -> str:
     return "adamw" if text.lower() == "adam" else text.lower()
+
+
+def _momentum_defaults() -> str:
+    known = {name: kind.defaults["momentum"] for name, kind in OPTIMIZERS.items() if "momentum" in kind.defaults}
+    return "; ".join(f"{value} for {name}" for name, value in known.items())
 
 
 def _time_zone(text: str) -> str:
@@ -84,47 +68,92 @@ def free_output(settings: Settings) -> Path:
 
 
 def add_root(parser: Parser, *, workers: str = "decoding processes, capped by the cores") -> None:
-    group = parser.group("data")
-    group.add("--root", type=cli.path, metavar="PATH", help="a folder of images, a list file or tar shards")
-    group.add("--num_workers", type=cli.count, default=4, metavar="N", help=workers)
+    add = parser.group("data").add
+    add("--root", type=cli.path, metavar="PATH", scope=INPUT_PATH, help="a folder of images, a list file or tar shards")
+    add("--num_workers", type=cli.count, default=4, metavar="N", scope=MACHINE, help=workers)
 
 
 def add_val_root(parser: Parser) -> None:
-    parser.group("data").add("--val_root", type=cli.path, metavar="PATH", help="validation data kept elsewhere")
+    add = parser.group("data").add
+    add("--val_root", type=cli.path, metavar="PATH", scope=INPUT_PATH, help="validation data kept elsewhere")
 
 
 def add_pixel_format(parser: Parser) -> None:
-    add = parser.group("images (default: the weights', else the data set's)").add
-    add("--img_dim", type=cli.positive_count, metavar="N", help="channels; else 3")
-    add("--value_range", type=cli.real, nargs=2, metavar=("LO", "HI"), help="stored values that map to 0 and 1")
+    add = parser.group(IMAGES).add
+    add("--img_dim", type=cli.positive_count, fallback=3, metavar="N", scope=MODEL_SHAPE, help="channels")
+    add(
+        "--value_range",
+        type=cli.real,
+        nargs=2,
+        metavar=("LO", "HI"),
+        scope=MODEL_INPUT,
+        help="stored values that map to 0 and 1 (default: all that an integer type holds; 0 1 for floats)",
+    )
 
 
 def add_encoder(parser: Parser) -> None:
     add_pixel_format(parser)
-    add = parser.group("images (default: the weights', else the data set's)").add
-    add("--img_size", type=cli.positive_count, nargs="+", metavar="N", help="one side, or height and width; else 224")
-    add("--patch_size", type=cli.positive_count, metavar="N", help="side of a ViT's patches; else 16")
-    add("--mean", type=cli.real, nargs="+", metavar="X", help="one value, or one per channel; else ImageNet's")
-    add("--std", type=cli.positive, nargs="+", metavar="X", help="one value, or one per channel; else ImageNet's")
+    add = parser.group(IMAGES).add
+    size: dict[str, Any] = {"type": cli.positive_count, "metavar": "N", "scope": MODEL_SHAPE}
+    add("--img_size", nargs="+", fallback=[224], help="one side, or height and width", **size)
+    add("--patch_size", fallback=16, help="side of a ViT's patches; a timm name has its own", **size)
+    each: dict[str, Any] = {"nargs": "+", "metavar": "X", "scope": MODEL_INPUT}
+    add("--mean", type=cli.real, fallback=[0.485, 0.456, 0.406], help="subtracted: one, or one per channel", **each)
+    add("--std", type=cli.positive, fallback=[0.229, 0.224, 0.225], help="divisor: one, or one per channel", **each)
     add = parser.group("model").add
     add(
         "--model",
         "-m",
+        type=_model_name,
         metavar="NAME",
+        scope=MODEL_SHAPE,
         help="vit_nano, vit_t, vit_s, vit_b, vit_l, vit_h, moco_vit_small, moco_vit_base, moco_vit_conv_small, "
         "moco_vit_conv_base or a timm name (default: the weights', else vit_t)",
     )
-    add("--pretrained", type=cli.path, metavar="SOURCE", help="weights: a file, an export or hf-hub:OWNER/NAME")
+    add(
+        "--model_args",
+        type=_json_object,
+        metavar="JSON",
+        scope=MODEL_SHAPE,
+        help="further keywords for timm.create_model (default: those in the weights' config.json)",
+    )
+    add(
+        "--pretrained",
+        type=cli.path,
+        metavar="SOURCE",
+        scope=INPUT_PATH,
+        help="weights: a file, an export or hf-hub:OWNER/NAME",
+    )
+    add(
+        "--plugin",
+        type=os.path.abspath,
+        action="append",
+        metavar="FILE.py",
+        scope=MACHINE,  # so that no checkpoint can name code to run
+        help="import this file first, for a model, method, task or optimiser of your own; may be given again",
+    )
 
 
 def add_evaluation_view(parser: Parser) -> None:
-    add = parser.group("augmentation").add
-    add("--crop_pct", type=cli.positive_share, metavar="X", help="share of each side that evaluation keeps")
+    add = partial(parser.group(IMAGES).add, scope=MODEL_INPUT)
+    add(
+        "--crop_pct",
+        type=cli.positive_fraction,
+        fallback=0.875,
+        metavar="X",
+        help="of each side, what evaluation keeps",
+    )
+    add(
+        "--crop_mode",
+        choices=["center", "squash"],
+        default="center",
+        help="fit an image to --img_size by cutting off its longer side, or by changing its aspect ratio",
+    )
     add("--interpolation", choices=["bicubic", "bilinear", "nearest"], default="bicubic", help="resizing filter")
 
 
 def add_device(parser: Parser) -> None:
-    add = parser.group("hardware").add
+    add = partial(parser.group("hardware").add, scope=MACHINE)
     add("--device", choices=["auto", "cuda", "mps", "cpu"], default="auto", help="where to compute")
     add(
         "--precision",
@@ -138,13 +167,20 @@ def add_labels(parser: Parser) -> None:
     """For the two scripts that learn from labels."""
     parser.group("data").add(
         "--label_fraction",
-        type=cli.positive_share,
+        type=cli.positive_fraction,
         default=1.0,
         metavar="X",
-        help="train on a fixed, class-balanced part of the labels",
+        help="train on a fixed, class-balanced fraction of the labels",
     )
+    add_pool(parser)
+
+
+def add_pool(parser: Parser) -> None:
     parser.group("model").add(
-        "--pool", choices=["avg", "token"], help="a ViT's output: the mean of its patches, or its class token"
+        "--pool",
+        choices=["avg", "token"],
+        scope=FIXED,
+        help="a ViT's output: the mean of its patches, or its class token. Weights that pool keep their way",
     )
 
 
@@ -159,13 +195,21 @@ def add_training(parser: Parser, *, several_rates: bool = False) -> None:
     )
     add_root(parser, workers="loader processes for each rank (default: its cores but one, within shared memory)")
     add_val_root(parser)
-    add("--num_classes", type=cli.positive_count, metavar="N", help="size of the head (default: counted)")
+    add("--num_classes", type=cli.positive_count, metavar="N", scope=FIXED, help="size of the head (default: counted)")
     add_encoder(parser)
-    parser.group("model").add("--drop_path", type=cli.below_one, metavar="X", help="stochastic depth")
-    add = parser.group("augmentation").add
-    add("--crop_min", type=cli.positive_share, metavar="X", help="least share of the area in a crop; 1 for no cropping")
-    add("--hflip", type=cli.share, default=0.5, metavar="X", help="chance of a left-right flip")
     add_evaluation_view(parser)
+    parser.group("model").add(
+        "--drop_path", type=cli.below_one, fallback=0.0, metavar="X", help="chance that a block is skipped in training"
+    )
+    add = parser.group("augmentation").add
+    add(
+        "--crop_min",
+        type=cli.positive_fraction,
+        fallback=0.08,
+        metavar="X",
+        help="least fraction of the area in a random crop. At 1 no crop is random, and --crop_mode fits the image",
+    )
+    add("--hflip", type=cli.fraction, default=0.5, metavar="X", help="chance of a left-right flip")
     _add_optimisation(parser, several_rates)
     _add_hardware(parser)
     _add_ranks(parser)
@@ -173,27 +217,29 @@ def add_training(parser: Parser, *, several_rates: bool = False) -> None:
 
 def _add_run(parser: Parser) -> None:
     group = parser.group("run")
-    add, switch = group.add, group.switch
+    add, switch = partial(group.add, scope=LAUNCH), partial(group.switch, scope=LAUNCH)
     add("--config", type=cli.path, metavar="FILE", help="YAML of flag values, or a recipe's name; flags override it")
-    add("--output_dir", type=cli.path, metavar="DIR", help="the run folder (default: PATH_TO_SAVE/DATASET/MODEL)")
-    add("--path_to_save", type=cli.path, default="weights", metavar="DIR", help="where run folders are made")
     add("--resume", type=cli.path, metavar="FILE", help="continue this checkpoint's run; auto: the run folder's")
     switch("--overwrite", help="replace the run that the folder holds")
     switch("--eval", help="only evaluate --pretrained or --resume")
     switch("--dry_run", help="check everything, take a few steps, print what the run will need, and write nothing")
-    add("--seed", type=cli.count, default=42, metavar="N", help="source of all randomness")
-    add("--eval_epoch", type=cli.positive_count, metavar="N", help="evaluate every N epochs, and after the last")
+    add("--stop_file", type=cli.path, metavar="FILE", help="save and stop once FILE exists, then write FILE.saved")
+    add = partial(group.add, scope=MACHINE)
+    add("--output_dir", type=cli.path, metavar="DIR", help="the run folder (default: PATH_TO_SAVE/DATASET/MODEL)")
+    add("--path_to_save", type=cli.path, default="weights", metavar="DIR", help="where run folders are made")
     add("--save_steps", type=cli.count, default=0, metavar="N", help="also save every N steps; 0 for never")
     add("--save_minutes", type=cli.amount, default=15.0, metavar="X", help="also save this often; 0 for never")
     add("--max_hours", type=cli.positive, metavar="X", help="save and stop after this long")
-    add("--stop_file", type=cli.path, metavar="FILE", help="save and stop once FILE exists, then write FILE.saved")
-    add("--print_freq", type=cli.positive_count, metavar="N", help="steps between printed lines")
-    switch("--tfboard", help="write TensorBoard events")
+    add("--print_freq", type=cli.positive_count, fallback=20, metavar="N", help="steps between printed lines")
     add("--timezone", type=_time_zone, metavar="ZONE", help="zone of the time stamps (default: local)")
+    group.add("--seed", type=cli.count, default=42, metavar="N", help="source of all randomness")
+    group.add("--eval_epoch", type=cli.positive_count, metavar="N", help="evaluate every N epochs, and after the last")
+    group.switch("--tfboard", help="write TensorBoard events")
 
 
 def _add_optimisation(parser: Parser, several_rates: bool) -> None:
-    add = parser.group("optimisation (default: the recipe's)").add
+    group = parser.group("optimisation")
+    add = group.add
     add("--batch_size", type=cli.positive_count, metavar="N", help="images in a micro-batch, over all ranks")
     add("--grad_accumulate", "-accu", type=cli.positive_count, metavar="N", help="micro-batches in an optimiser step")
     add(
@@ -207,47 +253,63 @@ def _add_optimisation(parser: Parser, several_rates: bool) -> None:
         type=cli.positive if several_rates else cli.amount,
         nargs="+" if several_rates else None,
         metavar="X",
-        help="peak rate per 256 images of effective batch" + "; each value trains one head" * several_rates,
+        help="peak learning rate per 256 images of effective batch" + ("; each trains a head" if several_rates else ""),
     )
-    add("--min_lr", type=cli.amount, default=0.0, metavar="X", help="final rate")
-    add("--max_epoch", type=cli.positive_count, metavar="N", help="length of the run")
-    add("--wp_epoch", type=cli.amount, metavar="X", help="warm-up; at most a tenth of a shortened recipe")
-    add("--start_epoch", type=cli.count, default=0, metavar="N", help="epochs of the schedule to pass over")
+    add("--min_lr", type=cli.amount, default=0.0, metavar="X", help="final learning rate")
+    add("--max_epoch", type=cli.positive_count, metavar="N", help="epochs to train")
+    add("--wp_epoch", type=cli.amount, metavar="X", help="epochs of warm-up; at most a tenth of a shortened recipe")
+    add("--start_epoch", type=cli.count, default=0, metavar="N", help="begin the schedule at this epoch")
+    add("--optimizer", "-opt", type=_optimizer_name, choices=list(OPTIMIZERS), scope=FIXED, help="the update rule")
+    add("--momentum", type=cli.below_one, metavar="X", help=f"of sgd, lars and muon (default: {_momentum_defaults()})")
     add(
-        "--optimizer",
-        "-opt",
-        type=_optimizer_name,
-        choices=list(OPTIMIZERS),
-        help="the update rule",
+        "--betas",
+        type=cli.below_one,
+        nargs=2,
+        metavar=("B1", "B2"),
+        help="Adam's two decay rates, in adamw, lamb and muon",
     )
-    add("--momentum", type=cli.below_one, metavar="X", help="for sgd and lars (default: 0.9), and for muon (0.95)")
-    add("--betas", type=cli.below_one, nargs=2, metavar=("B1", "B2"), help="for adamw, lamb and muon")
-    add("--lr_scheduler", "-lrs", choices=["cosine", "step", "onecycle", "constant"], default="cosine", help="shape")
-    add("--lr_update", choices=["step", "epoch"], help="how often the rate changes after warm-up")
-    add("--weight_decay", "-wd", type=cli.amount, metavar="X", help="never on biases, norms, tokens or positions")
-    add("--weight_decay_end", type=cli.amount, metavar="X", help="move the decay to this value on a cosine")
-    add("--max_grad_norm", type=cli.amount, metavar="X", help="clip the gradient's norm; 0 for off")
-    add("--max_grad_value", type=cli.amount, metavar="X", help="clip each gradient value; 0 for off")
-    add("--ema", type=cli.below_one, metavar="DECAY", help="also keep averaged weights; 0 for off")
+    add(
+        "--lr_scheduler",
+        "-lrs",
+        choices=["cosine", "step", "onecycle", "constant"],
+        default="cosine",
+        help="how the learning rate moves after warm-up",
+    )
+    add(
+        "--lr_milestones",
+        type=cli.positive_fraction,
+        nargs="+",
+        metavar="X",
+        help="fractions of the run at which -lrs step divides the learning rate by 10 (default: a third, two thirds)",
+    )
+    add("--lr_update", choices=["step", "epoch"], fallback="step", help="how often the learning rate changes")
+    add("--weight_decay", "-wd", type=cli.amount, metavar="X", help="spares biases, norms, tokens and positions")
+    add("--weight_decay_end", type=cli.amount, metavar="X", help="move the weight decay to this value on a cosine")
+    group.switch("--decay_all", help="let weight decay spare no parameter, as MoCo v3's AdamW does")
+    add("--max_grad_norm", type=cli.amount, fallback=0.0, metavar="X", help="clip the gradient's norm; 0 for off")
+    add("--max_grad_value", type=cli.amount, fallback=0.0, metavar="X", help="clip each gradient value; 0 for off")
+    add("--ema", type=cli.below_one, fallback=0.0, metavar="DECAY", help="also keep EMA weights; 0 for off")
 
 
 def _add_hardware(parser: Parser) -> None:
     add_device(parser)
     group = parser.group("hardware")
-    group.switch("--cuda", help="use a GPU; without one, warn and use the CPU")
-    group.add("--gpu", type=cli.count, nargs="+", metavar="ID", help="GPU ids, by local rank")
-    group.switch("--compile", help="run the step through torch.compile")
-    group.switch("--grad_checkpoint", help="recompute activations to save memory")
-    group.switch("--fsdp", help="shard weights and optimiser state over the ranks")
-    group.switch("--sbn", default=None, help="SyncBatchNorm: statistics over all ranks (default: the recipe's)")
-    group.switch("--deterministic", help="deterministic GPU kernels")
+    switch = partial(group.switch, scope=MACHINE)
+    switch("--cuda", help="use a GPU; without one, warn and use the CPU")
+    group.add("--gpu", type=cli.count, nargs="+", metavar="ID", scope=MACHINE, help="GPU ids, by local rank")
+    switch("--compile", help="run the step through torch.compile")
+    switch("--grad_checkpoint", help="recompute activations to save memory")
+    switch("--fsdp", help="shard weights and optimiser state over the ranks")
+    switch("--deterministic", help="deterministic GPU kernels")
+    group.switch("--sbn", default=None, fallback=False, help="SyncBatchNorm: statistics over all ranks")
 
 
 def _add_ranks(parser: Parser) -> None:
     group = parser.group("ranks (torchrun and srun are detected without these)")
-    group.switch("--distributed", "-dist", help="expect several ranks")
-    group.add("--dist_url", default="env://", metavar="URL", help="where the ranks meet")
-    group.add("--dist_backend", choices=["nccl", "gloo"], help="(default: nccl on GPUs, else gloo)")
-    group.add("--world_size", type=cli.integer, metavar="N", help="number of ranks, without a launcher")
-    group.add("--rank", type=cli.integer, metavar="N", help="this rank, without a launcher")
-    group.add("--local_rank", type=cli.integer, metavar="N", help="this rank on its node, without a launcher")
+    add = partial(group.add, scope=LAUNCH)
+    group.switch("--distributed", "-dist", scope=LAUNCH, help="expect several ranks")
+    add("--dist_url", default="env://", metavar="URL", help="address of the ranks' rendezvous")
+    add("--dist_backend", choices=["nccl", "gloo"], help="library for collectives (default: nccl on GPUs, else gloo)")
+    add("--world_size", type=cli.integer, metavar="N", help="number of ranks, without a launcher")
+    add("--rank", type=cli.integer, metavar="N", help="this rank, without a launcher")
+    add("--local_rank", type=cli.integer, metavar="N", help="this rank on its node, without a launcher")

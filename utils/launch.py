@@ -15,6 +15,7 @@ from urllib.parse import urlparse
 from .cli import Parser
 from .errors import JobError, Stopped
 from .log import log, start_log
+from .plugins import import_plugin
 from .preemption import StopRequest
 from .ranks import find_place, under_torchrun, usable_cores
 from .settings import Settings
@@ -33,6 +34,7 @@ def run_script(parser: Parser, run: Callable[[Settings, StopRequest], None], arg
         stop_file = None if getattr(settings, "dry_run", False) else settings.stop_file  # a stop would write beside it
         with StopRequest(rank=rank, stop_file=stop_file, max_hours=settings.max_hours) as stop:
             try:
+                _import_plugins(settings)
                 run(settings, stop)
             except Stopped:
                 if settings.eval or getattr(settings, "dry_run", False):
@@ -40,22 +42,30 @@ def run_script(parser: Parser, run: Callable[[Settings, StopRequest], None], arg
                     raise JobError(f"{what} was stopped by {stop.reason or 'another rank'}. Run it again.") from None
                 stop.confirm()
             except Exception as error:
-                _fail(error)  # while signals are still caught: the launcher's SIGTERM must not cut the message
+                _fail(
+                    error, settings
+                )  # while signals are still caught: the launcher's SIGTERM must not cut the message
             if ranks := sys.modules.get("utils.distributed"):
                 ranks.leave()
     except JobError as error:
-        _fail(error)
+        _fail(error, settings)
 
 
 def run_tool(parser: Parser, run: Callable[[Settings], None], argv: Sequence[str] | None) -> None:
     settings = _parse(parser, argv)
     try:
+        _import_plugins(settings)
         run(settings)
     except KeyboardInterrupt:
         log.error("Interrupted before the result was complete. Run the same command again.")
         raise SystemExit(130) from None
     except Exception as error:
-        _fail(error)
+        _fail(error, settings)
+
+
+def _import_plugins(settings: Settings) -> None:
+    for path in getattr(settings, "plugin", None) or ():
+        import_plugin(path)
 
 
 def _parse(parser: Parser, argv: Sequence[str] | None) -> Settings:
@@ -72,17 +82,18 @@ def _parse(parser: Parser, argv: Sequence[str] | None) -> Settings:
         else:
             time.sleep(2)  # all ranks read the same flags: let rank 0 speak before the launcher ends the job
         raise SystemExit(2) from None
-    settings.replace(num_workers=min(getattr(settings, "num_workers", 0), usable_cores()))
+    if "num_workers" in settings:
+        settings.adjust(num_workers=min(settings.num_workers, usable_cores()))
     return settings
 
 
-def _fail(error: Exception) -> NoReturn:
+def _fail(error: Exception, settings: Settings) -> NoReturn:
     ranks = sys.modules.get("utils.distributed")  # not imported here, since that would load torch
     if ranks is None or not ranks.is_joined():
-        _report(error)
+        _report(error, settings)
         raise SystemExit(1)
     if ranks.announce_failure():
-        _report(error)
+        _report(error, settings)
     else:
         time.sleep(1)  # the first rank to fail is printing the cause
     if not LOST_PEER.search(str(error)):  # the lost one may be the writer
@@ -90,11 +101,11 @@ def _fail(error: Exception) -> NoReturn:
     os._exit(1)  # an orderly exit would wait for collectives that the others will never join
 
 
-def _report(error: Exception) -> None:
+def _report(error: Exception, settings: Settings | None = None) -> None:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     source = {"source": f"{Path(frame.filename).name}:{frame.lineno}"}
     if getattr(error, "user_facing", False):
-        log.error(str(error), extra=source)
+        log.error(settings.blame(str(error)) if settings else str(error), extra=source)
     elif isinstance(error, OSError) and error.filename:
         log.error(f"{error.filename}: {error.strerror}. Check the path, its permissions and the disk.", extra=source)
     elif isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
@@ -126,4 +137,4 @@ def _start_ranks(script: str, settings: Settings) -> None:
         raise SystemExit(1) from None  # the ranks have said why
     except torch.distributed.DistError as error:
         reason = str(error).splitlines()[0]
-        raise JobError(f"The nodes cannot meet at {settings.dist_url}: {reason}. Try another port.") from None
+        raise JobError(f"The nodes' rendezvous failed at {settings.dist_url}: {reason}. Try another port.") from None
