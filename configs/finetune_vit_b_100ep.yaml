@@ -3,6 +3,7 @@ dataset: imagenet_1k
 model: vit_b
 optimizer: adamw
 base_lr: 5e-4
+min_lr: 1e-6
 layer_decay: 0.65
 weight_decay: 0.05
 drop_path: 0.1

@@ -3,6 +3,7 @@ dataset: imagenet_1k
 model: vit_h
 optimizer: adamw
 base_lr: 1e-3
+min_lr: 1e-6
 layer_decay: 0.75
 weight_decay: 0.05
 drop_path: 0.3

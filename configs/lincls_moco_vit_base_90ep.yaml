@@ -8,3 +8,4 @@ max_epoch: 90
 batch_size: 1024
 grad_accumulate: 1
 max_batch_per_gpu: 128
+interpolation: bilinear

@@ -12,3 +12,5 @@ wp_epoch: 40
 batch_size: 512
 grad_accumulate: 8
 max_batch_per_gpu: 64
+interpolation: bilinear
+decay_all: true

@@ -12,3 +12,5 @@ wp_epoch: 40
 batch_size: 1024
 grad_accumulate: 4
 max_batch_per_gpu: 128
+interpolation: bilinear
+decay_all: true

@@ -11,3 +11,7 @@ wp_epoch: 10
 batch_size: 1024
 grad_accumulate: 2
 max_batch_per_gpu: 128
+lr_scheduler: step
+lr_milestones: 0.875  # epoch 700
+drop_path: 0.1
+interpolation: bilinear
