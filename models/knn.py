@@ -1,28 +1,39 @@
 """Judging features without training: a k-NN vote, and their spread."""
 
+import logging
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 NEIGHBOURS, TEMPERATURE = 20, 0.07
-BANK_ROWS, QUERY_ROWS = 32768, 2048  # at a time, so that neither need fit on the device
+BANK_ROWS, QUERY_ROWS = 16384, 1024  # at a time, so that memory grows with neither
 
 
 def knn_predict(queries: Tensor, bank: np.ndarray, bank_labels: np.ndarray, classes: int) -> Tensor:
     """(Q,) classes by the vote of the nearest rows of `bank`, weighted by exp(cosine similarity / T)."""
-    device, queries = queries.device, F.normalize(queries.float(), dim=1)
-    similarities, labels = queries.new_empty(len(queries), 0), queries.new_empty(len(queries), 0, dtype=torch.long)
+    device, count = queries.device, min(NEIGHBOURS, len(bank))
+    similarities = torch.full((len(queries), count), -torch.inf, device=device)  # (Q, k)
+    labels = torch.zeros(len(queries), count, dtype=torch.long, device=device)
+    parts = [slice(start, start + QUERY_ROWS) for start in range(0, len(queries), QUERY_ROWS)]
     for start in range(0, len(bank), BANK_ROWS):
+        logging.getLogger("selfsight").debug("k-NN")
         rows = F.normalize(torch.from_numpy(bank[start : start + BANK_ROWS].copy()).to(device).float(), dim=1)
         row_labels = torch.from_numpy(bank_labels[start : start + BANK_ROWS].astype(np.int64)).to(device)
-        nearest = [(part @ rows.T).topk(min(NEIGHBOURS, len(rows))) for part in queries.split(QUERY_ROWS)]
-        similarities = torch.cat([similarities, torch.cat([found.values for found in nearest])], dim=1)
-        labels = torch.cat([labels, row_labels[torch.cat([found.indices for found in nearest])]], dim=1)
-        similarities, kept = similarities.topk(min(NEIGHBOURS, similarities.shape[1]))  # (Q, k)
-        labels = labels.gather(1, kept)
-    votes = queries.new_zeros(len(queries), classes).scatter_add_(1, labels, (similarities / TEMPERATURE).exp())
-    return votes.argmax(1)
+        for part in parts:
+            nearest = (F.normalize(queries[part].float(), dim=1) @ rows.T).topk(min(count, len(rows)))
+            similarities[part], kept = torch.cat([similarities[part], nearest.values], dim=1).topk(count)
+            labels[part] = torch.cat([labels[part], row_labels[nearest.indices]], dim=1).gather(1, kept)
+    return torch.cat([_vote(similarities[part], labels[part]) for part in parts])
+
+
+def _vote(similarities: Tensor, labels: Tensor) -> Tensor:
+    """Among the neighbours' own labels, (Q, k, k), so that the number of classes costs nothing."""
+    labels, by_label = labels.sort(stable=True)  # a tie goes to the lowest class
+    weights = (similarities.gather(1, by_label) / TEMPERATURE).exp()
+    votes = ((labels[:, :, None] == labels[:, None, :]) * weights[:, None, :]).sum(2)
+    return labels.gather(1, votes.argmax(1, keepdim=True))[:, 0]
 
 
 def feature_spread(features: Tensor) -> float:
