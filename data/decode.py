@@ -15,6 +15,7 @@ from .errors import UnreadableImage
 
 MAX_PIXELS = 180_000_000
 MAX_VALUES = 4 * MAX_PIXELS  # pixels × bands
+MAX_PICTURE_BYTES = 2**30  # of a format that is read whole, which TIFF and .npy are not
 ORIENTATION_TAG = 274
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 JPEG_END = b"\xff\xd9"
@@ -43,7 +44,10 @@ def decode(stream: BinaryIO, *, channels: int | None = None, enough_side: int | 
             decoded = _decode_npy(stream, channels)
         elif start.startswith(TIFF_STARTS):
             decoded = _decode_tiff(stream, channels)
+        elif stream.seek(0, io.SEEK_END) > MAX_PICTURE_BYTES:
+            raise UnreadableImage("it is larger than the limit of 1 GB; cut it into tiles, or save it as a TIFF")
         else:
+            stream.seek(0)
             decoded = _decode_picture(stream, enough_side)
     except (UnreadableImage, MemoryError):
         raise

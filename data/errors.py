@@ -7,6 +7,10 @@ class DataError(Exception):
     user_facing = True  # printed without a traceback
 
 
+class DataChanged(DataError):
+    """The listing no longer fits the files."""
+
+
 class UnreadableImage(DataError):
     """One file gives no image."""
 

@@ -24,6 +24,9 @@ class FeatureFile:
     def _record(self) -> np.dtype:
         return np.dtype([("features", "<f2", self.width), ("labels", "<i4")])
 
+    def bytes_for(self, images: int) -> int:
+        return images * self._record.itemsize
+
     def write(self, first_row: int, features: Tensor, labels: Tensor) -> None:
         """Ranks write their own rows side by side."""
         records = np.empty(len(features), self._record)

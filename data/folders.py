@@ -1,12 +1,21 @@
 """Lists a folder tree: its images, or its tar shards if it has no images."""
 
+import logging
 import os
 from collections import Counter
 from pathlib import Path
 
 from .errors import DataError
 from .index import IMAGE_SUFFIXES, IndexBuilder
-from .shards import COMPRESSED_SUFFIXES, INCOMPLETE, MANIFEST, add_shards, is_clutter, refuse_compressed
+from .shards import (
+    COMPRESSED_SUFFIXES,
+    INCOMPLETE,
+    MANIFEST,
+    add_shards,
+    is_clutter,
+    manifest_shards,
+    refuse_compressed,
+)
 
 RUN_FOLDER_FILES = {"log.txt", ".lock"}  # a run's own pictures are not data
 UNSUPPORTED_IMAGES = {".heic", ".heif", ".dcm", ".nii", ".jxl", ".exr", ".dng", ".cr2", ".nef", ".fits", ".svg", ".npz"}
@@ -45,9 +54,14 @@ def list_folder(root: Path) -> IndexBuilder:
 
     shards = [name for name in others if name.lower().endswith(".tar")]
     manifests = [name for name in others if os.path.basename(name) == MANIFEST]
+    if MANIFEST in manifests:  # a pack, whatever else has been put into its folder
+        manifests, own = [MANIFEST], manifest_shards(root / MANIFEST)
+        if strangers := [name for name in shards if name not in own]:
+            index.tables.notes.append(f"{strangers[0]} is no part of the pack {root}, and is not read.")
+        shards = [name for name in shards if name in own]
     if manifests or (shards and not len(index)):
-        stamps, index = index.tables.stamps, IndexBuilder(root)
-        index.tables.stamps = stamps
+        listed, index = index.tables, IndexBuilder(root)
+        index.tables.stamps, index.tables.notes = listed.stamps, listed.notes
         add_shards(index, shards, manifests)
     elif shards:
         index.tables.notes.append(f"{root} holds images and tar files. Using the images; {shards[0]} is not read.")
@@ -74,7 +88,9 @@ def _entries(folder: Path) -> tuple[list[str], list[str]]:
     folders: list[str] = []
     files: list[str] = []
     with os.scandir(folder) as entries:
-        for entry in entries:
+        for number, entry in enumerate(entries):
+            if number % 1000 == 0:
+                logging.getLogger("selfsight").debug("listing")
             try:
                 (folders if entry.is_dir() else files).append(entry.name)
             except OSError:  # a link to itself

@@ -1,5 +1,6 @@
 """A set of images with their labels, and the fixed subsets that are drawn from one."""
 
+import errno
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -40,6 +41,10 @@ class ImageSet:
     def name(self, item: int) -> str:
         return self.source.name(int(self.rows[item]))
 
+    def shown_name(self, item: int) -> str:
+        """On one line, so that no name can pass for a line of the log."""
+        return self.name(item).replace("\n", "\\n")
+
     def decode(self, item: int, *, channels: int | None = None, enough_side: int | None = None) -> Decoded:
         row = int(self.rows[item])
         if isinstance(self.source, ArrayImages):
@@ -48,6 +53,8 @@ class ImageSet:
             with self.source.open(row) as stream:
                 return decode(stream, channels=channels, enough_side=enough_side)
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # no fault of the file's
+                raise
             raise UnreadableImage(error.strerror or str(error)) from None
 
     def fingerprint(self) -> str:
@@ -56,6 +63,13 @@ class ImageSet:
         digest.update((self.rows - self.rows[0]).data)
         digest.update(b"" if self.labels is None else self.labels.astype(np.int32, copy=False).data)
         return digest.hexdigest()[:16]
+
+    def sample_sizes(self, *, with_times: bool = False) -> str | None:
+        """A digest of the sizes of up to 2,000 of the files, which shows most replacements under the same names."""
+        if isinstance(self.source, ArrayImages):
+            return None
+        found = [self.source.size_and_time(int(self.rows[item])) for item in self.spread(2000)]
+        return hashlib.sha256(repr(found if with_times else [size for size, _ in found]).encode()).hexdigest()[:16]
 
     def spread(self, count: int) -> np.ndarray:
         """Up to `count` items, evenly spaced from the first to the last."""

@@ -1,13 +1,17 @@
 """Where each image of a data set lies, in flat arrays that ranks and workers share through one mapped file."""
 
+import contextlib
 import hashlib
 import io
 import json
 import logging
 import os
+import stat
 import tarfile
 import tempfile
 import time
+import uuid
+import zlib
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -16,7 +20,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .errors import DataError
+from .errors import DataChanged, DataError, UnreadableImage
 
 log = logging.getLogger("selfsight")
 
@@ -38,7 +42,8 @@ IMAGE_SUFFIXES = (
     ".pbm",
     ".npy",
 )
-CACHE_VERSION = 1
+CACHE_VERSION = 2
+UNUSED_LISTING_S = 30 * 24 * 3600  # after this, no job can still have it mapped
 STREAMED_FROM_BYTES = 32 * 2**20  # a larger member is not read whole before its header has been checked
 # ends: where each name stops. folder, label: rows of the tables below. shard, offset, size: for tar members.
 COLUMNS = {"names": "B", "ends": "q", "folder": "i", "label": "i", "shard": "i", "offset": "q", "size": "q"}
@@ -69,6 +74,7 @@ class IndexBuilder:
     def add(self, names: Sequence[str], **columns: Any) -> None:
         if not names:
             return
+        log.debug("listing")
         joined = os.fsencode("\0".join(names) + "\0")
         columns["ends"] = np.flatnonzero(np.frombuffer(joined, np.uint8) == 0) + len(self.columns["names"])
         if len(columns["ends"]) != len(names):
@@ -119,50 +125,96 @@ class Index:
 
     def open(self, row: int) -> BinaryIO:
         if not self.tables.shards:
-            return open(self.name(row), "rb")
-        shard = os.path.join(self.base, self.tables.shards[self.columns["shard"][row]])
+            return open(self.name(row), "rb", opener=_open_regular_file)
+        name = self.tables.shards[self.columns["shard"][row]]
+        shard = os.path.join(self.base, name)
         offset, size = int(self.columns["offset"][row]), int(self.columns["size"][row])
-        if size >= STREAMED_FROM_BYTES:
-            member = tarfile.TarInfo()
-            member.offset_data, member.size = offset, size
-            return tarfile.TarFile(shard).extractfile(member)  # type: ignore[return-value]
-        descriptor = os.open(shard, os.O_RDONLY)  # not kept: thousands of shards would exhaust the descriptors
+        changed = f"{shard} has been rewritten or removed since this job listed it. Let that finish, and start again."
         try:
-            return io.BytesIO(os.pread(descriptor, size, offset))
+            descriptor = os.open(shard, os.O_RDONLY)  # not kept: thousands of shards would exhaust the descriptors
+        except FileNotFoundError:
+            raise DataChanged(changed) from None
+        try:
+            status = os.fstat(descriptor)
+            if [status.st_mtime_ns, status.st_size] != self.tables.stamps[name][1:]:
+                raise DataChanged(changed)
+            if size < STREAMED_FROM_BYTES:
+                return io.BytesIO(os.pread(descriptor, size, offset))
         finally:
             os.close(descriptor)
+        member = tarfile.TarInfo()
+        member.offset_data, member.size = offset, size
+        return tarfile.TarFile(shard).extractfile(member)  # type: ignore[return-value]
+
+    def size_and_time(self, row: int) -> tuple[int, int]:
+        """Of the image's file; zeros if that is gone."""
+        if self.tables.shards:
+            return int(self.columns["size"][row]), self.tables.stamps[self.tables.shards[self.columns["shard"][row]]][1]
+        try:
+            status = os.stat(self.name(row))
+        except OSError:
+            return 0, 0
+        return status.st_size, status.st_mtime_ns
+
+
+def _open_regular_file(path: str, flags: int) -> int:
+    descriptor = os.open(path, flags | os.O_NONBLOCK)  # a named pipe would wait for a writer
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise UnreadableImage("it is a pipe, a device or a folder, not a file")
+    return descriptor
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("SELFSIGHT_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "selfsight"
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return _spare_cache_folder() if home.startswith("~") else Path(home) / "selfsight"  # a user without a home
+
+
+def _spare_cache_folder() -> Path:
+    return Path(tempfile.gettempdir()) / f"selfsight-{os.getuid()}"
 
 
 def cached_index(root: Path, build: Callable[[Path], IndexBuilder]) -> Index:
-    """The index of `root`, from the cache if nothing that it was made from has changed."""
+    """The index of `root`, from the cache if nothing that it was made from has changed.
+
+    Each listing is a file of its own, never replaced: ranks on other nodes may have mapped it.
+    """
     base = root if root.is_dir() else root.parent
-    name = hashlib.sha256(os.fsencode(root)).hexdigest()[:32] + f".index{CACHE_VERSION}"
-    files = [cache_folder() / "listings" / name, Path(tempfile.gettempdir()) / f"selfsight-{os.getuid()}-{name}"]
-    for file in files:
+    stem = f"{hashlib.sha256(os.fsencode(root)).hexdigest()[:32]}.index{CACHE_VERSION}"
+    folders = [cache_folder() / "listings", _spare_cache_folder() / "listings"]
+    for file in (file for folder in folders for file in _listings(folder, stem)):
         try:
-            if file.stat().st_uid == os.getuid():
-                index = _map(file, base)
-                if all(_stamp(base / path) == stamp for path, stamp in index.tables.stamps.items()):
-                    log.info(f"{root} is unchanged, so its listing is reused.")
-                    return index
-        except (OSError, ValueError, TypeError):  # no cache yet, a damaged one, or a path that is gone
+            index = _map(file, base, if_current=True)
+            os.utime(file)
+        except (OSError, ValueError, TypeError, KeyError):  # outdated, damaged, or of a path that is gone
             continue
+        log.info(f"{root} is unchanged, so its listing is reused.")
+        return index
     log.info(f"Listing {root}")
     index = build(root).finish()
-    for file in files:
+    for folder in folders:
         try:
-            _write(index, file)
+            _write(index, file := folder / f"{stem}.{time.time_ns()}-{uuid.uuid4().hex[:8]}")
             return _map(file, base)
         except OSError:
             continue
-    log.warning(f"The listing cannot be kept in {files[0].parent}, so each rank makes its own. Set SELFSIGHT_CACHE.")
+    log.warning(f"The listing cannot be kept in {folders[0]}, so each rank makes its own. Set SELFSIGHT_CACHE.")
     return index
+
+
+def _listings(folder: Path, stem: str) -> list[Path]:
+    """This user's, the newest first. Those that have long been unused are removed."""
+    files = []
+    with contextlib.suppress(OSError):
+        for file in sorted((folder / name for name in os.listdir(folder) if name.startswith(stem)), reverse=True):
+            status = file.stat()
+            if status.st_uid == os.getuid():
+                files.append(file)
+                if len(files) > 1 and time.time() - status.st_mtime > UNUSED_LISTING_S:
+                    files.pop().unlink()
+    return files
 
 
 def _stamp(path: Path) -> list[int]:
@@ -171,25 +223,37 @@ def _stamp(path: Path) -> list[int]:
 
 
 def _write(index: Index, file: Path) -> None:
-    """One line of JSON, then the columns, each at a multiple of 8 bytes."""
+    """One line of JSON, then the columns, each at a multiple of 8 bytes, then a CRC-32 of it all."""
     header = {"tables": asdict(index.tables), "lengths": {name: len(column) for name, column in index.columns.items()}}
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent) as folder:
         with open(Path(folder) / "index", "wb") as partial:
-            partial.write(json.dumps(header).encode() + b"\n")
-            for column in index.columns.values():
-                partial.write(bytes(-partial.tell() % 8))
-                partial.write(column.data)
+            checksum = 0
+            for part in (
+                memoryview(json.dumps(header).encode() + b"\n"),
+                *(column.data for column in index.columns.values()),
+            ):
+                for piece in (memoryview(bytes(-partial.tell() % 8)), part):
+                    partial.write(piece)
+                    checksum = zlib.crc32(piece, checksum)
+            partial.write(checksum.to_bytes(4))
             partial.flush()
             os.fsync(partial.fileno())
         os.replace(partial.name, file)
 
 
-def _map(file: Path, base: Path) -> Index:
+def _map(file: Path, base: Path, *, if_current: bool = False) -> Index:
     with file.open("rb") as stream:
         header = json.loads(stream.readline())
         position = stream.tell()
         content = np.asarray(np.memmap(stream, np.uint8, "r"))
+    if if_current:
+        for path, stamp in header["tables"]["stamps"].items():
+            log.debug("checking the listing")
+            if _stamp(base / path) != stamp:
+                raise ValueError("outdated")
+        if zlib.crc32(content[:-4].data).to_bytes(4) != content[-4:].tobytes():
+            raise ValueError("damaged")
     columns = {}
     for name, length in header["lengths"].items():
         position += -position % 8

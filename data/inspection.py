@@ -18,7 +18,8 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
     spans: dict[np.dtype, list[tuple[float, float, str]]] = {}
     failure, composited, is_8_bit = "", "", True
     for item in images.spread(LOOKED_AT):
-        name = images.name(item)
+        log.debug("inspecting")
+        name = images.shown_name(item)
         try:
             decoded = images.decode(item, channels=pixel_format.channels, enough_side=64)
             is_8_bit &= pixel_format.convert(decoded).dtype == np.uint8

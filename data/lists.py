@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import gc
 import itertools
 import re
@@ -9,6 +10,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from .labels import MAX_CLASSES, find_ambiguous
 LIST_SUFFIXES = (".csv", ".tsv", ".txt")
 CHUNK_ROWS = 2**10  # few enough to stay in the processor's cache
 MAX_HEADING_LINES = 100
+MAX_LINE = 2**16  # characters
 SPACE, NO_DELIMITER = " ", "\x1f"
 LABEL_HEADINGS = {"label", "labels", "class", "category", "target", "y", "class_id", "class_name", "classname"}
 COUNTER_HEADINGS = {"id", "index", "idx", "no", "nr", "#", "row", "unnamed:_0"}
@@ -45,7 +48,7 @@ def read_list(path: Path) -> IndexBuilder:
     gc.disable()  # millions of short-lived rows would set it off without end
     try:
         with path.open(encoding=_encoding(path), newline="") as file:
-            _ListReader(path, index).read(file)
+            _ListReader(path, index).read(itertools.chain.from_iterable(_lines(path, file)))
     except UnicodeError:
         raise DataError(f"{path}{_undecodable_line(path)} is not UTF-8 text. Save the list as CSV UTF-8.") from None
     except csv.Error as error:
@@ -54,6 +57,19 @@ def read_list(path: Path) -> IndexBuilder:
         if collecting:
             gc.enable()
     return index
+
+
+def _lines(path: Path, file: TextIO) -> Iterator[list[str]]:
+    """In chunks, and without ever reading more of a line than it may have."""
+    lines, number = iter(functools.partial(file.readline, MAX_LINE + 1), ""), 1
+    while chunk := list(itertools.islice(lines, 256)):
+        if len(longest := max(chunk, key=len)) > MAX_LINE:
+            raise DataError(
+                f"{path}, line {number + chunk.index(longest)} is longer than the limit of {MAX_LINE:,} characters. "
+                "Write one image on each line."
+            )
+        number += len(chunk)
+        yield chunk
 
 
 def _encoding(path: Path) -> str:

@@ -53,7 +53,7 @@ class BatchMaker:
                     items.append(item)
                     break
                 except UnreadableImage as error:
-                    unreadable[self.images.name(item)] = str(error)
+                    unreadable[self.images.shown_name(item)] = str(error)
                     if not self.replaces_unreadable:
                         break
                     item = int(rng.integers(len(self.images)))
@@ -155,7 +155,7 @@ def require_batch(loaded: Loaded) -> None:
         name, reason = next(iter(loaded.unreadable.items()))
         raise DataError(
             f"{MAX_REPLACEMENTS} images in a row could not be read, such as {name}: {reason}. Check that the disk "
-            "is still mounted, then continue with --resume auto."
+            "is still mounted."
         )
 
 

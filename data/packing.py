@@ -48,7 +48,7 @@ class ShardWriter:
                     try:
                         self._add_sample(archive, item)
                     except UnreadableImage as error:
-                        unreadable[self.images.name(item)] = str(error)
+                        unreadable[self.images.shown_name(item)] = str(error)
         except DataError as error:
             return Written(unreadable, str(error))
         except OSError as error:

@@ -1,6 +1,7 @@
 """Indexes tar files, WebDataset or plain, so that each image can be read in place by its offset."""
 
 import json
+import logging
 import posixpath
 import re
 import tarfile
@@ -45,6 +46,7 @@ def add_shards(index: IndexBuilder, shards: list[str], manifests: list[str]) -> 
         [f"../{MANIFEST}"] if index.base.name in ("train", "val") and (index.base.parent / MANIFEST).exists() else []
     )
     for manifest in manifests or above:
+        index.watch(manifest)
         index.tables.classes = _read_manifest(index.base / manifest, index.base)
     splits = [SPLIT_IN_NAME.search(posixpath.basename(shard).lower()) for shard in shards]
     # train-000.tar beside val-000.tar is as good as two folders.
@@ -79,12 +81,20 @@ def _folder_of(within: str, name: str) -> str:
     return "/".join(parts)
 
 
-def _read_manifest(path: Path, within: Path) -> list[str]:
+def _load_manifest(path: Path) -> tuple[dict[str, int], list[str]]:
     try:
         manifest = json.loads(path.read_bytes())
-        sizes, classes = manifest["shards"], manifest["classes"]
+        return dict(manifest["shards"]), list(manifest["classes"])
     except (ValueError, KeyError, TypeError):
         raise DataError(f"{path} is damaged. Copy the pack again.") from None
+
+
+def manifest_shards(path: Path) -> list[str]:
+    return list(_load_manifest(path)[0])
+
+
+def _read_manifest(path: Path, within: Path) -> list[str]:
+    sizes, classes = _load_manifest(path)
     for name, size in sizes.items():
         shard = path.parent.resolve() / name
         is_ours = shard.is_relative_to(within.resolve())
@@ -113,7 +123,9 @@ def _scan(path: Path) -> tuple[dict[str, tuple[int, int]], dict[str, str]]:
     labels: dict[str, str] = {}
     try:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
-            for member in archive:
+            for number, member in enumerate(archive):
+                if number % 1000 == 0:
+                    logging.getLogger("selfsight").debug("listing")
                 name = posixpath.normpath(member.name).lstrip("/")
                 if any(map(is_clutter, name.split("/"))):
                     continue

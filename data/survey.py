@@ -50,7 +50,7 @@ class Surveyor:
     def __getitem__(self, items: range) -> Findings:
         found, digests = Findings(), []
         for item in items:
-            name = self.images.name(item)
+            name = self.images.shown_name(item)
             try:
                 decoded = self.images.decode(item, channels=self.pixel_format.channels)
                 pixels = np.ascontiguousarray(decoded.pixels)

@@ -2,19 +2,23 @@
 
 import contextlib
 import ctypes
+import errno
 import itertools
 import math
 import multiprocessing.resource_tracker
+import os
+import resource
 import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from .errors import DataError
 
@@ -35,7 +39,7 @@ def map_in_workers(
         return
     _, results = _start_workers(task, requests, num_workers=workers, prefetch_factor=prefetch, pin_memory=pin)
     with _supervised(results):
-        yield results
+        yield map(_raise_error, results)
 
 
 @contextlib.contextmanager
@@ -49,7 +53,7 @@ def lasting_workers(
     loader, results = _start_workers(task, requests, num_workers=workers, pin_memory=pin, persistent_workers=True)
     rounds = itertools.chain([results], map(iter, itertools.repeat(loader)))
     with _supervised(results):
-        yield lambda: next(rounds)
+        yield lambda: map(_raise_error, next(rounds))
 
 
 @contextlib.contextmanager
@@ -59,7 +63,7 @@ def _supervised(results: Any) -> Iterator[None]:
     except (RuntimeError, OSError, EOFError) as error:
         for worker in results._workers:
             worker.join(0.2)
-        if all(worker.is_alive() for worker in results._workers):
+        if all(worker.is_alive() for worker in results._workers) or os.strerror(errno.EMFILE) in str(error):
             raise
         raise DataError(
             "A loader worker died, most often for lack of memory or of shared memory. Lower --num_workers or give "
@@ -74,6 +78,7 @@ def _start_workers(task: Any, requests: Iterable[Any], **options: Any) -> tuple[
 
     So each forked worker must report in, or all are started again.
     """
+    _require_file_descriptors(options["num_workers"], options.get("prefetch_factor", 2))
     forks = multiprocessing.get_start_method() == "fork"
     if not forks:
         multiprocessing.resource_tracker.ensure_running()  # its start unblocks signals, so it must come first
@@ -81,7 +86,7 @@ def _start_workers(task: Any, requests: Iterable[Any], **options: Any) -> tuple[
         requests, attempt = (requests, requests) if isinstance(requests, Sequence) else itertools.tee(requests)
         started = multiprocessing.Semaphore(0) if forks else None
         loader = DataLoader(
-            task,
+            _ReturnsErrors(task),
             batch_size=None,
             sampler=attempt,
             collate_fn=_unchanged,
@@ -102,6 +107,16 @@ def _start_workers(task: Any, requests: Iterable[Any], **options: Any) -> tuple[
     raise DataError("The loader workers do not start. Give the job more memory, or use --num_workers 0.")
 
 
+def _require_file_descriptors(workers: int, prefetch: int) -> None:
+    """A worker that runs out of them drops its batch without a word, and the run waits for it."""
+    needed = 32 + workers * (6 + 4 * prefetch)  # its pipes, and each tensor in flight
+    if 0 <= (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < needed:
+        raise DataError(
+            f"{workers} loader workers need about {needed} file descriptors, and this job may have {limit}. Raise "
+            "ulimit -n, or lower --num_workers."
+        )
+
+
 def _end_workers(results: Any) -> None:
     """DataLoader's last resort is SIGTERM, which these workers hold back."""
     with contextlib.suppress(RuntimeError):  # raised once more for a worker that has died
@@ -109,6 +124,25 @@ def _end_workers(results: Any) -> None:
     for worker in results._workers:
         worker.kill()
         worker.join()
+
+
+@dataclass(frozen=True)
+class _ReturnsErrors(Dataset):
+    """DataLoader would put a worker's whole traceback into the message."""
+
+    task: Any
+
+    def __getitem__(self, request: Any) -> Any:
+        try:
+            return self.task[request]
+        except DataError as error:
+            return error
+
+
+def _raise_error(result: Any) -> Any:
+    if isinstance(result, DataError):
+        raise result
+    return result
 
 
 def _unchanged(result: Any) -> Any:
