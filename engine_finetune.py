@@ -1,16 +1,18 @@
 """Labelled data and its evaluation, for fine-tuning and for probing."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from data.image_set import ImageSet
 from engine_inputs import chosen_pool, encoder_spec, load_trained, open_data
-from engine_passes import Passes, percent
+from engine_passes import NOT_FINITE, Passes, percent
 from engine_setup import Run
 from models.classifiers import Classifier, fine_tuning_recipe
 from models.containers import Weights
@@ -20,8 +22,9 @@ from models.objective import Batch, Normalise
 from utils.checkpoint import BEST
 from utils.errors import JobError
 from utils.job import Job
-from utils.log import log
+from utils.log import by_product, log
 from utils.loop import Evaluation, Progress
+from utils.own_files import is_own_table
 from utils.settings import Source
 from utils.spreadsheet import write_csv
 from utils.trainer import Trainer
@@ -86,6 +89,12 @@ def open_labelled(run: Run) -> LabelledData:
         log.info(f"There is no validation set, so a fixed, class-balanced tenth is held out: {len(val)} images.")
     else:
         val = _require_labels(splits.val)
+    used = np.count_nonzero(np.bincount(train.labels)) if train.labels is not None else 0
+    if train.numbered and len(train.classes) > max(2 * used, used + 10):
+        log.warning(
+            f"Whole-number labels are class indices, so {used} different labels make a head of {len(train.classes):,} "
+            "classes. If they are codes, write them as names, such as c100234."
+        )
     train = train.fraction(settings.label_fraction)
     description = run.check_data(train, val, held_out_of)
     settings.offer(Source.DATA, num_classes=len(train.classes))
@@ -152,16 +161,23 @@ class Validation:
             scores = score(self.job, model, self.batches(), len(self.classes), max(len(self.rates), 1))
             head = int(scores.right.sum(1).argmax())
             found = scores.metrics(head) | self._compare_learning_rates(scores, head)
+            if not math.isfinite(found["val_loss"]):
+                raise JobError(NOT_FINITE)
             self._print(found, "EMA " if name == "ema" else "")
             metrics |= {f"ema_{key}" if name == "ema" else key: value for key, value in found.items()}
-            results.append(({"acc1": found["acc1"], "weights": name, "head": head}, scores))
+            results.append(({"acc1": found["acc1"], "weights": name, "head": head} | self._measured_on(found), scores))
         metrics.pop("ema_val_images", None)
         winner, scores = max(results, key=lambda result: result[0]["acc1"])
         if self.job.world.is_main:
             counts = zip(self.classes, scores.images.tolist(), scores.right[winner["head"]].tolist(), strict=True)
             rows = [(name, total, right, round(percent(right, total), 3)) for name, total, right in counts if total]
-            write_csv(self.job.folder.path / "per_class.csv", ("class", "images", "correct", "acc1"), rows)
+            with by_product("per_class.csv"):
+                path = self.job.folder.place_for("per_class.csv", is_own_table)
+                write_csv(path, ("class", "images", "correct", "acc1"), rows)
         return Evaluation(metrics, winner)
+
+    def _measured_on(self, found: dict[str, Any]) -> dict[str, Any]:
+        return {"val_fingerprint": self.val.fingerprint(), "val_images": found["val_images"]}
 
     def _compare_learning_rates(self, scores: Scores, best: int) -> dict[str, Any]:
         if len(self.rates) < 2:

@@ -20,8 +20,8 @@ from utils.settings import Scope, Settings, Source
 from utils.weight_files import read_source
 
 
-def read_weights(source: str) -> Weights:
-    content, config = read_source(source)
+def read_weights(source: str, verify: bool = True) -> Weights:
+    content, config = read_source(source, verify)
     if is_checkpoint(content):
         require_known_version(content, source)
     return interpret(source, content, config)

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from data.feature_file import FeatureBatches, FeatureFile, Features, RepeatedFeatures
 from data.transforms import RandomView
@@ -20,6 +21,7 @@ from utils.dry_run import Extras
 from utils.errors import JobError
 from utils.log import log
 from utils.loop import MAX_UNREADABLE_SHARE, BatchSource, Evaluation, Progress
+from utils.run_folder import FEATURE_FILES
 from utils.settings import Settings
 from utils.trainer import Trainer
 
@@ -42,9 +44,15 @@ def build_probe(run: Run, classes: int) -> tuple[LinearProbe, EncoderSpec]:
     return LinearProbe(encoder, normalise, classes=classes, heads=len(settings.base_lr), batch_norm=has_norm), spec
 
 
-def knn_only(run: Run, model: LinearProbe, data: LabelledData) -> None:
+def knn_only(run: Run, model: LinearProbe, data: LabelledData, spec: EncoderSpec) -> None:
     """--eval --knn."""
-    frozen = FrozenEncoder(model.to(run.job.compute.device), data, Passes.of(run.settings, run.job))
+    frozen = FrozenEncoder(
+        model.to(run.job.compute.device),
+        data,
+        Passes.of(run.settings, run.job),
+        made_with=(spec, "eval"),
+        is_visitor=True,
+    )
     run.claim_folder()
     run.record_evaluation(frozen.knn().metrics)
     frozen.remove_files()
@@ -69,7 +77,9 @@ class Probing:
         base_lrs = settings.base_lr
         self.trainer = run.trainer(model, self.batches, base_lrs[0], rate_scales=model.rate_scales(base_lrs))
         # Only now, since the trainer has loaded a resumed run's encoder.
-        self.frozen = FrozenEncoder(model, data, Passes.of(settings, run.job), is_dry_run=settings.dry_run)
+        self.frozen = FrozenEncoder(
+            model, data, Passes.of(settings, run.job), is_dry_run=settings.dry_run, made_with=spec
+        )
         self._validation = Validation(run.job, data.val, data.classes, self._val_batches, base_lrs)
 
     def _val_batches(self) -> Iterable[Batch]:
@@ -96,9 +106,12 @@ class FrozenEncoder:
     data: LabelledData
     passes: Passes
     is_dry_run: bool = False
+    made_with: object = None  # whatever else shapes the features, such as the way of pooling
+    is_visitor: bool = False  # an evaluation in a run's folder, which leaves that run's features alone
 
     def __post_init__(self) -> None:
         self.job = self.passes.job
+        self._own_file: Path | None = None
         self._digests = self.probe.encoder_digests()
 
     def require_unchanged(self) -> None:
@@ -125,9 +138,14 @@ class FrozenEncoder:
             passes.pixel_format,
             normalise.mean.tolist(),
             normalise.std.tolist(),
+            self.made_with,
+            self.job.compute.precision,
+            world.from_main(train.sample_sizes(with_times=True) if world.is_main else None),
         )
         path = self.job.folder.path / f"features_{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}.bin"
-        if not world.from_main(path.exists()):
+        is_whole = path.exists() and path.stat().st_size == FeatureFile(path, self.probe.width).bytes_for(len(train))
+        self._own_file = path
+        if not world.from_main(is_whole):
             self.remove_files()
             log.info(f"Encoding {len(train)} images once, without augmentation")
             self._encode(FeatureFile(path.with_suffix(PARTIAL), self.probe.width))
@@ -170,8 +188,9 @@ class FrozenEncoder:
     def remove_files(self) -> None:
         self.job.world.barrier()
         if self.job.folder.writes:
-            for path in self.job.folder.path.glob("features_" + "[0-9a-f]" * 16 + ".*"):
-                path.unlink()
+            for path in self.job.folder.path.glob(FEATURE_FILES):
+                if not self.is_visitor or (self._own_file and path.stem == self._own_file.stem):
+                    path.unlink()
         self.job.world.barrier()
 
     def knn(self) -> Evaluation:

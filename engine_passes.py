@@ -21,7 +21,13 @@ from utils.errors import JobError
 from utils.job import Job
 from utils.log import log, progress_bar
 from utils.settings import Settings
+from utils.supply import until_stopped
 from utils.trainer import Trainer
+
+NOT_FINITE = (
+    "The model's outputs are not finite. Use --precision fp32 or bf16; if that does not help, the weights have "
+    "diverged, so use an earlier checkpoint."
+)
 
 
 @dataclass
@@ -66,7 +72,7 @@ class Passes:
             self._load(maker, items) as results,
             progress_bar(len(items), label, shown=job.world.is_main) as bar,
         ):
-            for loaded in results:
+            for loaded in until_stopped(results, job.stop, f"images for {label}"):
                 if job.stop.requested():
                     break
                 if replaces_unreadable:
@@ -87,8 +93,9 @@ class Passes:
     ) -> Iterator[Batch]:
         """As `over`, with "features" (B, D) in place of the images."""
         for batch in self.over(images, label, replaces_unreadable=replaces_unreadable):
+            # A copy: a class token is a view that would keep all of its image's tokens alive.
             with torch.no_grad(), self.job.compute.autocast():
-                batch["features"] = objective.embed(batch.pop("images")).float()
+                batch["features"] = objective.embed(batch.pop("images")).to(torch.float32, copy=True)
             yield batch
 
     def estimate_seconds(self, trainer: Trainer, images: ImageSet) -> float:

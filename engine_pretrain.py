@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import cv2
+import numpy as np
 import torch
 
 from data.image_set import ImageSet, Splits
 from data.loader import BatchMaker
 from data.sampler import Request
 from data.transforms import RandomView, Transform, TwoViews
-from engine_passes import Passes
+from engine_passes import NOT_FINITE, Passes
 from engine_setup import Run
 from models.containers import Weights
 from models.encoders import EncoderSpec, build_encoder
@@ -24,7 +25,7 @@ from models.masking import MaskedMethod
 from models.methods import METHOD_FLAGS, default_method, find_method
 from models.objective import Method, Normalise
 from models.pictures import draw_reconstructions
-from utils.atomic import atomic_file, atomic_files
+from utils.atomic import atomic_files
 from utils.checkpoint import require_finite
 from utils.dry_run import Extras
 from utils.errors import JobError
@@ -32,6 +33,7 @@ from utils.log import log
 from utils.loop import Evaluation, Progress
 from utils.run_folder import read_metrics
 from utils.settings import Settings, Source
+from utils.supply import until_stopped
 from utils.trainer import Trainer
 
 PICTURE_ROWS = 8
@@ -148,6 +150,8 @@ class Monitor:
         features = passes.collect(queries, "features")
         if len(features) < 2:
             return {}
+        if not np.isfinite(features).all():
+            raise JobError(NOT_FINITE)
         metrics = {"feature_spread": feature_spread(torch.from_numpy(features))}
         line = f"feature spread {metrics['feature_spread']:.4f} {when}"
         if self.bank:
@@ -169,23 +173,24 @@ class Monitor:
             return None
         images = self.splits.val or self.splits.train
         maker = BatchMaker(images, self.passes.pixel_format, replace(self.passes.view, mask_cells=method.mask_cells))
-        batch = maker[Request(images.spread(PICTURE_ROWS), 0, 0)].batch
+        loading = (maker[request].batch for request in [Request(images.spread(PICTURE_ROWS), 0, 0)])
+        batch = next(until_stopped(loading, self.job.stop, "the images of the pictures"), None)
         if not batch:
             return None
         device = self.job.compute.device
         picture = draw_reconstructions(method, batch["images"].to(device), batch["order"].to(device))
-        path = self.job.folder.path / "pictures" / f"{name}.png"
-        path.parent.mkdir(exist_ok=True)
-        with atomic_file(path) as file:
-            file.write_bytes(cv2.imencode(".png", picture[..., ::-1])[1].tobytes())
-        self.job.folder.plot_picture(picture, step)
-        log.info(f"Pictures: {path}")
-        return path
+        return self.job.folder.write_picture(picture, name, step)
 
     def _export(self, method: Method, name: str) -> None:
-        if self.job.world.is_main:
+        if not self.job.world.is_main:
+            return
+        try:
             with atomic_files(self.job.folder.path / name) as folder:
                 write_timm(Trained(method.encoder, self.spec, self.preparation), folder)
+        except OSError as error:  # the checkpoint may still fit
+            self.job.stop.fail(
+                f"{self.job.folder.path / name} could not be written: {error.strerror}. Free some disk space."
+            )
 
     def summarise(self) -> None:
         folder = self.job.folder.path

@@ -1,7 +1,7 @@
 """What a resumed run takes from its checkpoint, and which changes it refuses."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from data.builtin import BUILT_IN
@@ -79,6 +79,35 @@ def _require_same_model(settings: Settings, saved: Mapping[str, Any]) -> None:
             )
     if isinstance(base_lrs := settings.peek("base_lr"), list) and len(base_lrs) != len(saved["base_lr"]):
         raise JobError(f"The checkpoint has heads for --lr {show(saved['base_lr'])}, not {show(base_lrs)}. {CURE}")
+
+
+def check_data(
+    settings: Settings,
+    data: Mapping[str, Any],
+    classes: Sequence[str],
+    checkpoint: Checkpoint,
+    describe_change: Callable[[], str],
+) -> bool:
+    """Returns whether the run goes on with other images than it had."""
+    before = checkpoint["data"]
+    if data["fingerprint"] == before["fingerprint"]:
+        require_same_stream(settings, data, checkpoint)
+        if before.get("sizes") not in (None, data["sizes"]):
+            log.warning("Training files have the same names as before, but other sizes: they have been replaced.")
+        return False
+    counts = f"The checkpoint was trained on {before['images']} images, and this command has {data['images']} images."
+    change = describe_change() or "Their names or labels differ."
+    is_same_head = checkpoint["script"] == "pretrain" or checkpoint["classes"][: len(classes)] == list(classes)
+    if not (settings.accept_changed_data and is_same_head):
+        cure = "Restore them, or go on with --accept_changed_data." if is_same_head else f"So do the classes. {CURE}"
+        raise JobError(f"{counts} {change} {cure}")
+    require_same_stream(settings, before, checkpoint)
+    log.warning(f"{counts} {change} It goes on with its optimiser's state, in another order of images.")
+    if data["held_out_of"]:
+        log.warning(
+            "The held-out tenth is drawn anew, and now has images that were trained on. Its scores will flatter."
+        )
+    return True
 
 
 def require_same_stream(settings: Settings, data: Mapping[str, Any], checkpoint: Checkpoint) -> None:

@@ -16,32 +16,36 @@ import engine_resume
 from data.builtin import BUILT_IN
 from data.colour import without_meaning
 from data.image_set import ImageSet
-from data.index import cache_folder
+from data.index import Index, cache_folder
 from data.inspection import inspect_images
 from data.loader import BatchMaker, TrainingBatches
+from data.record import describe_change, write_record
 from data.sampler import Sampler, require_divisible
 from data.transforms import Transform
 from engine_inputs import chosen_dataset, pixel_format, read_weights, settle_dataset, settle_images, settle_model
 from models.containers import Weights, interpret
 from models.encoders import EncoderSpec, count_gflops
 from models.objective import Batch, Objective
+from utils.atomic import atomic_file
 from utils.checkpoint import Checkpoint, find_newest, list_checkpoints, load_checkpoint
 from utils.compiling import keep_compiled_code_in
 from utils.cores import default_workers
 from utils.device import DeviceOptions, choose_compute
 from utils.distributed import World, join
 from utils.dry_run import DryRun, Extras
-from utils.errors import JobError
+from utils.errors import JobError, Stopped
 from utils.flops import flop_counter, peak_flops
+from utils.history import go_back_to, holds_another_run, require_free
 from utils.job import Job
-from utils.log import log
+from utils.log import by_product, log
 from utils.loop import BatchSource, Evaluation, Loop, LoopOptions, Progress
 from utils.meter import Utilisation
 from utils.optimizer import OptimizerOptions
+from utils.own_files import inputs_of
 from utils.preemption import StopRequest
 from utils.ranks import find_place
 from utils.recipe import apply_recipe, peak_lr
-from utils.run_folder import RunFolder
+from utils.run_folder import EXPORTS, IMAGE_RECORD, RunFolder, read_metrics
 from utils.schedule import Schedule
 from utils.settings import Settings, SettingsError
 from utils.trainer import Trainer, TrainerOptions
@@ -79,12 +83,19 @@ def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["R
     with contextlib.closing(folder), contextlib.ExitStack() as resources:
         if folder.path.exists():  # a new folder is made only once the settings have passed every check
             folder.lock()
+        if world.is_main:
+            folder.require_writable()
         if settings.resume == "auto" and (path := world.from_main(find_newest(folder.path) if world.is_main else None)):
             resumed = load_checkpoint(path, verify=False)
             settings.replace(resume=str(path))
             engine_resume.inherit(settings, resumed, script)
-        if not settings.eval and world.is_main:
-            _require_free(folder.path, settings, resumed)
+        # A resumed run reads no --pretrained, and the checkpoint that it does read is there to be succeeded.
+        folder.inputs = {
+            path: flag for path, flag in inputs_of(settings).items() if not (resumed and flag == "--pretrained")
+        }
+        folder.exports = EXPORTS if script == "pretrain" else ()
+        if world.is_main:
+            _require_free(folder, settings, resumed)
 
         if resumed and settings.eval:
             weights, resumed = interpret(settings.resume, resumed, {}), None
@@ -95,15 +106,29 @@ def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["R
         torch.manual_seed(settings.seed)
         run = Run(script, settings, Job(world, compute, folder, stop, resources), resumed, weights)
         del resumed, weights  # so that the run can let go of them
-        yield run
+        try:
+            yield run
+        except Stopped:
+            _raise_failure(world, stop, has_saved=run.has_claimed_folder and not settings.eval)
+            raise
+
+
+def _raise_failure(world: World, stop: StopRequest, *, has_saved: bool) -> None:
+    """If a rank stopped for an error, that ends the job now. All ranks have raised Stopped, so all come here."""
+    for failure, has_stalled in world.gather((stop.failure, stop.has_stalled)):
+        if failure:
+            stop.has_stalled = has_stalled
+            raise JobError(
+                failure + (" The run is saved, and goes on with --resume auto." if has_saved else "")
+            ) from None
 
 
 def _starting_weights(settings: Settings, world: World) -> Weights | None:
     if settings.pretrained in (None, "random"):
         return None
     if settings.pretrained.startswith("hf"):
-        return world.in_turn(lambda: read_weights(settings.pretrained))  # one download
-    return read_weights(settings.pretrained)
+        return world.in_turn(lambda: read_weights(settings.pretrained, verify=world.is_main))  # one download
+    return read_weights(settings.pretrained, verify=world.is_main)
 
 
 def _folder_path(script: str, settings: Settings) -> Path:
@@ -113,22 +138,19 @@ def _folder_path(script: str, settings: Settings) -> Path:
     if names_a_checkpoint and (Path(settings.resume).parent / "config.yaml").exists():
         return Path(settings.resume).parent
     folder = Path(settings.path_to_save, chosen_dataset(settings), settings.model)
-    return folder if script == "pretrain" else folder / script
+    folder = folder if script == "pretrain" else folder / script
+    if settings.eval and settings.resume != "auto" and list_checkpoints(folder):
+        source = Path(settings.resume or settings.pretrained or "").resolve()
+        if not source.is_relative_to(folder.resolve()):  # that run has nothing to do with these weights
+            return folder / "eval"
+    return folder
 
 
-def _holds_another_run(folder: Path, resumed: Checkpoint | None, source: str | None) -> bool:
-    if not list_checkpoints(folder) or (resumed and source and folder.samefile(Path(source).parent)):
-        return False
-    newest = find_newest(folder) if resumed else None
-    return not (resumed and newest and load_checkpoint(newest, verify=False)["run_id"] == resumed["run_id"])
-
-
-def _require_free(folder: Path, settings: Settings, resumed: Checkpoint | None) -> None:
-    if not settings.overwrite and _holds_another_run(folder, resumed, settings.resume):
-        raise JobError(
-            f"{folder} already holds {'another' if resumed else 'a'} run. Continue it with --resume auto, choose "
-            "another --output_dir, or replace it with --overwrite."
-        )
+def _require_free(folder: RunFolder, settings: Settings, resumed: Checkpoint | None) -> None:
+    if settings.eval:
+        folder.require_own_metrics()
+    else:
+        require_free(folder, resumed, settings.resume, overwrite=settings.overwrite)
 
 
 class _Stage(IntEnum):
@@ -151,8 +173,13 @@ class Run:
 
     def __post_init__(self) -> None:
         self._stage = _Stage.STARTED
-        self._is_data_checked = False
+        self._train: ImageSet | None = None
+        self._has_data_changed = False
         self._utilisation: Utilisation | None = None
+
+    @property
+    def has_claimed_folder(self) -> bool:
+        return self._stage == _Stage.FOLDER_CLAIMED
 
     def _require(self, stage: _Stage) -> None:
         if self._stage != stage:
@@ -224,10 +251,14 @@ class Run:
         )
         if settings.num_classes and settings.num_classes < len(train.classes):
             raise JobError(f"--num_classes {settings.num_classes} is too small for {labels}. Leave it out.")
-        facts = {"fingerprint": train.fingerprint(), "images": len(train), "held_out_of": held_out_of}
+        facts: dict[str, Any] = {"fingerprint": train.fingerprint(), "images": len(train), "held_out_of": held_out_of}
+        facts["sizes"] = self.job.world.from_main(train.sample_sizes() if self.job.world.is_main else None)
         if self.resumed:
-            engine_resume.require_same_stream(settings, facts, self.resumed)
-        self._is_data_checked = True
+            record = Path(settings.resume).parent / IMAGE_RECORD
+            self._has_data_changed = engine_resume.check_data(
+                settings, facts, train.classes, self.resumed, lambda: describe_change(train, record)
+            )
+        self._train = train
         return {"data": facts, "classes": list(train.classes)}
 
     def check_model(self, objective: Objective, spec: EncoderSpec, purpose: str) -> None:
@@ -292,9 +323,9 @@ class Run:
         settings, job = self.settings, self.job
         job.world.barrier()
         job.folder.lock()
-        if job.world.is_main and not settings.eval:
-            _require_free(job.folder.path, settings, self.resumed)  # a twin job may have been quicker
-            if _holds_another_run(job.folder.path, self.resumed, settings.resume):
+        if job.world.is_main:
+            _require_free(job.folder, settings, self.resumed)  # a twin job may have been quicker
+            if not settings.eval and holds_another_run(job.folder, self.resumed, settings.resume):
                 job.folder.clear()
         self._log_setup()
         job.folder.start_log(settings.command)
@@ -314,10 +345,14 @@ class Run:
     ) -> Progress:
         """Train, or with --dry_run only try it out, for which `extras` measures what the script does besides."""
         settings, resumed = self.settings, self.resumed
-        if resumed and not self._is_data_checked:
+        if resumed and self._train is None:
             raise SettingsError("A resumed run needs check_data before fit")
         if resumed:
             progress = Progress.of(resumed)
+            if self._has_data_changed:  # an epoch may have another number of steps now
+                progress.step = progress.epoch * batches.steps_per_epoch + min(
+                    progress.meter.steps, batches.steps_per_epoch
+                )
             if progress.step > trainer.schedule.total_steps:
                 raise JobError(
                     f"The checkpoint is past --max_epoch {settings.max_epoch}, at epoch {progress.epoch}. Raise it."
@@ -335,6 +370,9 @@ class Run:
             self._dry_run(trainer, batches, options, progress.step, extras)
             return Progress()
         self.claim_folder()
+        if resumed:
+            progress.best = self.job.world.from_main(self._go_back(resumed) if self.job.world.is_main else None)
+        self._record_images()
         saved = engine_resume.storable(settings)
         # A repeat of this run on another machine should count its own cores.
         self.job.folder.write_config(saved if "num_workers" in settings.given else saved | {"num_workers": None})
@@ -345,11 +383,25 @@ class Run:
         Loop(self.job, trainer, batches, options, progress, description, evaluate, baseline, self._utilisation).fit()
         return progress
 
+    def _go_back(self, resumed: Checkpoint) -> dict[str, Any] | None:
+        folder = self.job.folder
+        best = go_back_to(folder, resumed, Path(self.settings.resume))
+        if best and "val_images" not in best:  # a run of the first release has that only in its metrics
+            for line in read_metrics(folder.path):
+                if line["epoch"] == best["epoch"] and "val_images" in line and not line.get("eval"):
+                    best = best | {"val_images": line["val_images"]}
+        return best
+
+    def _record_images(self) -> None:
+        path, train = self.job.folder.path / IMAGE_RECORD, self._train
+        is_current = self.resumed and path.exists() and not self._has_data_changed
+        if self.job.folder.writes and train and isinstance(train.source, Index) and not is_current:
+            with by_product("The list of training images"), atomic_file(path) as file:
+                write_record(train, file)
+
     def _dry_run(
         self, trainer: Trainer, batches: Any, options: LoopOptions, step: int, extras: Callable[[], Extras]
     ) -> None:
-        if self.job.world.is_main:
-            self.job.folder.require_writable()
         self._log_setup()
         batches.epochs = sys.maxsize
         dry_run = DryRun(self.job, trainer, batches, options, step, getattr(batches, "in_flight", 0))

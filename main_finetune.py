@@ -26,7 +26,13 @@ def build_parser() -> cli.Parser:
     add("--smoothing", type=cli.below_one, default=0.1, metavar="X", help="label smoothing")
     add("--aa", metavar="POLICY", help="automatic augmentation: rand-m9-mstd0.5-inc1 and the like, trivial, or none")
     add("--reprob", type=cli.fraction, default=0.25, metavar="X", help="chance of random erasing")
-    add("--rep_aug", type=cli.count, fallback=1, metavar="N", help="augmented copies of an image in a batch")
+    add(
+        "--rep_aug",
+        type=cli.up_to(1000, least=0),
+        fallback=1,
+        metavar="N",
+        help="augmented copies of an image in a batch",
+    )
     add("--loss", choices=["ce", "bce"], help="soft or binary cross-entropy (default: bce with lamb, else ce)")
     return parser
 

@@ -65,7 +65,7 @@ def probe(settings: Settings, stop: StopRequest) -> None:
         model, spec = build_probe(run, len(data.classes))
         run.check_model(model, spec, "probing" if run.weights or run.resumed else "probing random weights")
         if settings.eval:
-            knn_only(run, model, data)
+            knn_only(run, model, data, spec)
             return
 
         probing = Probing(run, model, data, spec)

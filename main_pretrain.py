@@ -18,7 +18,7 @@ def build_parser() -> cli.Parser:
     flags.add_training(parser)
     group = parser.group("method (a flag of another method is an error; defaults are for vit_b, SparK's for resnet50)")
     add = group.add
-    size: dict[str, Any] = {"type": cli.positive_count, "metavar": "N", "scope": Scope.FIXED}
+    size: dict[str, Any] = {"metavar": "N", "scope": Scope.FIXED}
     add(
         "--method",
         type=str.lower,
@@ -29,9 +29,9 @@ def build_parser() -> cli.Parser:
     add("--mask_ratio", type=cli.fraction, metavar="X", help="fraction of each image that is masked")
     group.switch("--norm_pix_loss", default=None, help="predict each patch with its mean and std removed")
     add("--decoder", choices=["self", "cross"], scope=Scope.FIXED, help="self-attention, or CrossMAE's cheaper decoder")
-    add("--decoder_dim", help="the decoder's width", **size)
-    add("--decoder_depth", help="the decoder's blocks", **size)
-    add("--decoder_heads", help="the decoder's attention heads", **size)
+    add("--decoder_dim", type=cli.up_to(8192), help="the decoder's width", **size)
+    add("--decoder_depth", type=cli.up_to(128), help="the decoder's blocks", **size)
+    add("--decoder_heads", type=cli.up_to(256), help="the decoder's attention heads", **size)
     add(
         "--predict_ratio",
         type=cli.positive_fraction,
@@ -39,8 +39,8 @@ def build_parser() -> cli.Parser:
         help="MAE: predict only this fraction of the patches (default: all masked ones; 0.25 with --decoder cross)",
     )
     group.switch("--zero_init", default=None, help="MAE: start every block as the identity, which learns sooner")
-    add("--moco_dim", help="width of queries and keys", **size)
-    add("--moco_mlp_dim", help="hidden width of the projector and the predictor", **size)
+    add("--moco_dim", type=cli.up_to(32768), help="width of queries and keys", **size)
+    add("--moco_mlp_dim", type=cli.up_to(32768), help="hidden width of the projector and the predictor", **size)
     add("--moco_m", type=cli.fraction, metavar="X", help="the key encoder's first momentum; it rises to 1")
     add("--moco_t", type=cli.positive, metavar="X", help="temperature of the contrastive loss")
     group = parser.group("monitor")

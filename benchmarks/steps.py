@@ -23,6 +23,7 @@ from utils.optimizer import OptimizerOptions
 from utils.preemption import StopRequest
 from utils.run_folder import RunFolder
 from utils.schedule import Schedule
+from utils.supply import StepSupply
 from utils.trainer import Trainer, TrainerOptions
 
 from . import peers
@@ -150,7 +151,7 @@ def loop_overhead(bench: Bench, steps: int = 12) -> Result:
         mock.patch.object(trainer.optimizer, "step", timed(trainer.optimizer.step)),
     ):
         began = time.perf_counter()
-        loop._train_epoch(iter([batch] * steps))
+        loop._train_epoch(StepSupply(iter([batch] * steps), job.stop, per_step=1, steps=steps, reserve=1))
         total = time.perf_counter() - began
     return {
         "step_ms": 1e3 * total / steps,

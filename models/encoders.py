@@ -1,5 +1,6 @@
 """Encoders by name. Each is a timm model with timm's parameter names."""
 
+import copy
 import difflib
 import functools
 import json
@@ -18,6 +19,7 @@ from .errors import ModelError, require_divisible
 from .partial_block import PartialBlock
 from .vit import class_token, init_vit, is_vit
 
+MAX_PATCHES = 2**16
 Encoder = Any  # a timm model; they share conventions, but no base class that says so
 
 
@@ -137,6 +139,10 @@ def build_encoder(spec: EncoderSpec, drop_path: float = 0.0) -> Encoder:
         arguments["embed_layer"] = ConvStem
     if "patch_size" in arguments:
         require_divisible(spec.img_size, arguments["patch_size"], "--patch_size")
+        if (patches := spec.img_size[0] * spec.img_size[1] // arguments["patch_size"] ** 2) > MAX_PATCHES:
+            raise ModelError(
+                f"--img_size and --patch_size give {patches:,} patches, above the limit of {MAX_PATCHES:,}."
+            )
     if spec.model in VITS:
         arguments |= {"weight_init": "skip", "block_fn": PartialBlock}
     if drop_path:
@@ -172,13 +178,22 @@ def blank_image(spec: EncoderSpec) -> Tensor:
     return torch.zeros(1, spec.img_dim, *spec.img_size)
 
 
+def _without_memory(module: nn.Module) -> Encoder:
+    stand_ins: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in module.buffers()}
+    stand_ins |= {id(weight): nn.Parameter(weight.to("meta")) for weight in module.parameters()}
+    return copy.deepcopy(module, stand_ins)
+
+
 @torch.no_grad()
 def count_gflops(encoder: Encoder, spec: EncoderSpec) -> float:
     """For one whole image, counting a multiply-add as one, as the papers do."""
     was_training = encoder.training
     try:
         with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # the fused one goes uncounted
-            encoder.eval().forward_features(blank_image(spec))
+            if is_vit(encoder):  # without memory, since this kernel holds all of an attention matrix
+                _without_memory(encoder).eval().forward_features(blank_image(spec).to("meta"))
+            else:
+                encoder.eval().forward_features(blank_image(spec))
     except (RuntimeError, AssertionError) as error:
         size = " × ".join(map(str, spec.img_size))
         raise ModelError(f"{spec.model} cannot take images of {size}: {error}. Use another --img_size.") from None

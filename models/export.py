@@ -1,6 +1,7 @@
 """Writes an encoder or a classifier for timm, transformers or ONNX, and reads each back to check it."""
 
 import contextlib
+import hashlib
 import importlib.util
 import io
 import json
@@ -211,7 +212,9 @@ def export_checked(model: Trained, kind: str, path: Path) -> float:
 def _write_files(folder: Path, state: dict[str, Tensor], **configs: dict[str, Any]) -> None:
     tensors = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
     # Not save_file: that makes a file which only its owner can read.
-    (folder / "model.safetensors").write_bytes(safetensors.torch.save(tensors, metadata={"format": "pt"}))
+    content = safetensors.torch.save(tensors, metadata={"format": "pt"})
+    (folder / "model.safetensors").write_bytes(content)
+    configs["config"]["weights_sha256"] = hashlib.sha256(content).hexdigest()
     for name, config in configs.items():
         (folder / f"{name}.json").write_text(json.dumps(config, indent=2) + "\n")
 

@@ -2,6 +2,7 @@ import contextlib
 import os
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}  # before torch loads; children inherit them
+os.environ.pop("PYTHONUNBUFFERED", None)  # users run without it, and it hides what a lost stdout does
 
 import numpy as np
 import pytest

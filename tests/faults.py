@@ -21,7 +21,23 @@ def perform(script, argv, faults):
             _inject(stack, faults if faults.get("rank", rank) == rank else {"sleep": faults["hang"]})
         if "slow_save" in faults:  # seconds, on whichever rank saves
             _slow_down_saves(stack, faults["slow_save"])
+        if "stall_data" in faults:  # after so many batches of each worker
+            _stall_data(stack, faults["stall_data"])
         importlib.import_module(name).main(argv)
+
+
+def _stall_data(stack, batches):
+    from data.loader import BatchMaker
+
+    make, made = BatchMaker.__getitem__, []
+
+    def stalling(self, request):
+        made.extend([request] if self.replaces_unreadable else [])
+        if len(made) > batches:
+            time.sleep(3600)
+        return make(self, request)
+
+    stack.enter_context(mock.patch.object(BatchMaker, "__getitem__", stalling))
 
 
 def _slow_down_saves(stack, seconds):

@@ -1,6 +1,7 @@
 """Runs the scripts, in this process or under a real launcher, and reads what they leave."""
 
 import contextlib
+import hashlib
 import io
 import json
 import re
@@ -8,6 +9,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -35,6 +37,11 @@ def _capture(script, flags, faults):
         except SystemExit as error:
             status = error.code
     return status, output.getvalue()
+
+
+def attempt(script, flags, **faults):
+    """The exit status, and what was printed."""
+    return _capture(script, flags, faults)
 
 
 def run(script, flags, **faults):
@@ -110,3 +117,48 @@ def assert_same_run(first, second):
 def assert_same_losses(first, second):
     assert len(losses(first)) > 1
     assert losses(second) == pytest.approx(losses(first), abs=1e-4)
+
+
+@contextlib.contextmanager
+def started(command, until):
+    """A process in a group of its own that has printed `until`."""
+    import psutil  # here, since the GPU's tests run without it
+
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    with subprocess.Popen(list(map(str, command)), **options) as process:
+        family = []
+        try:
+            assert until is None or any(until in line for line in process.stdout)
+            family = psutil.Process(process.pid).children(recursive=True)
+            yield process, family
+        finally:
+            for member in [process, *family]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+def alive(processes):
+    import psutil
+
+    def is_alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return list(filter(is_alive, processes))
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def digest(folder):
+    return {
+        path: hashlib.sha256(path.read_bytes()).digest()
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != ".lock"
+    }

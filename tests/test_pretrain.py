@@ -1,6 +1,5 @@
 """main_pretrain.py in one process: what it leaves, how it resumes, and what it refuses."""
 
-import hashlib
 import re
 import shutil
 
@@ -9,7 +8,19 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from running import METHODS, NANO, SMALL_MOCO, assert_same_run, checkpoint, losses, metrics, refused, resumed_steps, run
+from running import (
+    METHODS,
+    NANO,
+    SMALL_MOCO,
+    assert_same_run,
+    checkpoint,
+    digest,
+    losses,
+    metrics,
+    refused,
+    resumed_steps,
+    run,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
@@ -136,10 +147,6 @@ def test_without_labels_the_monitor_warns_of_collapse(tiny, clothes, tmp_path):
     for number in range(16):
         Image.new("L", (8, 8), 200).save(tmp_path / "blank" / f"{number}.png")
     assert "collapsed" in run("pretrain", f"{tiny} {NANO} --root {tmp_path}/blank --output_dir {tmp_path}/b")
-
-
-def digest(folder):
-    return {path: hashlib.sha256(path.read_bytes()).digest() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(

@@ -1,45 +1,29 @@
 """Signals, full disks, damaged files, twin jobs and steps that are not finite."""
 
-import contextlib
 import os
 import resource
 import shutil
 import signal
-import subprocess
 import sys
 import time
 
 import psutil
 import pytest
 import torch
-from running import NANO, ROOT, assert_same_run, checkpoint, metrics, refused, resumed_steps, run, torchrun_command
-
-
-@contextlib.contextmanager
-def started(command, until):
-    """A process in a group of its own that has printed `until`."""
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-    with subprocess.Popen(list(map(str, command)), **options) as process:
-        family = []
-        try:
-            assert until is None or any(until in line for line in process.stdout)
-            family = psutil.Process(process.pid).children(recursive=True)
-            yield process, family
-        finally:
-            for member in [process, *family]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
-
-
-def alive(processes):
-    def is_alive(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    deadline = time.monotonic() + 30
-    while any(map(is_alive, processes)) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return list(filter(is_alive, processes))
+from running import (
+    NANO,
+    ROOT,
+    alive,
+    assert_same_run,
+    checkpoint,
+    flip_a_bit,
+    metrics,
+    refused,
+    resumed_steps,
+    run,
+    started,
+    torchrun_command,
+)
 
 
 def endless(tiny, folder):
@@ -117,12 +101,6 @@ def test_timed_saves(tiny, tmp_path):
 
 def cut(path):
     os.truncate(path, path.stat().st_size // 2)
-
-
-def flip_a_bit(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
 
 
 @pytest.mark.parametrize("damage", [cut, flip_a_bit])

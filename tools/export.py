@@ -8,6 +8,7 @@ from utils.atomic import atomic_files
 from utils.errors import JobError
 from utils.launch import run_tool
 from utils.log import log
+from utils.own_files import EXPORT_FILES, inputs_of, is_own_export, require_no_input
 from utils.settings import Settings
 
 
@@ -26,6 +27,10 @@ def build_parser() -> cli.Parser:
 
 def export(settings: Settings) -> None:
     output = flags.free_output(settings)
+    replaced = [path for name in EXPORT_FILES if (path := output / name).exists()]
+    require_no_input(replaced, inputs_of(settings), "Choose another --output.")
+    if replaced and not is_own_export(output):
+        raise JobError(f"{replaced[0]} is no export of selfsight's, so --overwrite leaves it. Choose another --output.")
     from engine_inputs import load_for_tool
     from models.encoders import has_conv_stem
     from models.export import export_checked, ignores_pretrained
@@ -37,6 +42,8 @@ def export(settings: Settings) -> None:
     model = load_for_tool(settings)
     with atomic_files(output.parent if is_file else output, output.name) as staging:
         difference = export_checked(model, settings.format, Path(staging, output.name) if is_file else staging)
+    if settings.format == "timm":
+        (output / "preprocessor_config.json").unlink(missing_ok=True)  # of an earlier export for transformers
     what = f"classifier of {model.spec.num_classes} classes" if model.spec.num_classes else "encoder"
     log.info(
         f"Wrote the {model.spec.model} {what} to {output}. Read back, it is within {difference:.1e} of its source."

@@ -2,12 +2,13 @@
 
 import json
 import math
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from utils import cli, flags
-from utils.atomic import atomic_file, sync
+from utils.atomic import PARTIAL, atomic_file, sync
 from utils.errors import JobError
 from utils.launch import run_tool
 from utils.log import log, progress_bar
@@ -41,22 +42,69 @@ def pack(settings: Settings) -> None:
     for source in (Path(path).resolve() for path in (root, settings.val_root) if path):
         if output.resolve().is_relative_to(source) or source.is_relative_to(output.resolve()):
             raise JobError(f"--output {output} and the data {source} lie inside each other. Choose a folder elsewhere.")
+    earlier = own_shards(output)
     splits = open_splits(str(root), settings.val_root)
-
-    output.mkdir(parents=True, exist_ok=True)
-    (output / INCOMPLETE).write_text("tools.pack has not finished this folder. Run it again.\n")
-    sync(output)
-    for stale in [*output.glob(SHARD_NAMES), *output.glob(f"*/{SHARD_NAMES}"), *output.glob(MANIFEST)]:
-        stale.unlink()
     parts = {"": splits.train} if splits.val is None else {"train": splits.train, "val": splits.val}
-    shards = [shard for name, images in parts.items() for shard in write_shards(images, output / name, settings)]
-    sizes = {shard.relative_to(output).as_posix(): shard.stat().st_size for shard in shards}
+    for path in (path for name in parts for path in (output / name).glob(SHARD_NAMES)):
+        if path not in earlier:
+            raise JobError(
+                f"{path} is no part of a pack in {output}, and the new one needs its name. Choose another --output."
+            )
+
+    def begin() -> None:
+        output.mkdir(parents=True, exist_ok=True)
+        (output / INCOMPLETE).write_text(
+            "tools.pack has not finished this folder. Run it again.\n" + "".join(f"{name}/\n" for name in parts)
+        )
+        sync(output)
+        for path in earlier:
+            path.unlink(missing_ok=True)
+        (output / MANIFEST).unlink(missing_ok=True)
+
+    # A whole pack stays as it is until its successor is whole too.
+    staging = output / f".pack{PARTIAL}"
+    place = staging if (output / MANIFEST).exists() and not (output / INCOMPLETE).exists() else output
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        if place == staging:
+            staging.mkdir()
+        else:
+            begin()
+        shards = [shard for name, images in parts.items() for shard in write_shards(images, place / name, settings)]
+        sizes = {shard.relative_to(place).as_posix(): shard.stat().st_size for shard in shards}
+        if place == staging:
+            begin()
+            for name in sizes:
+                (output / name).parent.mkdir(exist_ok=True)
+                (staging / name).rename(output / name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
     with atomic_file(output / MANIFEST) as file:
         file.write_text(
             json.dumps({"classes": [] if splits.train.numbered else splits.train.classes, "shards": sizes}, indent=1)
         )
     (output / INCOMPLETE).unlink()
     log.info(f"Wrote {len(shards)} shards, {sum(sizes.values()) / 1e6:.1f} MB. Train on them with --root {output}")
+
+
+def own_shards(output: Path) -> list[Path]:
+    """Those that the pack's manifest lists, or that an interrupted pack may have written."""
+    from data.shards import INCOMPLETE, MANIFEST, manifest_shards
+
+    candidates = [path for name in ("", "train", "val") for path in (output / name).glob(SHARD_NAMES)]
+    listed = manifest_shards(output / MANIFEST) if (output / MANIFEST).exists() else []
+    folders = []
+    if (output / INCOMPLETE).exists():  # it names its folders; the first release's does not
+        folders = [
+            output / name.strip("/")
+            for name in (output / INCOMPLETE).read_text().splitlines()[1:] or ("", "train", "val")
+        ]
+    return [
+        path
+        for path in candidates
+        if path.relative_to(output).as_posix() in listed
+        or (path.parent in folders and (path.parent == output or not (path.parent / MANIFEST).exists()))
+    ]
 
 
 def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[Path]:

@@ -40,6 +40,7 @@ def predict(settings: Settings) -> None:
     from data.layouts import open_everything
     from data.loader import BatchMaker, single_pass
     from engine_inputs import centre_view, load_for_tool, pixel_format
+    from engine_passes import NOT_FINITE
     from models.classifiers import Classifier
     from models.objective import Normalise
     from utils.device import DeviceOptions, choose_compute
@@ -70,9 +71,11 @@ def predict(settings: Settings) -> None:
                         top = model.logits(batch)[:, 0].softmax(1).topk(min(TOP_CLASSES, trained.spec.num_classes))
                         results.append((top.indices.cpu(), top.values.cpu()))
                     else:
-                        results.append((model.embed(batch["images"]).float().cpu(),))
+                        results.append((model.embed(batch["images"]).to("cpu", torch.float32, copy=True),))
                 bar.update(len(batch["items"]))
 
+    if not all(part[-1].isfinite().all() for part in results):
+        raise JobError(NOT_FINITE)
     columns = [torch.cat(parts).numpy() for parts in zip(*results, strict=True)]
     output.parent.mkdir(parents=True, exist_ok=True)
     if classifies:

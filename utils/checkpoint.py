@@ -1,7 +1,7 @@
 """Checkpoint files: their format version, safe writing, and finding the newest one that is whole."""
 
+import re
 import shutil
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .atomic import atomic_file
-from .errors import JobError
+from .errors import DamagedFile, JobError
 from .log import log
 from .weight_files import read_tensor_file
 
@@ -24,7 +24,15 @@ def numbered(epoch: int) -> str:
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    return sorted(folder.glob("checkpoint_*.pth"))
+    """Those under the names that a run gives them. A user's checkpoint_keep.pth is not among them."""
+    named = [path for path in folder.glob("checkpoint_*.pth") if path.name in (LAST, BEST) or epoch_in_name(path) >= 0]
+    return sorted(named, key=lambda path: (epoch_in_name(path) < 0, epoch_in_name(path), path.name))
+
+
+def epoch_in_name(path: Path) -> int:
+    """-1 unless it is a numbered checkpoint."""
+    found = re.fullmatch(r"checkpoint_(\d+)\.pth", path.name)
+    return int(found[1]) if found and numbered(int(found[1])) == path.name else -1
 
 
 def require_finite(state: Mapping[str, Any], step: int) -> None:
@@ -78,24 +86,20 @@ def load_checkpoint(path: Path, *, verify: bool = True) -> Checkpoint:
         raise JobError(f"--resume {path} is a folder. Name a checkpoint, or use --output_dir {path} --resume auto.")
     if not path.exists():
         raise JobError(f"The checkpoint {path} does not exist. Check --resume; 'auto' continues a run if there is one.")
-    content = _read_whole(path) if verify else read_tensor_file(path)
+    content = read_tensor_file(path, verify)
     if not is_checkpoint(content):
         raise JobError(f"{path} is not a selfsight checkpoint, so it has no run to continue. Use --pretrained.")
     require_known_version(content, path)
     return content
 
 
-def _read_whole(path: Path) -> Any:
-    content = read_tensor_file(path)
-    if is_checkpoint(content):
-        try:
-            with zipfile.ZipFile(path) as archive:
-                is_damaged = archive.testzip() is not None  # torch.load does not compare the checksums
-        except zipfile.BadZipFile:
-            is_damaged = True
-        if is_damaged:
-            raise JobError(f"{path} is damaged: its checksums do not match. Use an earlier checkpoint.")
-    return content
+def peek_checkpoint(path: Path | None) -> Checkpoint | None:
+    """For its plain values: no tensor is read from the disk. None if it is absent, damaged or no checkpoint."""
+    try:
+        content = read_tensor_file(path) if path and path.is_file() else None
+    except DamagedFile:
+        return None
+    return content if is_checkpoint(content) else None
 
 
 def find_newest(folder: Path) -> Path | None:
@@ -113,8 +117,8 @@ def find_newest(folder: Path) -> Path | None:
 def _first_whole(paths: list[Path]) -> tuple[int, Path] | tuple[()]:
     for path in paths:
         try:
-            content = _read_whole(path)
-        except JobError:
+            content = read_tensor_file(path, verify=True)
+        except DamagedFile:
             content = None
         if is_checkpoint(content):
             return content.get("step", 0), path

@@ -1,6 +1,6 @@
 """Writes checkpoints beside training. Training waits only until the state is copied."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .activity import waiting_for
 from .atomic import WRITER_THREAD
 from .checkpoint import Checkpoint, save_checkpoint
 from .distributed import announce_write
@@ -16,8 +17,8 @@ from .distributed import announce_write
 class CheckpointWriter:
     """One write at a time, in order. A write's error is raised by the next call of any method."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, after_save: Callable[[], None] = lambda: None) -> None:
+        self.folder, self._after_save = folder, after_save
         self._copies: list[Tensor] = []  # kept from save to save: touching fresh memory costs more than copying
         self._in_flight: Future[None] | None = None
 
@@ -33,6 +34,7 @@ class CheckpointWriter:
                 if copied:
                     copied.synchronize()
                 save_checkpoint(copy, self.folder, also_as)
+                self._after_save()
             finally:
                 announce_write(in_flight=False)
 
@@ -48,7 +50,8 @@ class CheckpointWriter:
     def wait(self) -> None:
         in_flight, self._in_flight = self._in_flight, None
         if in_flight:
-            in_flight.result()
+            with waiting_for(f"a checkpoint to be written to {self.folder}"):
+                in_flight.result()
 
     def _copy(self, value: Any, earlier: Iterator[Tensor]) -> Any:
         if isinstance(value, dict):

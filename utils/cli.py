@@ -45,6 +45,18 @@ positive_fraction = positive_share = number(float, "a number above 0 and at most
 below_one = number(float, "a number of at least 0 and below 1", lambda value: 0 <= value < 1)
 
 
+def up_to(most: int, *, least: int = 1) -> Callable[[str], int]:
+    """For a count that sizes memory or time. The limit is far above real use, and catches a slip at once."""
+
+    def convert(text: str) -> int:
+        value = (positive_count if least else count)(text)
+        if value > most:
+            raise argparse.ArgumentTypeError(f"{text.strip()[:30]!r} is above the limit of {most:,}")
+        return value
+
+    return convert
+
+
 def _is_number(text: str) -> bool:
     try:
         float(text)

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .activity import waiting_for
 from .atomic import finish_writes
 from .errors import JobError
 from .log import log
@@ -21,10 +22,11 @@ from .ranks import Place, export_srun_meeting_point, under_torchrun
 
 T = TypeVar("T")
 RENDEZVOUS_TIMEOUT = timedelta(minutes=15)
-COLLECTIVE_TIMEOUT = timedelta(hours=2)  # the others wait while rank 0 lists or indexes the data
+COLLECTIVE_TIMEOUT = timedelta(hours=24)  # a stall is the watchdog's business, and a long listing is none
 WRITE_TIMEOUT = timedelta(minutes=2)
 
 _store: dist.Store | None = None
+_size = 1
 _leaving = threading.Event()
 
 
@@ -40,7 +42,8 @@ class World(Place):
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
+        with waiting_for("the other ranks"):
+            dist.all_gather_object(values, value)
         return values
 
     def from_main(self, value: T) -> T:
@@ -75,7 +78,7 @@ class World(Place):
 
 
 def join(place: Place, device: torch.device, *, url: str, backend: str | None) -> World:
-    global _store
+    global _store, _size
     if place.launcher is None:
         return World()
     if backend == "nccl" and device.type != "cuda":
@@ -87,8 +90,13 @@ def join(place: Place, device: torch.device, *, url: str, backend: str | None) -
     elif place.launcher == "srun" and url == "env://":
         export_srun_meeting_point()
     try:
-        store, _, _ = next(dist.rendezvous(url, place.rank, place.size, timeout=RENDEZVOUS_TIMEOUT))
-        store = dist.PrefixStore(_agree_on_attempt(store, place), store)
+        with waiting_for(f"the rendezvous of {place.size} ranks", has_own_end=True):
+            store, _, _ = next(dist.rendezvous(url, place.rank, place.size, timeout=RENDEZVOUS_TIMEOUT))
+            store = dist.PrefixStore(_agree_on_attempt(store, place), store)
+    except (ValueError, RuntimeError) as error:
+        reason = str(error).splitlines()[0]
+        raise JobError(f"The ranks' rendezvous failed at {url}: {reason}. Check the address and the port.") from None
+    try:
         dist.init_process_group(
             backend,
             store=store,
@@ -98,9 +106,10 @@ def join(place: Place, device: torch.device, *, url: str, backend: str | None) -
             device_id=device if backend == "nccl" else None,
         )
     except (ValueError, RuntimeError) as error:
-        reason = str(error).splitlines()[0]
-        raise JobError(f"The ranks' rendezvous failed at {url}: {reason}. Check the address and the port.") from None
-    _store = store
+        reason = " ".join(str(error).split())  # NCCL gives its own cause in the last line
+        cure = "NCCL_DEBUG=INFO shows more" if backend == "nccl" else "GLOO_SOCKET_IFNAME names the network to use"
+        raise JobError(f"The ranks have met, but {backend} failed to start: {reason} ({cure}.)") from None
+    _size, _store = place.size, store
     _leaving.clear()
     threading.Thread(target=_exit_when_a_rank_fails, args=(store,), daemon=True).start()
     return World(**vars(place))
@@ -136,6 +145,11 @@ def _exit_when_a_rank_fails(store: dist.Store) -> None:
             return
 
 
+def rendezvous_store() -> tuple[dist.Store, int] | None:
+    """With the number of ranks, once they have joined."""
+    return None if _store is None else (_store, _size)
+
+
 def is_joined() -> bool:
     return _store is not None
 
@@ -167,7 +181,8 @@ def await_write() -> None:
 def leave() -> None:
     global _store
     if _store is not None:
-        dist.all_gather_object([None] * dist.get_world_size(), None)  # rank 0 may still be writing
+        with waiting_for("the other ranks to finish"):  # rank 0 may still be writing
+            dist.all_gather_object([None] * dist.get_world_size(), None)
         _leaving.set()
         dist.destroy_process_group()
         _store = None

@@ -7,5 +7,9 @@ class JobError(Exception):
     user_facing = True  # read by utils.launch; data and models mark their errors the same way
 
 
+class DamagedFile(JobError):
+    """The file could be read, and its content is not what it should be."""
+
+
 class Stopped(Exception):
     """The ranks have agreed to stop, and every one of them raises this."""

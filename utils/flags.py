@@ -11,6 +11,7 @@ from . import cli
 from .cli import Parser
 from .errors import JobError
 from .optimizer_table import OPTIMIZERS
+from .own_files import inputs_of, is_own_result, require_no_input, require_writable
 from .settings import Scope, Settings
 
 LAUNCH, MACHINE, FIXED, INPUT_PATH = Scope.LAUNCH, Scope.MACHINE, Scope.FIXED, Scope.INPUT_PATH
@@ -64,6 +65,12 @@ def free_output(settings: Settings) -> Path:
     output = Path(required(settings, "output"))
     if output.exists() and not settings.overwrite and (output.is_file() or any(output.iterdir())):
         raise JobError(f"{output} already exists. Choose another --output, or add --overwrite.")
+    require_no_input([output], inputs_of(settings), "Choose another --output.")
+    if output.is_file() and not is_own_result(output):
+        raise JobError(
+            f"{output} is no result of selfsight's, so --overwrite leaves it. Remove it, or choose another --output."
+        )
+    require_writable(output if output.is_dir() else output.parent, "--output")
     return output
 
 
@@ -80,7 +87,7 @@ def add_val_root(parser: Parser) -> None:
 
 def add_pixel_format(parser: Parser) -> None:
     add = parser.group(IMAGES).add
-    add("--img_dim", type=cli.positive_count, fallback=3, metavar="N", scope=MODEL_SHAPE, help="channels")
+    add("--img_dim", type=cli.up_to(4096), fallback=3, metavar="N", scope=MODEL_SHAPE, help="channels")
     add(
         "--value_range",
         type=cli.real,
@@ -94,7 +101,7 @@ def add_pixel_format(parser: Parser) -> None:
 def add_encoder(parser: Parser) -> None:
     add_pixel_format(parser)
     add = parser.group(IMAGES).add
-    size: dict[str, Any] = {"type": cli.positive_count, "metavar": "N", "scope": MODEL_SHAPE}
+    size: dict[str, Any] = {"type": cli.up_to(16384), "metavar": "N", "scope": MODEL_SHAPE}
     add("--img_size", nargs="+", fallback=[224], help="one side, or height and width", **size)
     add("--patch_size", fallback=16, help="side of a ViT's patches; a timm name has its own", **size)
     each: dict[str, Any] = {"nargs": "+", "metavar": "X", "scope": MODEL_INPUT}
@@ -195,7 +202,9 @@ def add_training(parser: Parser, *, several_rates: bool = False) -> None:
     )
     add_root(parser, workers="loader processes for each rank (default: its cores but one, within shared memory)")
     add_val_root(parser)
-    add("--num_classes", type=cli.positive_count, metavar="N", scope=FIXED, help="size of the head (default: counted)")
+    add(
+        "--num_classes", type=cli.up_to(1_000_000), metavar="N", scope=FIXED, help="size of the head (default: counted)"
+    )
     add_encoder(parser)
     add_evaluation_view(parser)
     parser.group("model").add(
@@ -218,9 +227,18 @@ def add_training(parser: Parser, *, several_rates: bool = False) -> None:
 def _add_run(parser: Parser) -> None:
     group = parser.group("run")
     add, switch = partial(group.add, scope=LAUNCH), partial(group.switch, scope=LAUNCH)
-    add("--config", type=cli.path, metavar="FILE", help="YAML of flag values, or a recipe's name; flags override it")
+    add(
+        "--config",
+        type=cli.path,
+        metavar="FILE",
+        scope=LAUNCH | INPUT_PATH,
+        help="YAML of flag values, or a recipe's name; flags override it",
+    )
     add("--resume", type=cli.path, metavar="FILE", help="continue this checkpoint's run; auto: the run folder's")
     switch("--overwrite", help="replace the run that the folder holds")
+    switch(
+        "--accept_changed_data", help="let a resumed run go on, though images have been added, removed or relabelled"
+    )
     switch("--eval", help="only evaluate --pretrained or --resume")
     switch("--dry_run", help="check everything, take a few steps, print what the run will need, and write nothing")
     add("--stop_file", type=cli.path, metavar="FILE", help="save and stop once FILE exists, then write FILE.saved")
@@ -229,10 +247,23 @@ def _add_run(parser: Parser) -> None:
     add("--path_to_save", type=cli.path, default="weights", metavar="DIR", help="where run folders are made")
     add("--save_steps", type=cli.count, default=0, metavar="N", help="also save every N steps; 0 for never")
     add("--save_minutes", type=cli.amount, default=15.0, metavar="X", help="also save this often; 0 for never")
+    add(
+        "--stall_minutes",
+        type=cli.amount,
+        default=30.0,
+        metavar="X",
+        help="end a job that gets no further for this long; 0 for never",
+    )
     add("--max_hours", type=cli.positive, metavar="X", help="save and stop after this long")
     add("--print_freq", type=cli.positive_count, fallback=20, metavar="N", help="steps between printed lines")
     add("--timezone", type=_time_zone, metavar="ZONE", help="zone of the time stamps (default: local)")
-    group.add("--seed", type=cli.count, default=42, metavar="N", help="source of all randomness")
+    group.add(
+        "--keep_checkpoints",
+        type=cli.count,
+        metavar="N",
+        help="keep only the newest N numbered checkpoints (default: all)",
+    )
+    group.add("--seed", type=cli.up_to(2**64 - 1, least=0), default=42, metavar="N", help="source of all randomness")
     group.add("--eval_epoch", type=cli.positive_count, metavar="N", help="evaluate every N epochs, and after the last")
     group.switch("--tfboard", help="write TensorBoard events")
 
@@ -240,8 +271,8 @@ def _add_run(parser: Parser) -> None:
 def _add_optimisation(parser: Parser, several_rates: bool) -> None:
     group = parser.group("optimisation")
     add = group.add
-    add("--batch_size", type=cli.positive_count, metavar="N", help="images in a micro-batch, over all ranks")
-    add("--grad_accumulate", "-accu", type=cli.positive_count, metavar="N", help="micro-batches in an optimiser step")
+    add("--batch_size", type=cli.up_to(10_000_000), metavar="N", help="images in a micro-batch, over all ranks")
+    add("--grad_accumulate", "-accu", type=cli.up_to(100_000), metavar="N", help="micro-batches in an optimiser step")
     add(
         "--max_batch_per_gpu",
         type=cli.positive_count,
@@ -256,7 +287,7 @@ def _add_optimisation(parser: Parser, several_rates: bool) -> None:
         help="peak learning rate per 256 images of effective batch" + ("; each trains a head" if several_rates else ""),
     )
     add("--min_lr", type=cli.amount, default=0.0, metavar="X", help="final learning rate")
-    add("--max_epoch", type=cli.positive_count, metavar="N", help="epochs to train")
+    add("--max_epoch", type=cli.up_to(1_000_000), metavar="N", help="epochs to train")
     add("--wp_epoch", type=cli.amount, metavar="X", help="epochs of warm-up; at most a tenth of a shortened recipe")
     add("--start_epoch", type=cli.count, default=0, metavar="N", help="begin the schedule at this epoch")
     add("--optimizer", "-opt", type=_optimizer_name, choices=list(OPTIMIZERS), scope=FIXED, help="the update rule")

@@ -22,3 +22,8 @@ class Job:
         """A collective: if any rank was asked to stop, all raise."""
         if any(self.world.gather(self.stop.requested())):
             raise Stopped
+
+    def stop_if_failed(self) -> None:
+        """Likewise, but only for an error."""
+        if any(self.world.gather(self.stop.failure)):
+            raise Stopped

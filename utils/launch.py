@@ -1,9 +1,12 @@
 """Runs a script or tool, and turns what goes wrong into one message and an exit status."""
 
 import atexit
+import contextlib
+import errno
 import gc
 import os
 import re
+import resource
 import sys
 import time
 import traceback
@@ -15,10 +18,13 @@ from urllib.parse import urlparse
 from .cli import Parser
 from .errors import JobError, Stopped
 from .log import log, start_log
+from .memory import is_out_of_memory
+from .own_files import require_writable
 from .plugins import import_plugin
 from .preemption import StopRequest
 from .ranks import find_place, under_torchrun, usable_cores
 from .settings import Settings
+from .watchdog import Watchdog
 
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe.*gloo|gloo.*Broken pipe|remote process exited")
 
@@ -32,7 +38,12 @@ def run_script(parser: Parser, run: Callable[[Settings, StopRequest], None], arg
         rank = find_place(world_size=settings.world_size, rank=settings.rank).rank
         start_log(rank, settings.timezone)
         stop_file = None if getattr(settings, "dry_run", False) else settings.stop_file  # a stop would write beside it
-        with StopRequest(rank=rank, stop_file=stop_file, max_hours=settings.max_hours) as stop:
+        if settings.stop_file:
+            require_writable(Path(settings.stop_file).parent, "--stop_file")
+        with (
+            StopRequest(rank=rank, stop_file=stop_file, max_hours=settings.max_hours) as stop,
+            Watchdog(stop, rank, getattr(settings, "stall_minutes", 0)),
+        ):
             try:
                 _import_plugins(settings)
                 run(settings, stop)
@@ -42,6 +53,7 @@ def run_script(parser: Parser, run: Callable[[Settings, StopRequest], None], arg
                     raise JobError(f"{what} was stopped by {stop.reason or 'another rank'}. Run it again.") from None
                 stop.confirm()
             except Exception as error:
+                stop.mark_stalled()
                 _fail(
                     error, settings
                 )  # while signals are still caught: the launcher's SIGTERM must not cut the message
@@ -72,6 +84,9 @@ def _parse(parser: Parser, argv: Sequence[str] | None) -> Settings:
     # torch's import makes millions of lasting objects. Searching them for garbage costs seconds, at start and at exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    with contextlib.suppress(ValueError, OSError):  # each batch in flight holds file descriptors
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     rank = find_place().rank
     start_log(rank)
     try:
@@ -106,12 +121,27 @@ def _report(error: Exception, settings: Settings | None = None) -> None:
     source = {"source": f"{Path(frame.filename).name}:{frame.lineno}"}
     if getattr(error, "user_facing", False):
         log.error(settings.blame(str(error)) if settings else str(error), extra=source)
+    elif shortage := _shortage(error):
+        log.error(shortage, extra=source)
     elif isinstance(error, OSError) and error.filename:
         log.error(f"{error.filename}: {error.strerror}. Check the path, its permissions and the disk.", extra=source)
     elif isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
         log.error("Another rank has died; its own error, or the launcher's, says why.", extra=source)
     else:
         log.error(f"{type(error).__name__}: {error}", exc_info=error, extra=source)
+
+
+def _shortage(error: Exception) -> str:
+    """Libraries wrap these in errors of their own, so the text tells."""
+    text = f"{error} {error.__context__}"
+    where = f" at {error.filename}" if isinstance(error, OSError) and error.filename else ""
+    if any(os.strerror(number) in text for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
+        return f"The disk or its quota is full{where}. Free some space and start again, a run with --resume auto."
+    if os.strerror(errno.EMFILE) in text:
+        return "This process has run out of file descriptors. Raise ulimit -n, or lower --num_workers."
+    if is_out_of_memory(error):
+        return "Out of memory. Give the job more, or use a smaller model, image size or batch."
+    return ""
 
 
 def _start_ranks(script: str, settings: Settings) -> None:

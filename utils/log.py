@@ -2,13 +2,22 @@
 
 import contextlib
 import logging
+import os
 import sys
+from collections.abc import Iterator
 from datetime import datetime, tzinfo
 from pathlib import Path
 
 from tqdm import tqdm
 
+from .activity import beat
+
 log = logging.getLogger("selfsight")
+
+
+def printable(text: str) -> str:
+    """Escape characters in a user's names stay text, and do not drive the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 class _Printer(logging.Handler):
@@ -27,23 +36,31 @@ class _Printer(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         is_problem = record.levelno >= logging.WARNING
+        if not is_problem:
+            beat()  # long work logs at the debug level, only to show that it has not stalled
         # Most warnings are about the whole job, and would stand once per rank.
-        if self.rank != 0 and record.levelno < logging.ERROR:
+        is_of_any_rank = record.levelno >= logging.ERROR or hasattr(record, "any_rank")
+        if record.levelno < logging.INFO or (self.rank != 0 and not is_of_any_rank):
             return
         prefix = datetime.fromtimestamp(record.created, self.zone).strftime("[%Y-%m-%d %H:%M:%S] ")
         source = getattr(record, "source", f"{record.filename}:{record.lineno}")
         heading = f"{record.levelname} (rank {self.rank}, {source}): " if is_problem else ""
-        lines = (heading + self.format(record)).encode(errors="backslashreplace").decode().splitlines()
-        text = "".join(f"{prefix}{line}\n" for line in lines)
+        text = "".join(f"{prefix}{printable(line)}\n" for line in (heading + self.format(record)).split("\n"))
         self.unwritten.append(text)
         stream = sys.stderr if is_problem else sys.stdout
         # Neither a full disk nor a closed terminal may keep the run from saving, or from saying why it cannot.
         with contextlib.suppress(OSError):
             self.write_file()
-        with contextlib.suppress(OSError), tqdm.external_write_mode(stream, nolock=True):
-            encoding = stream.encoding or "utf-8"  # a job's locale may lack the characters of a name
-            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-            stream.flush()
+        try:
+            with tqdm.external_write_mode(stream, nolock=True):
+                encoding = stream.encoding or "utf-8"  # a job's locale may lack the characters of a name
+                stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+                stream.flush()
+        except OSError as error:
+            # What is left in the stream's buffer would fail again at every fork, and at the exit.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+            self.unwritten.append(f"{prefix}{stream.name} is lost ({error.strerror}). The log goes on here.\n")
 
     def write_file(self) -> None:
         if self.file:
@@ -54,7 +71,7 @@ class _Printer(logging.Handler):
 
 def start_log(rank: int = 0, timezone: str | None = None) -> None:
     log.handlers = [_Printer(rank, timezone)]
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.DEBUG)
     log.propagate = False
 
 
@@ -69,3 +86,12 @@ def copy_log_to(file: Path) -> None:
 def progress_bar(total: int, label: str, *, shown: bool = True, done: int = 0) -> tqdm:
     """Appears on a terminal only."""
     return tqdm(total=total, initial=done, desc=label, leave=False, disable=None if shown else True)
+
+
+@contextlib.contextmanager
+def by_product(what: str) -> Iterator[None]:
+    """Around the writing of something that a run can do without."""
+    try:
+        yield
+    except OSError as error:
+        log.warning(f"{what} could not be written: {error.strerror or error}. The run goes on without it.")

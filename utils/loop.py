@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict, astuple, dataclass, field, fields
 from typing import Any, Protocol
 
+from .activity import waiting_for
+from .best import Verdict, judge
 from .checkpoint import BEST, LAST, numbered
 from .checkpoint_writer import CheckpointWriter
 from .errors import JobError, Stopped
@@ -14,10 +16,15 @@ from .job import Job
 from .log import log, progress_bar
 from .memory import is_out_of_memory, memory_advice
 from .meter import DataWatch, Meter, Utilisation, describe_steps
+from .supply import StepSupply
 from .trainer import Batch, StepResult, Trainer
 
 MAX_SKIPS_IN_A_ROW = 5
 MAX_UNREADABLE_SHARE = 0.01
+DIVERGENCE_CURE = (
+    "Resume from a checkpoint before them with a lower --base_lr, a longer --wp_epoch, --max_grad_norm 1, or "
+    "--precision bf16 or fp32; tools.check_data finds bad images."
+)
 
 
 class BatchSource(Protocol):
@@ -44,6 +51,8 @@ class LoopOptions:
     save_minutes: float = 0.0
     keeps_numbered: bool = True
     num_workers: int = 0
+    keep_checkpoints: int | None = None
+    accept_changed_data: bool = False
 
 
 @dataclass
@@ -95,7 +104,9 @@ class Loop:
         self._saved = (self.progress.step, self.progress.epoch) if self.progress.has_baseline else None
         self._skips_in_a_row = 0
         self._unreadable: set[str] = set()
-        self._writer = CheckpointWriter(self.job.folder.path)
+        self._writer = CheckpointWriter(
+            self.job.folder.path, lambda: self.job.folder.tidy_after_save(self.options.keep_checkpoints)
+        )
         self._data_watch = DataWatch()
         self._clock = 0.0  # when the step before was recorded
         # A step's result is read once the next is queued, so that a GPU always has work.
@@ -114,12 +125,14 @@ class Loop:
             if self.baseline and not progress.has_baseline:
                 with self.trainer.uncompiled():
                     metrics = self.baseline(self.trainer, progress).metrics
-                self.job.folder.add_metrics({"epoch": progress.epoch, "step": progress.step, **metrics})
+                self._add_metrics({"epoch": progress.epoch, "step": progress.step, **metrics})
             progress.has_baseline = True
             with self.batches.open(progress.step) as stream:
+                supply = self._start_supply(stream)
                 while progress.epoch < self.trainer.schedule.max_epoch:
-                    self._train_epoch(stream)
+                    self._train_epoch(supply)
                     self._close_epoch()
+            self._require_finite_end()
         except Stopped:
             if self._saved != (progress.step, progress.epoch):
                 self._save()
@@ -135,7 +148,27 @@ class Loop:
         finally:
             self._writer.wait()
 
-    def _train_epoch(self, stream: Iterator[Batch]) -> None:
+    def _start_supply(self, stream: Iterator[Batch]) -> StepSupply:
+        steps = self.trainer.schedule.total_steps - self.progress.step
+        per_step, reserve = self.options.grad_accumulate, 1 + self._steps_ahead
+        supply = StepSupply(stream, self.job.stop, per_step=per_step, steps=steps, reserve=reserve)
+        supply.fill()
+        self.job.stop_if_asked()
+        return supply
+
+    def _require_finite_end(self) -> None:
+        if self._skips_in_a_row:
+            self._finish_writing()
+            raise JobError(
+                f"The run ended in {self._skips_in_a_row} steps whose loss or gradient was not finite. They were "
+                f"skipped, so its weights are those from before them, and may be diverging. {DIVERGENCE_CURE}"
+            )
+
+    def _finish_writing(self) -> None:
+        self._writer.wait()
+        self.job.world.barrier()  # no rank may end the job while rank 0 is saving
+
+    def _train_epoch(self, supply: StepSupply) -> None:
         progress, options, per_epoch = self.progress, self.options, self.batches.steps_per_epoch
         end = (progress.epoch + 1) * per_epoch
         label = f"epoch {progress.epoch + 1}/{self.trainer.schedule.max_epoch}"
@@ -143,11 +176,12 @@ class Loop:
             under_way: deque[tuple[StepResult, float]] = deque()
             self._clock = time.perf_counter()
             for step in range(progress.step, end):
-                under_way.append(self._queue_step(stream, step))
+                under_way.append(self._queue_step(supply, step))
                 due = _Due(save=options.save_steps > 0 and (step + 1) % options.save_steps == 0)
                 while len(under_way) > (0 if any(astuple(due)) or step + 1 == end else self._steps_ahead):
                     result, waited = under_way.popleft()
-                    self._record(result, waited, label)
+                    with waiting_for(self._name_of(self.progress.step)):
+                        self._record(result, waited, label)
                     due.add(result.votes)
                     bar.update()
                 self._writer.check()
@@ -155,10 +189,13 @@ class Loop:
                     self._do(due, is_epoch_end=progress.step == end)
                     self._clock = time.perf_counter()
 
-    def _queue_step(self, stream: Iterator[Batch], step: int) -> tuple[StepResult, float]:
+    def _name_of(self, step: int) -> str:
+        return f"step {step + 1}" + (", with the other ranks" if self.job.world.size > 1 else "")
+
+    def _queue_step(self, supply: StepSupply, step: int) -> tuple[StepResult, float]:
         """Also returns the seconds waited for data."""
         began = time.perf_counter()
-        micro_batches = [next(stream) for _ in range(self.options.grad_accumulate)]
+        micro_batches = supply.take()
         waited = time.perf_counter() - began
         if self.utilisation:
             self.utilisation.see(micro_batches[0])
@@ -168,7 +205,8 @@ class Loop:
             count_unreadable=bool(self.batches.unreadable),
             warn_of_starving=self._data_watch.is_starved,
         )
-        return self.trainer.step(micro_batches, step, astuple(wanted)), waited
+        with waiting_for(self._name_of(step)):
+            return self.trainer.step(micro_batches, step, astuple(wanted)), waited
 
     def _record(self, result: StepResult, waited: float, label: str) -> None:
         scalars = result.scalars | {"grad_norm": result.grad_norm} if result.applied else None
@@ -204,20 +242,39 @@ class Loop:
             line["skipped_steps"] = skipped
         if self._unreadable:
             line["unreadable"] = len(self._unreadable)
-        copies = []
+        self._writer.wait()  # evaluation may fork loader workers, which is safest while no other thread runs
+        evaluation = None
         if self._evaluation_is_due():
-            self._writer.wait()  # evaluation may fork loader workers, which is safest while no other thread runs
             with self.trainer.uncompiled():
                 evaluation = self.evaluate(self.trainer, progress)
             line |= evaluation.metrics
-            copies = [numbered(epoch)] * self.options.keeps_numbered
-            progress.winner = evaluation.winner
-            if evaluation.winner and (progress.best is None or evaluation.winner["acc1"] > progress.best["acc1"]):
-                progress.best = evaluation.winner | {"epoch": epoch}
-                copies.append(BEST)
-        self.job.folder.add_metrics(line)
+        self._add_metrics(line)
+        copies = self._judge(evaluation, epoch) if evaluation else []
         progress.epoch, progress.meter = epoch, Meter()
         self._save(*copies)
+
+    def _add_metrics(self, line: dict[str, Any]) -> None:
+        """If this or an export has failed, the epoch stays open, and the run saves what it can."""
+        try:
+            self.job.folder.add_metrics(line)
+        except OSError as error:
+            self.job.stop.fail(f"metrics.jsonl could not be written: {error.strerror}. Free some disk space.")
+        self.job.stop_if_failed()
+
+    def _judge(self, evaluation: Evaluation, epoch: int) -> list[str]:
+        """Returns the names that this epoch's checkpoint gets, besides the last."""
+        progress, folder = self.progress, self.job.folder
+        names = [numbered(epoch)] if self.options.keeps_numbered else []
+        progress.winner = evaluation.winner
+        if evaluation.winner is None:
+            return names
+        verdict = judge(evaluation.winner, progress.best, accepts_change=self.options.accept_changed_data)
+        if verdict is Verdict.WORSE:
+            return names
+        if verdict is Verdict.NEW_CONTEST and folder.writes and (folder.path / BEST).exists():
+            log.info(f"The earlier best is set aside in {folder.set_aside([folder.path / BEST])}")
+        progress.best = evaluation.winner | {"epoch": epoch}
+        return [*names, BEST]
 
     def _save(self, *copies: str) -> None:
         if self.job.world.is_main or self.trainer.options.fsdp:
@@ -251,8 +308,7 @@ class Loop:
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise JobError(
                 f"The loss or gradient was not finite in {MAX_SKIPS_IN_A_ROW} steps in a row, up to step {step}. "
-                "Resume from a checkpoint before them with a lower --base_lr, a longer --wp_epoch, "
-                "--max_grad_norm 1, or --precision bf16 or fp32; tools.check_data finds bad images."
+                + DIVERGENCE_CURE
             )
 
     def _count_unreadable(self) -> None:
@@ -263,8 +319,7 @@ class Loop:
         self.batches.unreadable.clear()
         if len(self._unreadable) > MAX_UNREADABLE_SHARE * self.batches.images:
             self._save()
-            self._writer.wait()
-            self.job.world.barrier()  # no rank may end the job while rank 0 is saving
+            self._finish_writing()
             raise JobError(
                 f"{len(self._unreadable)} of {self.batches.images} training images are unreadable, which is more than "
                 f"{MAX_UNREADABLE_SHARE:.0%}. Step {self.progress.step} is saved. List them all with tools.check_data, "

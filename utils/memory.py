@@ -1,10 +1,14 @@
 """Recognises that memory has run out, and says how to need less."""
 
-import torch
+import errno
+import os
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    """torch has a class for a GPU's memory, and says it in words for the host's."""
+    words = ("can't allocate memory", "bad_alloc", os.strerror(errno.ENOMEM))
+    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_named or any(word in str(error) for word in words)
 
 
 def memory_advice(batch_size: int, grad_accumulate: int, ranks: int) -> str:

@@ -1,7 +1,9 @@
 """Notices that this process should stop. The ranks agree on the step elsewhere; here it is only a flag."""
 
+import contextlib
 import os
 import signal
+import socket
 import threading
 import time
 from pathlib import Path
@@ -23,6 +25,8 @@ class StopRequest:
 
     def __init__(self, *, rank: int = 0, stop_file: str | None = None, max_hours: float | None = None) -> None:
         self.reason: str | None = None
+        self.failure: str | None = None  # why the run must save, and then end with an error
+        self.has_stalled = False
         self.starting_up = True
         self.has_advanced = False  # this process has saved more than it started from
         self._rank = rank
@@ -36,17 +40,39 @@ class StopRequest:
         for number in STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means what it says
                 self._previous[number] = signal.signal(number, self._on_signal)
+        # Python runs a handler only once the main thread is back from C, which a rank in a collective may never be.
+        self._signals, self._wake_up = socket.socketpair()
+        for end in (self._signals, self._wake_up):
+            end.setblocking(False)
+        self._previous_wake_up = signal.set_wakeup_fd(self._wake_up.fileno(), warn_on_full_buffer=False)
         threading.Thread(target=self._watch, args=(os.getppid(),), daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
+        signal.set_wakeup_fd(self._previous_wake_up)
+        self._signals.close()
+        self._wake_up.close()
         for number, handler in self._previous.items():
             # A launcher repeats its signal; that must not kill a rank that is already on its way out.
             signal.signal(number, signal.SIG_IGN if self.reason in signal.Signals.__members__ else handler)
 
     def _on_signal(self, number: int, _frame: FrameType | None) -> None:
         self.reason = self.reason or signal.Signals(number).name
+
+    def fail(self, message: str) -> None:
+        self.failure = self.failure or message
+        self.reason = self.reason or "an error"
+
+    def stall(self, message: str) -> None:
+        self.fail(message)
+        self.has_stalled = True
+
+    def mark_stalled(self) -> None:
+        """Tells a job script that a restart may help."""
+        if self._file and self.has_stalled:
+            with contextlib.suppress(OSError):
+                Path(f"{self._file}.stalled").touch()
 
     def requested(self) -> bool:
         now = time.monotonic()
@@ -71,6 +97,10 @@ class StopRequest:
         """Ends a process that cannot reach its next step: one still starting up, or one that nobody waits for."""
         asked_at = None
         while not self._closed.wait(0.5):
+            with contextlib.suppress(OSError):
+                for number in self._signals.recv(4096):
+                    if number in self._previous:
+                        self._on_signal(number, None)
             orphaned = under_torchrun() and os.getppid() != launcher
             if orphaned:
                 self.reason = self.reason or "the launcher's death"
@@ -78,7 +108,7 @@ class StopRequest:
                 continue
             asked_at = asked_at or time.monotonic()
             waited = time.monotonic() - asked_at
-            if self.starting_up and waited > START_UP_GRACE_S:
+            if self.starting_up and waited > START_UP_GRACE_S and not self.failure:
                 self.confirm()  # no step has been taken, so there is nothing to save
                 os._exit(0)
             if waited > ORPHAN_GRACE_S:

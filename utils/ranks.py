@@ -1,5 +1,6 @@
 """Which rank this process is, read from the launcher's environment."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -21,13 +22,15 @@ def find_place(*, world_size: int | None = None, rank: int | None = None, local_
     """A launcher's environment wins over the flags, which job scripts often leave at stale values."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
+        if "LOCAL_RANK" not in env and "SLURM_STEP_NUM_TASKS" in env and (local_rank is None or local_rank < 0):
+            # A job script has exported RANK from SLURM_PROCID, and left the rest to srun.
+            return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env["SLURM_LOCALID"]), _tasks_here(), "srun")
         local = int(env.get("LOCAL_RANK", max(local_rank or 0, 0)))
         return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), local, int(env.get("LOCAL_WORLD_SIZE", 1)), "torchrun")
     # Only a job step has SLURM_STEP_*; the batch shell does not. An interactive shell is one task whatever it asked.
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     if tasks > 1 and "SLURM_PTY_PORT" not in env:
-        per_node = int(re.split(r"\D", env.get("SLURM_STEP_TASKS_PER_NODE", "1"))[0])
-        return Place(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), per_node, "srun")
+        return Place(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), _tasks_here(), "srun")
     if world_size and world_size > 1:
         if rank is None or not 0 <= rank < world_size:
             raise JobError(
@@ -36,6 +39,13 @@ def find_place(*, world_size: int | None = None, rank: int | None = None, local_
             )
         return Place(rank, world_size, max(local_rank or 0, 0), 1, "flags")
     return Place()
+
+
+def _tasks_here() -> int:
+    """SLURM writes the tasks of each node as 8(x2),4."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1"))
+    counts = [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+    return counts[min(int(os.environ.get("SLURM_NODEID", 0)), len(counts) - 1)]
 
 
 def under_torchrun() -> bool:
@@ -49,10 +59,12 @@ def export_srun_meeting_point() -> None:
     if "MASTER_ADDR" not in env:
         try:
             first = _scontrol("hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
-            address = re.search(r"NodeAddr=(\S+)", _scontrol("node", first))
         except (OSError, subprocess.CalledProcessError) as error:
             raise JobError(f"scontrol cannot name the job's first node ({error}). Export MASTER_ADDR.") from None
-        env["MASTER_ADDR"] = address[1] if address else first
+        env["MASTER_ADDR"] = first
+        with contextlib.suppress(subprocess.CalledProcessError):  # PrivateData=nodes hides the address
+            if address := re.search(r"NodeAddr=(\S+)", _scontrol("node", first)):
+                env["MASTER_ADDR"] = address[1]
 
 
 def _scontrol(*words: str) -> str:

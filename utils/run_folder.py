@@ -1,30 +1,39 @@
 """The run folder: who may write to it, its settings, and its metrics."""
 
+import contextlib
 import errno
 import fcntl
 import importlib.metadata
+import itertools
 import json
 import math
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+import cv2
 import numpy as np
 import yaml
 
+from . import own_files
 from .atomic import PARTIAL, atomic_file
-from .checkpoint import list_checkpoints
+from .checkpoint import epoch_in_name, list_checkpoints
 from .errors import JobError
-from .log import copy_log_to, log
+from .log import by_product, copy_log_to, log
 
 LOCK_WAIT_S = 5  # a job that was just killed may still be exiting
-RESULTS = ("metrics.jsonl", "per_class.csv", "pictures", "tensorboard", "encoder", "encoder_ema")
+SET_ASIDE, OVERWRITTEN = "set_aside", ".overwritten"
+IMAGE_RECORD = ".training_images.gz"
+FEATURE_FILES = "features_" + "[0-9a-f]" * 16 + ".*"
+EXPORTS = ("encoder", "encoder_ema", "encoder_best")
+PICTURE = re.compile(r"(?:epoch_(\d{4,})|eval)\.png")
 
 
 class RunFolder:
@@ -33,6 +42,8 @@ class RunFolder:
     def __init__(self, path: Path, *, writes: bool) -> None:
         self.path = path
         self.writes = writes
+        self.inputs: dict[Path, str] = {}  # what the command reads, with the flag that names it
+        self.exports: tuple[str, ...] = ()  # the folders that this run will write encoders to
         self._lock: IO[str] | None = None
         self._board: Any = None
 
@@ -60,51 +71,171 @@ class RunFolder:
         self._lock = file
 
     def require_writable(self) -> None:
-        """Finds out without writing."""
-        nearest = next(path for path in (self.path.absolute(), *self.path.absolute().parents) if path.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-            raise JobError(f"{nearest} is no folder that this job may write to. Choose another --output_dir.")
+        own_files.require_writable(self.path, "--output_dir")
+
+    def place_for(self, name: str, is_own: Callable[[Path], bool]) -> Path:
+        """A by-product steps aside, to selfsight_NAME, for an input or a file of the user's that has its name."""
+        path = self.path / name
+        is_taken = os.path.lexists(path) and (path.resolve() in self.inputs or not is_own(path))
+        return self.path / f"selfsight_{name}" if is_taken else path
+
+    @property
+    def log_file(self) -> Path:
+        return self.place_for("log.txt", own_files.is_own_log)
+
+    def _picture_file(self, name: str) -> Path:
+        def has_room(folder: Path) -> bool:
+            holds_input = any(path.is_relative_to(folder.resolve()) for path in self.inputs)
+            file = folder / f"{name}.png"
+            return folder.is_dir() and not holds_input and (not file.exists() or self._is_own_picture(file))
+
+        return self.place_for("pictures", has_room) / f"{name}.png"
+
+    def write_picture(self, picture: np.ndarray, name: str, step: int) -> Path | None:
+        """`picture` is (H, W, 3), 8-bit."""
+        self.plot_picture(picture, step)
+        with by_product("A picture"):
+            path = self._picture_file(name)
+            path.parent.mkdir(exist_ok=True)
+            log.info(f"Pictures: {path}")
+            with atomic_file(path) as file:
+                file.write_bytes(cv2.imencode(".png", picture[..., ::-1])[1].tobytes())
+            return path
+        return None
+
+    def _is_own_picture(self, path: Path) -> bool:
+        """A picture does not say who drew it, but the log names each before it is written."""
+        return bool(re.search(rf"[/ ]{path.parent.name}/{path.name}\n".encode(), self._log_text()))
+
+    def _log_text(self) -> bytes:
+        return self.log_file.read_bytes() if self.log_file.is_file() else b""
+
+    def _export_files(self, names: Iterable[str] = EXPORTS) -> list[Path]:
+        folders = [self.path / name for name in names if own_files.is_own_export(self.path / name)]
+        return [folder / name for folder in folders for name in own_files.EXPORT_FILES if (folder / name).exists()]
+
+    def results_after(self, epoch: int) -> list[Path]:
+        """What evaluations have written since that epoch."""
+        pictures = [
+            path
+            for path in (*self.path.glob("pictures/*.png"), *self.path.glob("selfsight_pictures/*.png"))
+            if (found := PICTURE.fullmatch(path.name)) and int(found[1] or 0) > epoch and self._is_own_picture(path)
+        ]
+        tables = [
+            path for path in [self.place_for("per_class.csv", own_files.is_own_table)] if own_files.is_own_table(path)
+        ]
+        return self._export_files() + pictures + tables
+
+    def results(self) -> list[Path]:
+        """Every file of the run that the folder holds, but its log."""
+        files = [path for path in list_checkpoints(self.path) if own_files.is_own_checkpoint(path)]
+        files += [path for path in [self.path / "metrics.jsonl"] if own_files.is_own_metrics(path)]
+        files += [*self.results_after(-1), *self.path.glob(FEATURE_FILES), *self.path.glob(IMAGE_RECORD)]
+        config = self.place_for("config.yaml", own_files.is_own_config)
+        if own_files.is_own_config(config):
+            files.append(config)
+            if b"tfboard: true" in config.read_bytes():
+                files += self.path.glob("tensorboard/events.out.tfevents.*")
+        return files
+
+    def holds_results(self) -> bool:
+        """Of a run that got past its first save. One that was killed before it may simply start again."""
+        if not own_files.is_own_metrics(self.path / "metrics.jsonl"):
+            return bool(self._export_files(self.exports)) and not self._log_text()
+        epochs = sum("loss" in line for line in read_metrics(self.path))
+        return epochs > 1 or (epochs == 1 and bool(re.search(rb"\] (Encoder: |Best )", self._log_text())))
+
+    def require_own(self, *, replaces_run: bool) -> None:
+        """Refuses to start if the run would replace an input, or a file of the user's."""
+        exports = [self.path / folder / name for folder in self.exports for name in own_files.EXPORT_FILES]
+        replaced = exports + (self.results() if replaces_run else [])
+        own_files.require_no_input(replaced, self.inputs, "Copy it elsewhere first, or choose another --output_dir.")
+        foreign = [path for path in exports if path.exists() and not own_files.is_own_export(path.parent)]
+        self._refuse(foreign + [path for name in self.exports if (path := self.path / name).is_file()])
+        self.require_own_metrics()
+
+    def require_own_metrics(self) -> None:
+        path = self.path / "metrics.jsonl"
+        self._refuse([path] if os.path.lexists(path) and not own_files.is_own_metrics(path) else [])
+
+    def _refuse(self, foreign: list[Path]) -> None:
+        if foreign:
+            raise JobError(
+                f"{foreign[0]} is not selfsight's, and the run needs its name. Move it, or choose another --output_dir."
+            )
+
+    def set_aside(self, files: Iterable[Path], under: str = SET_ASIDE) -> Path:
+        """Moves them into a new numbered folder, which it returns."""
+        aside = next(path for n in itertools.count(1) if not (path := self.path / under / str(n)).exists())
+        aside.mkdir(parents=True)
+        for file in files:
+            target = aside / file.relative_to(self.path)
+            target.parent.mkdir(exist_ok=True)
+            shutil.move(file, target)
+            if file.parent != self.path:
+                with contextlib.suppress(OSError):  # it stays if it holds anything else
+                    file.parent.rmdir()
+        return aside
 
     def clear(self) -> None:
-        """Remove an earlier run's results. Its log, and files that selfsight did not write, stay."""
+        """Makes room for a new run. The earlier one is deleted only once the new one has saved."""
         if self.writes:
-            for path in [*list_checkpoints(self.path), *(self.path / name for name in RESULTS)]:
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            aside = self.set_aside(self.results(), OVERWRITTEN)
+            log.info(f"The earlier run waits in {aside} until this one has saved.")
+
+    def tidy_after_save(self, keep_checkpoints: int | None) -> None:
+        shutil.rmtree(self.path / OVERWRITTEN, ignore_errors=True)
+        by_epoch = [path for path in list_checkpoints(self.path) if epoch_in_name(path) >= 0]
+        for path in by_epoch[: max(len(by_epoch) - keep_checkpoints, 0)] if keep_checkpoints is not None else ():
+            if own_files.is_own_checkpoint(path) and path.resolve() not in self.inputs:
+                path.unlink()
 
     def start_log(self, command: list[str]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        copy_log_to(self.path / "log.txt")
         if self.writes:
             versions = [
                 f"{name} {importlib.metadata.version(name)}" for name in ("torch", "torchvision", "timm", "numpy")
             ]
             log.info(f"Command: {shlex.join(command)}")
             log.info(f"Versions: selfsight {_own_version()}, Python {sys.version.split()[0]}, {', '.join(versions)}")
-            for leftover in self.path.glob(f"checkpoint_*{PARTIAL}"):
-                leftover.unlink()
+            for leftover in self.path.glob(f"checkpoint_*.pth{PARTIAL}"):
+                if own_files.is_own_checkpoint(leftover):
+                    leftover.unlink()
+        with by_product("The log file"):
+            copy_log_to(self.log_file)
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
-        if self.writes:
-            with atomic_file(self.path / "config.yaml") as file:
-                text = yaml.safe_dump(dict(settings), sort_keys=False, default_flow_style=None, allow_unicode=True)
-                file.write_text(text, encoding="utf-8")
+        if not self.writes:
+            return
+        path = self.place_for("config.yaml", own_files.is_own_config)
+        if path.name != "config.yaml":
+            log.info(f"config.yaml stays as it is, so this run's settings are in {path}")
+        with by_product(str(path)), atomic_file(path) as file:
+            text = yaml.safe_dump(dict(settings), sort_keys=False, default_flow_style=None, allow_unicode=True)
+            file.write_text(text, encoding="utf-8")
 
     def open_tensorboard(self, first_step: int | None) -> None:
         """Events of an earlier attempt from `first_step` on are hidden, since those steps will be taken again."""
         if self.writes:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=first_step)
+            with by_product("TensorBoard's events"):
+                self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=first_step)
+
+    def _to_board(self, method: str, *arguments: Any, **options: Any) -> None:
+        board, self._board = self._board, None  # and so it stays, if this write fails
+        if board:
+            with by_product("TensorBoard's events"):
+                getattr(board, method)(*arguments, **options)
+                self._board = board
 
     def plot(self, group: str, values: Mapping[str, Any], step: int) -> None:
-        if self._board:
-            for name, value in values.items():
-                if isinstance(value, float):
-                    self._board.add_scalar(f"{group}/{name}", value, step)
+        for name, value in values.items():
+            if isinstance(value, float):
+                self._to_board("add_scalar", f"{group}/{name}", value, step)
 
     def plot_picture(self, picture: np.ndarray, step: int) -> None:
-        if self._board:
-            self._board.add_image("reconstructions", picture, step, dataformats="HWC")
+        self._to_board("add_image", "reconstructions", picture, step, dataformats="HWC")
 
     def add_metrics(self, line: Mapping[str, Any]) -> None:
         if self.writes:
@@ -124,14 +255,15 @@ class RunFolder:
                 file.write_text("".join(json.dumps(line) + "\n" for line in lines))
 
     def close(self) -> None:
-        for resource in (self._board, self._lock):
-            if resource:
-                resource.close()
+        self._to_board("close")
+        if self._lock:
+            self._lock.close()
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     lines = []
-    for text in (folder / "metrics.jsonl").read_text(errors="replace").splitlines():
+    file = folder / "metrics.jsonl"
+    for text in file.read_text(errors="replace").splitlines() if file.exists() else ():
         try:
             lines.append(json.loads(text))
         except ValueError:

@@ -1,11 +1,14 @@
 """Finds and reads a file of tensors without running any code from it, and says what a bad file really is."""
 
 import argparse
+import errno
+import hashlib
 import json
 import pathlib
 import pickle
 import re
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +16,9 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from .errors import JobError
+from .activity import waiting_for
+from .errors import DamagedFile, JobError
+from .memory import is_out_of_memory
 
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 CONFIG_NAMES = ("preprocessor_config.json", "config.json")
@@ -24,16 +29,17 @@ class WeightFile(NamedTuple):
     config: dict[str, Any]  # the JSON files of an export or a hub repository, merged
 
 
-def read_source(source: str) -> WeightFile:
-    """A file, an exported folder, a run folder or hf-hub:OWNER/NAME."""
+def read_source(source: str, verify: bool = True) -> WeightFile:
+    """A file, an exported folder or hf-hub:OWNER/NAME. Of several ranks, one is enough to `verify` the checksums."""
     if source.startswith(("hf-hub:", "hf_hub:")):
-        files = _download(source.partition(":")[2])
+        with waiting_for(f"the download of {source}", has_own_end=True):
+            files = _download(source.partition(":")[2])
     else:
         path = Path(source.removeprefix("local-dir:"))
         if not path.exists():
             raise JobError(f"The weights {source} do not exist. Give a file, an exported folder or hf-hub:OWNER/NAME.")
         if not path.is_dir() and path.name not in WEIGHT_NAMES:
-            return WeightFile(read_tensor_file(path), {})
+            return WeightFile(read_tensor_file(path, verify), {})
         folder = path if path.is_dir() else path.parent
         names = (*WEIGHT_NAMES, *CONFIG_NAMES) if path.is_dir() else (path.name, *CONFIG_NAMES)
         files = {name: folder / name for name in names if (folder / name).exists()}
@@ -48,7 +54,15 @@ def read_source(source: str) -> WeightFile:
             config |= json.loads(files[name].read_bytes())
         except (ValueError, TypeError) as error:
             raise JobError(f"{files[name]} is not valid JSON ({error}). Copy or export it again.") from None
-    return WeightFile(read_tensor_file(weights), config)
+    content = read_tensor_file(weights, verify)
+    if verify and "weights_sha256" in config:
+        with weights.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != config["weights_sha256"]:
+                raise DamagedFile(
+                    f"{weights} is damaged: it is not the file that was exported. Copy or export it again. If you "
+                    "changed it on purpose, remove weights_sha256 from config.json."
+                )
+    return WeightFile(content, config)
 
 
 def _download(repository: str) -> dict[str, Path]:
@@ -85,19 +99,39 @@ def _fetch(repository: str, file: str, *, may_be_absent: bool, may_be_uncached: 
         ) from None
 
 
-def read_tensor_file(path: Path) -> Any:
+def read_tensor_file(path: Path, verify: bool = False) -> Any:
+    """The tensors are mapped where the format allows it, so the ranks of a node share one copy."""
     with path.open("rb") as file:
         start = file.read(1024)
+    is_zip = start.startswith(b"PK\x03\x04")
     try:
         if start[8:9] == b"{":
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(_harmless_classes()), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except MemoryError:
-        raise
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+        is_damaged = verify and is_zip and not _checksums_match(path)
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise JobError(f"{path} {_diagnose(path, start, error)}") from None
+        if is_out_of_memory(error):
+            size = f"{path.stat().st_size / 2**30:.1f} GB"
+            raise JobError(
+                f"Out of memory while reading {path} ({size}). The file is not at fault: give the job more."
+            ) from None
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: a seek before the start
+            raise
+        raise DamagedFile(f"{path} {_diagnose(path, start, error)}") from None
+    if is_damaged:
+        raise DamagedFile(
+            f"{path} is damaged: its checksums do not match. Copy it again, or use an earlier checkpoint."
+        )
+    return content
+
+
+def _checksums_match(path: Path) -> bool:
+    """torch.load does not compare them."""
+    with zipfile.ZipFile(path) as archive:
+        has_checksums = any(member.CRC for member in archive.infolist())  # torch.save can be told to write none
+        return not has_checksums or archive.testzip() is None
 
 
 def _harmless_classes() -> list[Any]:

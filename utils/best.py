@@ -1,0 +1,32 @@
+"""Which evaluation is the best so far. Scores compete only if they were measured on the same images."""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Any
+
+from .log import log
+
+ACCEPT = "If the validation set is meant to differ, resume with --accept_changed_data, which chooses the best anew."
+
+
+class Verdict(Enum):
+    WORSE = auto()
+    BETTER = auto()
+    NEW_CONTEST = auto()  # the earlier best cannot be compared, and is set aside
+
+
+def judge(winner: Mapping[str, Any], best: Mapping[str, Any] | None, *, accepts_change: bool) -> Verdict:
+    if best is None:
+        return Verdict.BETTER
+    is_same_set = best.get("val_fingerprint") in (None, winner.get("val_fingerprint"))
+    before, now = best.get("val_images", winner.get("val_images", 0)), winner.get("val_images", 0)
+    if is_same_set and before == now:
+        return Verdict.BETTER if winner["acc1"] > best["acc1"] else Verdict.WORSE
+    change = f"This score is on {now} validation images, and the best so far on {before}"
+    if not is_same_set:
+        change += " of another set"
+    if accepts_change or (is_same_set and now > before):
+        log.warning(f"{change}, so the two are not compared. The best is chosen anew from here.")
+        return Verdict.NEW_CONTEST
+    log.warning(f"{change}, so the two are not compared, and the best stays that of epoch {best['epoch']}. {ACCEPT}")
+    return Verdict.WORSE
