@@ -30,18 +30,27 @@ cancelled=false
 trap 'touch "$stop_file"' USR1
 trap 'cancelled=true; touch "$stop_file"' TERM
 
+if [[ -z ${SLURM_CPUS_PER_TASK:-}${SLURM_CPUS_PER_GPU:-} ]]; then
+    echo "No --cpus-per-task was given, so a node may have one core to load images. Ask for about 12 for each GPU." >&2
+fi
+if [[ -z ${SLURM_MEM_PER_NODE:-}${SLURM_MEM_PER_CPU:-}${SLURM_MEM_PER_GPU:-} ]]; then
+    echo "No --mem was given. If the site's default is small, loader workers will be killed; --mem=0 asks for all." >&2
+fi
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-120} # so that only KillWait limits a save
+
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+address=$(scontrol show node "$first_node" 2>/dev/null | grep -oP 'NodeAddr=\K\S+') # PrivateData=nodes hides it
 torchrun_flags=(
     --nnodes="$SLURM_JOB_NUM_NODES"
-    --nproc_per_node="${SLURM_GPUS_ON_NODE:-1}"
-    --master_addr="${MASTER_ADDR:-$(scontrol show node "$first_node" | grep -oP 'NodeAddr=\K\S+')}"
+    --master_addr="${MASTER_ADDR:-${address:-$first_node}}"
     --master_port="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
 )
 [[ $1 == *.py ]] || torchrun_flags+=(--no-python) # an installed command, such as selfsight-pretrain
 
+# Each node reads its own number of GPUs.
 srun --kill-on-bad-exit=1 ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
-    bash -c 'exec torchrun --node_rank="$SLURM_NODEID" "$@"' torchrun "${torchrun_flags[@]}" \
-    "$@" --resume auto --stop_file "$stop_file" &
+    bash -c 'exec torchrun --node_rank="$SLURM_NODEID" --nproc_per_node="${SLURM_GPUS_ON_NODE:-1}" "$@"' \
+    torchrun "${torchrun_flags[@]}" "$@" --resume auto --stop_file "$stop_file" &
 step=$!
 while :; do # a trap interrupts wait
     wait "$step"
@@ -51,10 +60,22 @@ done
 
 # The status of a clean stop may be 0, 1 or 143, so only the marker tells it from a crash. After TERM to this shell,
 # either the user has cancelled the job or SLURM is requeueing it itself.
-saved=false futile=false
+saved=false futile=false stalled=false
+[[ -e $stop_file.stalled ]] && stalled=true
 [[ -e $stop_file.saved ]] && saved=true
 [[ -e $stop_file && ! -s $stop_file.saved ]] && futile=true
-rm -f "$stop_file" "$stop_file.saved"
+rm -f "$stop_file" "$stop_file.saved" "$stop_file.stalled"
+stalls=$PWD/.selfsight-stalls-$SLURM_JOB_ID # a line for each
+if $stalled && ! $cancelled; then
+    echo >>"$stalls"
+    if (($(wc -l <"$stalls") <= ${MAX_STALL_RESTARTS:-3})); then
+        echo "The run has stalled. Requeueing job $SLURM_JOB_ID."
+        scontrol requeue "$SLURM_JOB_ID"
+        exit
+    fi
+    echo "The run has stalled $(wc -l <"$stalls") times, so it is not restarted. The log says what it waited for." >&2
+    status=1
+fi
 if $saved && ! $cancelled; then
     if $futile; then
         echo "The time limit's warning came before any progress, and would do so again. Give a longer --time, or" \
@@ -65,4 +86,5 @@ if $saved && ! $cancelled; then
     scontrol requeue "$SLURM_JOB_ID"
     exit
 fi
+rm -f "$stalls"
 exit "$status"

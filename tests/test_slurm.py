@@ -61,10 +61,10 @@ class Cluster:
     def call(self, *command, **options):
         return finish(command, env=self.env, **options)
 
-    def submit(self, folder, flags, *options):
+    def submit(self, folder, flags, *options, script=ROOT / "main_pretrain.py"):
         command = ["sbatch", "--parsable", "--nodes=2", "--output=job.out", *options, ROOT / "scripts/slurm.sbatch"]
         (folder / "job.out").touch()
-        return self.call(*command, ROOT / "main_pretrain.py", *flags.split(), "--output_dir", "run", cwd=folder).strip()
+        return self.call(*command, script, *flags.split(), "--output_dir", "run", cwd=folder).strip()
 
     def outcome(self, job):
         """The final state and the number of restarts, once the job has left the queue."""
@@ -126,8 +126,15 @@ def unbroken(flags, tmp_path_factory):
     return folder
 
 
-def submit_and_interrupt(cluster, folder, flags, *command):
-    job = cluster.submit(folder, flags)
+def faulty_script(folder, **faults):
+    code = f"import sys; sys.path[:0] = ['{ROOT}', '{ROOT}/tests']\n"
+    code += f"import faults; faults.perform('pretrain', sys.argv[1:], {faults})"
+    (folder / "faulty.py").write_text(code)
+    return folder / "faulty.py"
+
+
+def submit_and_interrupt(cluster, folder, flags, *command, **options):
+    job = cluster.submit(folder, flags, **options)
     wait_for(lambda: "epoch 1/" in (folder / "job.out").read_text())
     cluster.call(*command, job)
     return cluster.outcome(job), (folder / "job.out").read_text()
@@ -147,8 +154,39 @@ def test_a_stopped_job_comes_back_and_ends_with_the_same_weights(command, cluste
     assert not list(tmp_path.glob(".selfsight-stop*"))
 
 
-def test_a_cancelled_job_saves_and_stays_cancelled(cluster, flags, tmp_path):
-    outcome, printed = submit_and_interrupt(cluster, tmp_path, flags, "scancel")
+def test_a_stalled_job_is_restarted_a_bounded_number_of_times(cluster, flags, tmp_path):
+    options = ["--export=ALL,MAX_STALL_RESTARTS=1"]
+    job = cluster.submit(
+        tmp_path, f"{flags} --stall_minutes 0.2", *options, script=faulty_script(tmp_path, stall_data=3)
+    )
+    assert cluster.outcome(job) == ("FAILED", "1")
+    printed = (tmp_path / "job.out").read_text()
+    assert printed.count("The run is saved") == 2 and "stalled 2 times" in printed and resumed_steps(printed), printed
+    assert "No --cpus-per-task" in printed and not list(tmp_path.glob(".selfsight-st*"))
+
+
+def test_a_site_that_hides_its_nodes_and_has_uneven_gpus(cluster, flags, tmp_path):
+    """The test cluster has no GPUs and runs as its own operator, so two small wrappers play that site."""
+    wrappers = {
+        "scontrol": "[[ $2 == hostnames ]] && echo localhost",
+        "torchrun": 'echo "$@"',
+    }
+    for name, code in wrappers.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{code}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "gpus.sh").write_text("export SLURM_GPUS_ON_NODE=$((4 + 4 * ${SLURM_NODEID:-0}))")
+    job = cluster.submit(tmp_path, flags, f"--export=ALL,PATH={tmp_path}:{PATH},BASH_ENV={tmp_path}/gpus.sh")
+    assert cluster.outcome(job) == ("COMPLETED", "0")
+    printed = (tmp_path / "job.out").read_text()
+    for words in ("--node_rank=0 --nproc_per_node=4", "--node_rank=1 --nproc_per_node=8", "--master_addr=localhost"):
+        assert words in printed
+
+
+def test_a_cancelled_job_ends_a_save_of_five_seconds_and_stays_cancelled(cluster, flags, tmp_path):
+    script = faulty_script(tmp_path, slow_save=5)
+    outcome, printed = submit_and_interrupt(cluster, tmp_path, flags, "scancel", script=script)
+    wait_for(lambda: not cluster.call("squeue", "-h"), 90)
+    printed = (tmp_path / "job.out").read_text()
     assert outcome == ("CANCELLED", "0") and "Requeueing" not in printed
     assert f"Saved step {checkpoint(tmp_path / 'run')['step']} " in printed
 
