@@ -1,6 +1,6 @@
 """Kill runs at seeded random moments, and check that each still ends as the unbroken run does.
 
-python -m scripts.soak [--kills 50] [--seed 0]
+python -m scripts.soak [--kills 100] [--jobs 1] [--seed 0]
 """
 
 import argparse
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,15 +55,18 @@ class Kill:
         target = rng.choice(["launcher", "rank", "worker"])
         moment = rng.choice(["step", "step", "save", "save"] + ["start-up"] * (target != "worker"))
         number = rng.choice([signal.SIGTERM, signal.SIGKILL])
+        if target != "launcher" and moment != "start-up" and rng.random() < 0.3:
+            number = signal.SIGSTOP
         return cls(run, number, target, moment, rng.randint(1, STEPS - 3), rng.random())
 
 
-def launch(run: str, data: Path, folder: Path) -> subprocess.Popen[bytes]:
+def launch(run: str, data: Path, folder: Path, extra: str = "") -> subprocess.Popen[bytes]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         rendezvous = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    flags = [*f"{RUNS[run]} {SHARED} --resume auto".split(), "--root", str(data), "--output_dir", str(folder)]
+    flags = [*f"{RUNS[run]} {SHARED} {extra} --resume auto".split(), "--root", str(data), "--output_dir", str(folder)]
     env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "SELFSIGHT_CACHE": str(data.parent)}
+    env["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = "10"  # a frozen rank ends only by the launcher's SIGKILL
     with folder.with_suffix(".out").open("ab") as output:
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", *rendezvous, *flags]
         return subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=output)
@@ -124,7 +128,7 @@ def succeeds(job: subprocess.Popen[bytes]) -> bool:
 
 def try_kill(kill: Kill, data: Path, folder: Path, unbroken: Path) -> str:
     """What went wrong, if anything."""
-    job = launch(kill.run, data, folder)
+    job = launch(kill.run, data, folder, "--stall_minutes 0.2" if kill.number == signal.SIGSTOP else "")
     strike(kill, job, folder)
     with contextlib.suppress(subprocess.TimeoutExpired):
         job.wait(90)
@@ -140,7 +144,8 @@ def try_kill(kill: Kill, data: Path, folder: Path, unbroken: Path) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rng = random.Random(options.seed)
@@ -150,16 +155,18 @@ def main() -> None:
     for item in range(IMAGES):
         (home / "data" / str(item % 4)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(images.decode(item).pixels[..., 0]).save(home / "data" / str(item % 4) / f"{item}.png")
-    failures = 0
-    for number, kill in enumerate(kills):
-        if not (home / kill.run).exists() and not succeeds(launch(kill.run, home / "data", home / kill.run)):
-            raise RuntimeError(f"the unbroken run failed: see {home / kill.run}.out")
+    for run in dict.fromkeys(kill.run for kill in kills):
+        if not succeeds(launch(run, home / "data", home / run)):
+            raise RuntimeError(f"the unbroken run failed: see {home / run}.out")
+
+    def fails(number: int, kill: Kill) -> bool:
         problem = try_kill(kill, home / "data", home / str(number), home / kill.run)
-        failures += bool(problem)
-        print(
-            f"{number:3} {kill.run:9}{kill.number.name} {kill.target:9}{kill.moment:9}{problem or 'identical'}",
-            flush=True,
-        )
+        what = f"{kill.run:9}{kill.number.name} {kill.target:9}{kill.moment:9}"
+        print(f"{number:3} {what}{problem or 'identical'}", flush=True)
+        return bool(problem)
+
+    with ThreadPoolExecutor(options.jobs) as pool:
+        failures = sum(pool.map(fails, range(len(kills)), kills))
     for field in ("number", "target", "moment"):
         print(dict(Counter(getattr(value := getattr(kill, field), "name", value) for kill in kills)))
     print(f"{len(kills) - failures} of {len(kills)} ended bit-identical. The runs are in {home}")
