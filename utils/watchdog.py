@@ -45,11 +45,13 @@ class Watchdog:
     def __enter__(self) -> "Watchdog":
         activity.beat()
         signal.signal(INTERRUPT, _interrupt)
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._threads = [_in_background(self._watch)]
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
+        for thread in self._threads:  # one that is inside the store when Python exits aborts the process
+            thread.join(10)
 
     def _watch(self) -> None:
         next_voice = 0.0
@@ -104,7 +106,7 @@ class Watchdog:
             store, size = joined
             self._heard = dict.fromkeys(range(size), (b"", time.monotonic()))
             self._size = size
-            _in_background(self._exchange, store)  # a store whose host is frozen blocks its callers
+            self._threads.append(_in_background(self._exchange, store))  # a frozen host blocks the store's callers
 
     def _exchange(self, store: Any) -> None:
         with contextlib.suppress(RuntimeError):  # the store's host is gone, which the collectives will notice
