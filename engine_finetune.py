@@ -177,7 +177,8 @@ class Validation:
         return Evaluation(metrics, winner)
 
     def _measured_on(self, found: dict[str, Any]) -> dict[str, Any]:
-        return {"val_fingerprint": self.val.fingerprint(), "val_images": found["val_images"]}
+        sizes = self.job.world.from_main(self.val.sample_sizes() if self.job.world.is_main else None)
+        return {"val_fingerprint": self.val.fingerprint(), "val_sizes": sizes, "val_images": found["val_images"]}
 
     def _compare_learning_rates(self, scores: Scores, best: int) -> dict[str, Any]:
         if len(self.rates) < 2:

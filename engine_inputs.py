@@ -81,7 +81,7 @@ def settle_images(settings: Settings, weights: Weights | None, dataset: str = "c
         if len(values) == channels:
             continue
         if settings.source(flag) >= Source.CONFIG and len(values) > 1:
-            raise JobError(f"--{flag} has {len(values)} values for {channels} channels. Give 1 or {channels}.")
+            raise JobError(f"--{flag} has {len(values)} values for {channels} channels. Give one, or one for each.")
         settings.adjust(**{flag: [round(sum(values) / len(values), 8)] * channels})
 
 

@@ -13,11 +13,13 @@ import torch
 from data.image_set import ImageSet, Splits
 from data.loader import BatchMaker
 from data.sampler import Request
-from data.transforms import RandomView, Transform, TwoViews
+from data.transforms import Transform
+from data.views import find_view
+from engine_inputs import read_weights
 from engine_passes import NOT_FINITE, Passes
 from engine_setup import Run
-from models.containers import Weights
-from models.encoders import EncoderSpec, build_encoder
+from models.containers import Weights, add_what_the_name_tells
+from models.encoders import EncoderSpec, build_encoder, family
 from models.export import Preparation, Trained, write_timm
 from models.knn import feature_spread
 from models.loading import load_encoder, load_method
@@ -25,14 +27,18 @@ from models.masking import MaskedMethod
 from models.methods import METHOD_FLAGS, default_method, find_method
 from models.objective import Method, Normalise
 from models.pictures import draw_reconstructions
+from models.teachers import FrozenTeacher
 from utils.atomic import atomic_files
-from utils.checkpoint import require_finite
+from utils.checkpoint import Checkpoint, require_finite
+from utils.distributed import World
 from utils.dry_run import Extras
 from utils.errors import JobError
 from utils.log import log
 from utils.loop import Evaluation, Progress
+from utils.own_files import export_config
 from utils.run_folder import read_metrics
 from utils.settings import Settings, Source
+from utils.settings import show as show_value
 from utils.supply import until_stopped
 from utils.trainer import Trainer
 
@@ -41,24 +47,91 @@ SPREAD_IMAGES = 1024
 COLLAPSED_SPREAD = 0.01
 
 
-def settle_method(settings: Settings, weights: Weights | None) -> type[Method]:
-    settings.offer(Source.WEIGHTS, method=weights and weights.method)
+def settle_method(run: Run) -> type[Method]:
+    settings, weights = run.settings, run.weights
+    if settings.peek("teacher"):
+        settings.offer(settings.source("teacher"), method="distill")
+    settings.offer(Source.WEIGHTS, method=weights and _method_of(weights, settings))
     settings.offer(Source.RECIPE, method=default_method(settings.model))
     kind = find_method(settings.method)
     settings.refuse(METHOD_FLAGS - set(kind.flags), because_of="method")
     offered = weights.method_settings if weights and weights.method == settings.method else {}
     if settings.peek("decoder") in (None, offered.get("decoder")):  # else their decoder's sizes do not apply
-        settings.offer(Source.WEIGHTS, **offered)
+        settings.offer(
+            Source.WEIGHTS, **{flag: value for flag, value in offered.items() if flag not in kind.of_one_run}
+        )
+    if weights is None and run.resumed is None and family(settings.model) == "vit":
+        settings.offer(Source.RECIPE, model_args=kind.model_args)
     return kind
 
 
-def build_method(kind: type[Method], spec: EncoderSpec, settings: Settings, weights: Weights | None) -> Method:
+def _method_of(weights: Weights, settings: Settings) -> str | None:
+    """A DINOv2 encoder goes on with DINOv2, unless the command has a flag of another method."""
+    if weights.method != "dinov2" and not (weights.method is None and settings.model.endswith("_dinov2")):
+        return weights.method
+    return None if settings.given & (METHOD_FLAGS - set(find_method("dinov2").flags)) else "dinov2"
+
+
+def load_teacher(settings: Settings, world: World) -> FrozenTeacher:
+    """At its own size and with its own statistics, in the aspect ratio of --img_size."""
+    weights = world.in_turn(lambda: read_weights(settings.teacher, verify=world.is_main))
+    model = settings.teacher_model or weights.io.model
+    if model is None:
+        raise JobError(f"{settings.teacher} does not say which model it is for. Name it with --teacher_model.")
+    if "model" in weights.guessed and not settings.teacher_model:
+        log.warning(f"{settings.teacher} does not name its model. The guess is {model}; --teacher_model names another.")
+    family(model)
+    add_what_the_name_tells(weights, model, weights.io.model_args)
+    io, own_channels = weights.io, weights.io.img_dim or weights.channels(model) or 3
+    if "mean" in weights.guessed:
+        log.warning(
+            f"{settings.teacher} does not say how its images were normalised. ImageNet's statistics are a guess."
+        )
+    if weights.is_own and io.value_range != settings.value_range:
+        log.warning(
+            f"The teacher was trained with --value_range {show_value(io.value_range)}, and sees this run's range."
+        )
+    own_side = 224 if weights.method == "dinov2" and not weights.is_own else min(io.img_size or [224])
+    settings.offer(Source.RECIPE, teacher_size=own_side)
+    unit, scale = io.patch_size or (16 if "patch16" in model else 1), settings.teacher_size / min(settings.img_size)
+    height, width = (max(round(side * scale / unit), 1) * unit for side in settings.img_size)
+    channels = own_channels if settings.img_dim == 1 else settings.img_dim
+    spec = EncoderSpec(model, (height, width), channels, io.patch_size, io.pool, model_args=io.model_args)
+    encoder = build_encoder(spec)
+    load_encoder(encoder, spec, weights, keep_head=False).print(weights)
+    mean, std = (
+        [*values] if len(values) == channels else [float(np.mean(values))] for values in (io.mean or (), io.std or ())
+    )
+    log.info(f"Teacher: {model} at {channels} × {height} × {width}, mean {mean}, std {std}")
+    return FrozenTeacher(encoder, spec, Normalise(mean, std))
+
+
+def check_teacher(teacher: FrozenTeacher, resumed: Checkpoint | None) -> dict[str, str]:
+    """Returns what a checkpoint records about it."""
+    digest = teacher.digest()
+    if resumed and resumed["teacher"] != digest:
+        raise JobError(
+            f"This run began with another teacher than --teacher now holds: {resumed['settings']['teacher']}, as it "
+            "was then. Give that one, or start a new run from the student with --pretrained."
+        )
+    return {"teacher": digest}
+
+
+def build_method(
+    kind: type[Method],
+    spec: EncoderSpec,
+    settings: Settings,
+    weights: Weights | None,
+    teacher: FrozenTeacher | None = None,
+) -> Method:
     """Weights of the same method bring their decoder or projector too."""
     encoder = build_encoder(spec, settings.drop_path)
     report = load_encoder(encoder, spec, weights) if weights else None
     if report is None:
         kind.initialise(encoder, settings.as_dict())
-    method = kind.create(encoder, spec, Normalise(settings.mean, settings.std), settings.as_dict())
+    method = kind.create(
+        encoder, spec, Normalise(settings.mean, settings.std), settings.as_dict() | {"teacher": teacher}
+    )
     is_whole = False
     if weights and report:
         if weights.method == settings.method:
@@ -71,8 +144,8 @@ def build_method(kind: type[Method], spec: EncoderSpec, settings: Settings, weig
 
 
 def training_view(method: Method, spec: EncoderSpec, settings: Settings) -> Transform:
-    view = TwoViews if method.needs_two_views else RandomView
-    return settings.section(view, size=spec.img_size, mask_cells=method.mask_cells)
+    view = find_view(method.views, method.needs_two_views)
+    return settings.section(view, **{"size": spec.img_size} | method.view_options())
 
 
 def evaluate_weights(run: Run, method: Method, monitor: "Monitor") -> None:
@@ -93,11 +166,19 @@ class Monitor:
     knn_images: int
     spec: EncoderSpec
     preparation: Preparation
+    starts_from_weights: bool = False  # which pre-training must not make worse unnoticed
 
     @classmethod
     def of(cls, run: Run, splits: Splits, spec: EncoderSpec) -> "Monitor":
         settings = run.settings
-        return cls(Passes.of(settings, run.job), splits, settings.knn_images, spec, settings.section(Preparation))
+        return cls(
+            Passes.of(settings, run.job),
+            splits,
+            settings.knn_images,
+            spec,
+            settings.section(Preparation),
+            settings.pretrained not in (None, "random"),
+        )
 
     def __post_init__(self) -> None:
         self.job = self.passes.job
@@ -105,6 +186,8 @@ class Monitor:
         train, val = self.splits.train, self.splits.val
         if not self.knn_images:
             return
+        if train.labels is None and val and val.labels is not None:
+            train, val = val, None  # k-NN within the labelled set
         if train.labels is not None and val is None:
             train, val = train.hold_out()  # for k-NN only: pre-training still takes all
         if val and val.labels is not None and len(train.classes) > 1:
@@ -116,6 +199,10 @@ class Monitor:
             if train.labels is not None and val and val.labels is None:
                 why = val.why_unlabelled.partition(". ")[0]
             log.info(f"Monitor: feature spread of {len(self.queries)} images; no k-NN ({why})")
+            if self.starts_from_weights:
+                log.warning(
+                    "Without k-NN, nothing shows whether these weights get worse. A few labels in --val_root do."
+                )
 
     def extras(self, trainer: Trainer) -> Extras:
         sets = [images for images in (self.bank, self.queries if self.knn_images else None) if images]
@@ -125,7 +212,9 @@ class Monitor:
 
     def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:
         method: Any = dict(trainer.weights_to_evaluate())["model"]
-        return Evaluation(self.measure(method.to(self.job.compute.device), "before training", may_warn=False))
+        metrics = self.measure(method.to(self.job.compute.device), "before training", may_warn=False)
+        self._keep_best(method, metrics, progress.epoch)
+        return Evaluation(metrics)
 
     def evaluate(self, trainer: Trainer, progress: Progress) -> Evaluation:
         metrics: dict[str, float] = {}
@@ -135,6 +224,7 @@ class Monitor:
             require_finite(method.state_dict(), progress.step)
             if name == "model":
                 metrics |= self.measure(method, f"after epoch {epoch}")
+                self._keep_best(method, metrics, epoch)
                 self.draw(method, f"epoch_{epoch:04d}", progress.step)
             else:
                 metrics |= {f"ema_{k}": v for k, v in self.measure(method, f"after epoch {epoch}, EMA").items()}
@@ -181,12 +271,28 @@ class Monitor:
         picture = draw_reconstructions(method, batch["images"].to(device), batch["order"].to(device))
         return self.job.folder.write_picture(picture, name, step)
 
-    def _export(self, method: Method, name: str) -> None:
+    def _keep_best(self, method: Method, metrics: dict[str, float], epoch: int) -> None:
+        if not (self.starts_from_weights and "knn_acc1" in metrics and self.job.world.is_main):
+            return
+        folder, accuracy = self.job.folder.path, metrics["knn_acc1"]
+        best = export_config(folder / "encoder_best")
+        if accuracy > best.get("knn_acc1", -1):
+            self._export(method, "encoder_best", knn_acc1=accuracy, epoch=epoch)
+        start = next(
+            (line["knn_acc1"] for line in read_metrics(folder) if "knn_acc1" in line and not line.get("eval")), 0
+        )
+        if accuracy < start:
+            log.warning(
+                f"k-NN accuracy has fallen below its start, from {start:.1f}% to {accuracy:.1f}%. If that lasts, lower "
+                f"--base_lr. The best encoder so far is in {folder / 'encoder_best'}"
+            )
+
+    def _export(self, method: Method, name: str, **notes: float) -> None:
         if not self.job.world.is_main:
             return
         try:
             with atomic_files(self.job.folder.path / name) as folder:
-                write_timm(Trained(method.encoder, self.spec, self.preparation), folder)
+                write_timm(Trained(method.result, self.spec, self.preparation), folder, **notes)
         except OSError as error:  # the checkpoint may still fit
             self.job.stop.fail(
                 f"{self.job.folder.path / name} could not be written: {error.strerror}. Free some disk space."
@@ -198,6 +304,8 @@ class Monitor:
             scores = [line for line in read_metrics(folder) if "knn_acc1" in line and not line.get("eval")]
             if len(scores) > 1 and "loss" not in scores[0]:
                 log.info(f"k-NN accuracy: {scores[0]['knn_acc1']:.1f}% before, {scores[-1]['knn_acc1']:.1f}% after")
+            if best := export_config(folder / "encoder_best"):
+                log.info(f"The best, {best['knn_acc1']:.1f}% after epoch {best['epoch']}: {folder / 'encoder_best'}")
         log.info(f"Encoder: {folder / 'encoder'}")
 
 

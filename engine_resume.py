@@ -99,7 +99,9 @@ def check_data(
     change = describe_change() or "Their names or labels differ."
     is_same_head = checkpoint["script"] == "pretrain" or checkpoint["classes"][: len(classes)] == list(classes)
     if not (settings.accept_changed_data and is_same_head):
-        cure = "Restore them, or go on with --accept_changed_data." if is_same_head else f"So do the classes. {CURE}"
+        cure = (
+            "Restore them, or go on with --accept_changed_data." if is_same_head else f"The classes differ too. {CURE}"
+        )
         raise JobError(f"{counts} {change} {cure}")
     require_same_stream(settings, before, checkpoint)
     log.warning(f"{counts} {change} It goes on with its optimiser's state, in another order of images.")

@@ -73,7 +73,7 @@ def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["R
         keep_compiled_code_in(cache_folder() / "compiled")
 
     resumed = weights = None
-    if settings.resume not in (None, "auto"):
+    if is_resume_named := settings.resume not in (None, "auto"):
         resumed = load_checkpoint(Path(settings.resume), verify=world.is_main)
         engine_resume.inherit(settings, resumed, script)
     elif not (settings.output_dir or settings.model):  # the folder is named after the weights' model
@@ -93,6 +93,7 @@ def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["R
         folder.inputs = {
             path: flag for path, flag in inputs_of(settings).items() if not (resumed and flag == "--pretrained")
         }
+        folder.resumed_file = Path(settings.resume).resolve() if is_resume_named else None
         folder.exports = EXPORTS if script == "pretrain" else ()
         if world.is_main:
             _require_free(folder, settings, resumed)
@@ -285,7 +286,10 @@ class Run:
         settings, world = self.settings, self.job.world
         effective = settings.batch_size * settings.grad_accumulate
         schedule = settings.section(
-            Schedule, peak_lr=peak_lr(settings, base_lr), steps_per_epoch=batches.steps_per_epoch
+            Schedule,
+            peak_lr=peak_lr(settings, base_lr, by_root=objective.scales_lr_by_root),
+            steps_per_epoch=batches.steps_per_epoch,
+            warm_up_reaches_peak=objective.warm_up_reaches_peak,
         )
         if peak := peak_flops(self.job.compute):  # before checkpointing, whose second forward pass is no progress
             count = flop_counter(objective)
@@ -420,6 +424,7 @@ class Run:
         """The line that --eval adds. Its mark keeps a later resume from dropping it."""
         self._require(_Stage.FOLDER_CLAIMED)
         epoch, step = self.weights.trained_for if self.weights else (0, 0)
-        self.job.folder.add_metrics({"epoch": epoch, "step": step, "eval": True, **metrics})
+        source = self.weights.source if self.weights else "random"
+        self.job.folder.add_metrics({"epoch": epoch, "step": step, "eval": True, "weights": source, **metrics})
 
     describe_data, describe_model, open_folder = check_data, check_model, claim_folder

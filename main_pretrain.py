@@ -1,6 +1,7 @@
-"""Pre-train a vision encoder on unlabelled images, with MAE, SimMIM, SparK, MoCo v3 or FastMIM."""
+"""Pre-train a vision encoder on unlabelled images, from scratch, from weights or from a teacher."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from utils import cli, flags
@@ -23,7 +24,7 @@ def build_parser() -> cli.Parser:
         "--method",
         type=str.lower,
         scope=Scope.FIXED,
-        help="mae, spark, moco, simmim or fastmim (default: the weights', else mae for a ViT and spark for a ConvNet)",
+        help="mae, dinov2, distill, spark, moco, simmim or fastmim",
     )
     add("--loss_type", choices=["mae", "sim_mae"], help="another spelling of --method mae and --method simmim")
     add("--mask_ratio", type=cli.fraction, metavar="X", help="fraction of each image that is masked")
@@ -43,10 +44,62 @@ def build_parser() -> cli.Parser:
     add("--moco_mlp_dim", type=cli.up_to(32768), help="hidden width of the projector and the predictor", **size)
     add("--moco_m", type=cli.fraction, metavar="X", help="the key encoder's first momentum; it rises to 1")
     add("--moco_t", type=cli.positive, metavar="X", help="temperature of the contrastive loss")
+    _add_dinov2(parser)
+    group = parser.group("distillation")
+    group.add(
+        "--teacher",
+        type=cli.path,
+        metavar="SOURCE",
+        scope=Scope.INPUT_PATH,
+        help="any weights, as for --pretrained; this alone selects --method distill",
+    )
+    group.add("--teacher_model", metavar="NAME", help="as --model, for a teacher's file that does not name it")
+    group.add(
+        "--teacher_size",
+        type=cli.up_to(16384),
+        help="the short side that it sees (default: its own; 224 for DINOv2)",
+        **size,
+    )
     group = parser.group("monitor")
     group.add("--knn_images", type=cli.count, default=10000, metavar="N", help="size of the k-NN bank; 0 for off")
     group.switch("--show", scope=Scope.LAUNCH, help="with --eval, also open the pictures in a window")
     return parser
+
+
+def _add_dinov2(parser: cli.Parser) -> None:
+    group = parser.group("DINOv2 (with --pretrained its defaults are gentler: see docs/dinov2.md)")
+    add, fraction = group.add, partial(group.add, type=cli.fraction, metavar="X")
+    size = partial(group.add, type=cli.up_to(2**20), metavar="N", scope=Scope.FIXED)
+    add(
+        "--local_crops",
+        type=cli.up_to(64, least=0),
+        metavar="N",
+        help="small crops of each image, beside the two global ones",
+    )
+    add("--local_size", type=cli.up_to(16384), metavar="N", help="their side: 3/7 of --img_size, in whole patches")
+    add("--targets", choices=["centring", "sinkhorn"], help="how the teacher is kept from using only a few prototypes")
+    size("--prototypes", help="outputs of the head")
+    size("--head_dim", type=cli.up_to(32768), help="hidden width of the head")
+    size("--bottleneck_dim", type=cli.up_to(8192), help="width of a prototype")
+    group.switch("--separate_heads", default=None, scope=Scope.FIXED, help="give the patches a head of their own")
+    size("--patch_prototypes", help="outputs of that head (default: --prototypes)")
+    size("--patch_bottleneck_dim", type=cli.up_to(8192), help="width of its prototypes (default: --bottleneck_dim)")
+    fraction("--teacher_momentum", help="the teacher's first momentum; it rises to 1")
+    add(
+        "--teacher_temperature",
+        type=cli.number(float, "a number of 0.02 or more", lambda value: value >= 0.02),
+        metavar="X",
+        help="reached from 0.04",
+    )
+    fraction("--temperature_warm_up", help="fraction of the run that this takes")
+    fraction("--freeze_prototypes", help="fraction of the run before the prototypes learn")
+    fraction("--freeze_encoder", help="fraction of the run in which only the heads learn")
+    add(
+        "--layer_decay",
+        type=cli.positive_fraction,
+        metavar="X",
+        help="each layer's learning rate, as a fraction of the next one's",
+    )
 
 
 def apply_loss_type(settings: Settings) -> None:
@@ -62,7 +115,15 @@ def apply_loss_type(settings: Settings) -> None:
 def pretrain(settings: Settings, stop: StopRequest) -> None:
     # Imported here, since torch takes seconds: --help is instant, and a signal during the import is caught.
     from engine_inputs import encoder_spec, open_data
-    from engine_pretrain import Monitor, build_method, evaluate_weights, settle_method, training_view
+    from engine_pretrain import (
+        Monitor,
+        build_method,
+        check_teacher,
+        evaluate_weights,
+        load_teacher,
+        settle_method,
+        training_view,
+    )
     from engine_setup import start_run
     from models.methods import find_method
 
@@ -73,13 +134,15 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
         settings.offer(Source.RECIPE, img_size=[find_method(settings.method).default_img_size])
 
     with start_run("pretrain", settings, stop) as run:
-        spec = encoder_spec(settings)
-        kind = settle_method(settings, run.weights)
+        kind, spec = settle_method(run), encoder_spec(settings)
         run.apply_recipe(RECIPE | kind.recipe(spec, settings.as_dict()))
-        method = build_method(kind, spec, settings, run.weights)
+        teacher = load_teacher(settings, run.job.world) if settings.teacher else None
+        method = build_method(kind, spec, settings, run.weights, teacher)
 
         splits = open_data(settings, run.job.world)
         description = run.check_data(splits.train, splits.val) | {"pool": None}
+        if teacher:
+            description |= check_teacher(teacher, run.resumed)
         is_8_bit = run.inspect(splits.train, splits.val)
         run.check_model(method, spec, settings.method)
         if settings.eval:

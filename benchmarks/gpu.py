@@ -19,6 +19,7 @@ import torch
 from PIL import Image
 
 from data.builtin import open_built_in
+from models.export import Preparation, Trained, write_timm
 from utils.device import DeviceOptions, choose_compute
 from utils.flops import flop_counter
 from utils.ranks import Place, usable_cores
@@ -26,7 +27,7 @@ from utils.run_folder import read_metrics
 
 from . import peers
 from .loaders import as_class_folders, packed
-from .measure import Bench, Result, scratch_folder
+from .measure import MEAN, STD, Bench, Result, scratch_folder
 from .overheads import OVERHEADS
 from .run import HEADING, describe
 from .steps import CONTESTS, compare_steps, one_batch
@@ -61,6 +62,10 @@ def compare_epochs(
         flags += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
     flags += f"--batch_size {bench.batch_size} --grad_accumulate 1 --max_epoch 2 --knn_images 0 --overwrite".split()
     flags += ["--root", str(packed(bench, folder, encoding) if encoding else folder), "--output_dir", str(output)]
+    for teacher in contest.teacher().values():
+        (bench.scratch / "teacher").mkdir(exist_ok=True)
+        write_timm(Trained(teacher.network["encoder"], teacher.spec, Preparation(MEAN, STD)), bench.scratch / "teacher")
+        flags += ["--teacher", str(bench.scratch / "teacher")]
     if compiled:
         flags.append("--compile")
     subprocess.run([sys.executable, ROOT / "main_pretrain.py", *flags], check=True, stdout=subprocess.DEVNULL)
@@ -76,12 +81,14 @@ def compare_epochs(
 
     device, workers = bench.compute.device, max(usable_cores() - 1, 1)
     transform = peers.MoCoViews() if method.needs_two_views else peers.crop_transform(contest.recipe["crop_min"])
+    if method.views == "multi_crop":
+        transform = peers.multi_crop_transform()
     loader = peers.image_folder_loader(folder, transform, bench.batch_size, workers, pin=device.type == "cuda")
 
     def epoch() -> None:
         for images, _ in loader:
             peer_step(
-                *(view.to(device, non_blocking=True) for view in (images if method.needs_two_views else [images]))
+                *(view.to(device, non_blocking=True) for view in (images if isinstance(images, list) else [images]))
             )
 
     epoch()

@@ -8,9 +8,11 @@ import torch
 from data.auto_augment import parse_policy
 from data.layouts import open_everything
 from data.loader import BatchMaker, TrainingBatches
+from data.multi_crop import MultiCrop
 from data.pixels import PixelFormat
 from data.sampler import Sampler
 from data.transforms import AugmentedView, RandomView, Transform, TwoViews
+from models.dinov2 import MASK_BANDS
 from tools import pack
 
 from . import peers
@@ -78,6 +80,11 @@ def loader_raw(bench: Bench) -> Result:
 
 def loader_moco(bench: Bench) -> Result:
     return _compare(bench, TwoViews(size=(224, 224)), peers.MoCoViews())
+
+
+def loader_dinov2(bench: Bench) -> Result:
+    view = MultiCrop(size=(224, 224), crop_min=0.32, local_crops=8, local_size=96, grid=(14, 14), bands=MASK_BANDS)
+    return _compare(bench, view, peers.multi_crop_transform())
 
 
 def loader_finetune(bench: Bench) -> Result:

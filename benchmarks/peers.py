@@ -148,6 +148,73 @@ class LightlyMoCo(nn.Module):
         return self.criterion(self.predictor(self.online(query)), self.momentum(key))
 
 
+def multi_crop_transform() -> Any:
+    os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
+    from lightly.transforms import DINOTransform
+
+    areas = {"global_crop_scale": (0.32, 1), "local_crop_scale": (0.05, 0.32)}
+    return DINOTransform(n_local_views=8, gaussian_blur=(0.0, 0.9, 0.5), **areas)
+
+
+class LightlyDINOv2(nn.Module):
+    """ViT-S/16 with one head, centring and no drop path, put together from lightly's parts."""
+
+    def __init__(self) -> None:
+        os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
+        from lightly.loss import DINOLoss, IBOTPatchLoss, KoLeoLoss
+        from lightly.models.modules import DINOv2ProjectionHead, MaskedVisionTransformerTIMM
+
+        super().__init__()
+        vit = timm.create_model("vit_small_patch16_224", init_values=1e-5, dynamic_img_size=True, num_classes=0)
+        backbone = MaskedVisionTransformerTIMM(vit, antialias=False, pos_embed_initialization="skip")
+        self.student: Any = nn.ModuleDict({"backbone": backbone, "head": DINOv2ProjectionHead(384)})
+        self.teacher: Any = nn.ModuleDict({"backbone": copy.deepcopy(backbone), "head": DINOv2ProjectionHead(384)})
+        self.teacher.requires_grad_(False)
+        self.dino, self.ibot, self.koleo = DINOLoss(), IBOTPatchLoss(), KoLeoLoss()
+
+    def forward(self, *views: Tensor) -> Tensor:
+        from lightly.models.utils import random_block_mask, update_momentum
+
+        update_momentum(self.student, self.teacher, 0.992)
+        whole, student, teacher = torch.cat(views[:2]), self.student, self.teacher
+        blocks = random_block_mask((len(whole), 14, 14), device=whole.device)
+        mask = F.pad(blocks.flatten(1), (1, 0))  # (2·B, 1 + N)
+        with torch.no_grad():
+            tokens = teacher.backbone.encode(whole)
+            class_targets, patch_targets = teacher.head(tokens[:, 0]), teacher.head(tokens[mask])
+        tokens, of_local = student.backbone.encode(whole, mask=mask), student.backbone.encode(torch.cat(views[2:]))
+        logits = student.head(torch.cat([tokens[:, 0], of_local[:, 0]]))
+        return (
+            self.dino(class_targets.chunk(2), logits.chunk(len(views)), teacher_temp=0.07)
+            + self.ibot(patch_targets, student.head(tokens[mask]), blocks, teacher_temp=0.07)
+            + 0.1 * sum(self.koleo(view) for view in tokens[:, 0].chunk(2))
+        )
+
+
+class PlainDistillation(nn.Module):
+    """The same networks and loss, as one would first write them with timm."""
+
+    def __init__(self, parts: Any) -> None:
+        super().__init__()
+        self.student, self.heads = (
+            copy.deepcopy(parts.encoder),
+            copy.deepcopy(nn.ModuleList([parts.summary_head, parts.map_head])),
+        )
+        self.teacher = copy.deepcopy(parts.teacher.network["encoder"])
+
+    def forward(self, images: Tensor) -> Tensor:
+        with torch.no_grad():
+            tokens = self.teacher.forward_features(images)
+        maps = self.student.forward_features(images)
+        summary, maps = self.heads[0](maps.mean((2, 3))), self.heads[1](maps.permute(0, 2, 3, 1))
+        patches = F.interpolate(maps.permute(0, 3, 1, 2), 16, mode="bicubic").flatten(2).mT
+        cosines = (
+            F.cosine_similarity(summary, tokens[:, 0]).mean(),
+            F.cosine_similarity(patches, tokens[:, 1:], -1).mean(),
+        )
+        return 1.9 - cosines[0] - 0.9 * cosines[1] + 0.1 * F.smooth_l1_loss(patches, tokens[:, 1:])
+
+
 def plain_step(
     model: nn.Module, compute: Compute, *, lamb: bool = False, compiled: bool = False
 ) -> Callable[..., None]:

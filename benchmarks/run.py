@@ -36,12 +36,15 @@ BENCHMARKS: dict[str, tuple[Callable[[Bench], Result], float | None]] = {  # nam
     "loader_packed": (loaders.loader_packed, 5),
     "loader_raw": (loaders.loader_raw, 10),
     "loader_moco": (loaders.loader_moco, 2),
+    "loader_dinov2": (loaders.loader_dinov2, 2),
     "loader_finetune": (loaders.loader_finetune, 1.5),
     "mae": (partial(steps.compare_steps, name="mae"), 1.1),
     "mae_cross": (partial(steps.compare_steps, name="mae_cross"), 1.5),
     "spark": (partial(steps.compare_steps, name="spark"), 1.6),
     "moco": (partial(steps.compare_steps, name="moco"), 1.05),
     "fastmim": (partial(steps.compare_steps, name="fastmim"), 1.6),
+    "dinov2": (partial(steps.compare_steps, name="dinov2"), 1.05),
+    "distill": (partial(steps.compare_steps, name="distill"), None),
     "probe": (probe, 100),
 }
 EXTRAS: dict[str, Callable[[Bench], Result]] = {

@@ -11,10 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from data.transforms import RandomView, Transform, TwoViews
+from data.transforms import Transform
+from data.views import find_view
 from models.encoders import EncoderSpec, build_encoder
 from models.methods import METHODS
 from models.objective import Batch, Method, Normalise
+from models.teachers import FrozenTeacher
 from utils.distributed import World
 from utils.flops import count_flops
 from utils.job import Job
@@ -41,7 +43,7 @@ class Contest:
     @property
     def spec(self) -> EncoderSpec:
         side = METHODS[self.method].default_img_size
-        return EncoderSpec(self.model, (side, side))
+        return EncoderSpec(self.model, (side, side), model_args=METHODS[self.method].model_args)
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -49,11 +51,18 @@ class Contest:
 
     def build(self) -> Method:
         kind, spec = METHODS[self.method], self.spec
-        return kind.create(build_encoder(spec), spec, Normalise(MEAN, STD), self.recipe)
+        return kind.create(build_encoder(spec), spec, Normalise(MEAN, STD), self.recipe | self.teacher())
+
+    def teacher(self) -> dict[str, FrozenTeacher]:
+        """With random weights, which take as long as trained ones."""
+        if self.method != "distill":
+            return {}
+        spec = EncoderSpec("vit_small_patch14_dinov2")
+        return {"teacher": FrozenTeacher(build_encoder(spec), spec, Normalise(MEAN, STD))}
 
     def view(self, method: Method) -> Transform:
-        kind = TwoViews if method.needs_two_views else RandomView
-        return kind(size=self.spec.img_size, crop_min=self.recipe["crop_min"], mask_cells=method.mask_cells)
+        options = {"size": self.spec.img_size, "crop_min": self.recipe["crop_min"]} | method.view_options()
+        return find_view(method.views, method.needs_two_views)(**options)
 
     def trainer(self, bench: Bench, method: Method, *, compiled: bool = False, steps: int = 10**6) -> Trainer:
         options = TrainerOptions(max_grad_norm=self.recipe.get("max_grad_norm", 0), compile=compiled)
@@ -84,6 +93,8 @@ CONTESTS = {
     "spark": Contest("spark", "convnext_small", peers.DenseSparK),
     "moco": Contest("moco", "moco_vit_small", lambda _: peers.LightlyMoCo()),
     "fastmim": Contest("fastmim", "vit_b", lambda _: peers.TransformersMAE()),
+    "dinov2": Contest("dinov2", "vit_s", lambda _: peers.LightlyDINOv2(), {"drop_path": 0.0}),
+    "distill": Contest("distill", "resnet18", peers.PlainDistillation),
 }
 
 
@@ -100,7 +111,9 @@ def compare_steps(bench: Bench, name: str, *, compiled: bool = False, peer_compi
     trainer = contest.trainer(bench, method, compiled=compiled)
     batch = one_batch(bench, contest.view(method))
     # Every peer works at 224 pixels.
-    inputs = [F.interpolate(method.normalise(images), 224) for key, images in batch.items() if key.endswith("images")]
+    inputs = [F.interpolate(method.normalise(batch[key]), 224) for key in ("images", "second_images") if key in batch]
+    if "local_images" in batch:
+        inputs += method.normalise(batch["local_images"]).split(batch["local_images"].shape[3], dim=2)
     repeats = 5 if bench.compute.device.type == "cuda" else 1  # lets both sides queue ahead, as they do in training
     sides: dict[str, Work] = {"ours": lambda: trainer.step([dict(batch)], 1)}
     if peer_step:

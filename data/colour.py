@@ -87,8 +87,9 @@ def sharpness(image: np.ndarray, factor: float) -> np.ndarray:
     return _clip(by_four_channels(lambda part, _: cv2.filter2D(part, -1, kernel), image))
 
 
-def blur(image: np.ndarray, sigma: float) -> np.ndarray:
-    return by_four_channels(lambda part, _: cv2.GaussianBlur(part, (0, 0), sigma), image)
+def blur(image: np.ndarray, sigma: float, taps: int = 0) -> np.ndarray:
+    """With 0 `taps`, as many as `sigma` needs."""
+    return by_four_channels(lambda part, _: cv2.GaussianBlur(part, (taps, taps), sigma), image)
 
 
 def saturation(image: np.ndarray, factor: float) -> np.ndarray:

@@ -37,12 +37,14 @@ def resize(image: np.ndarray, size: Size, interpolation: str = "bicubic") -> np.
     return cv2.cvtColor(resized, cv2.COLOR_RGBA2RGB) if is_padded else resized
 
 
-def random_crop(image: np.ndarray, size: Size, least_area: float, rng: np.random.Generator) -> np.ndarray:
+def random_crop(
+    image: np.ndarray, size: Size, least_area: float, rng: np.random.Generator, most_area: float = 1
+) -> np.ndarray:
     """The Inception crop, not yet resized. Its aspect ratio is 3/4 to 4/3 of that of `size`."""
     height, width = image.shape[:2]
     aspect, stretch = size[1] / size[0], 4 / 3 if least_area < 1 else 1.0
     for fraction, slant, top, left in rng.random((10, 4)).tolist() if least_area < 1 else ():
-        area = height * width * (least_area + fraction * (1 - least_area))
+        area = height * width * (least_area + fraction * (most_area - least_area))
         ratio = aspect * stretch ** (2 * slant - 1)
         rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
         if 0 < rows <= height and 0 < columns <= width:

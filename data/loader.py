@@ -45,11 +45,12 @@ class BatchMaker:
         items, samples = [], []
         enough_side = self.transform.enough_side
         for offset, item in enumerate(request.items.tolist()):
-            rng = sample_rng(self.seed, request.epoch, request.first_position + offset)
+            position = request.first_position + offset
+            rng = sample_rng(self.seed, request.epoch, position)
             for _ in range(MAX_REPLACEMENTS):
                 try:
                     decoded = self.images.decode(item, channels=self.pixel_format.channels, enough_side=enough_side)
-                    samples.append(self.transform(self.pixel_format.convert(decoded), rng))
+                    samples.append(self.transform.at(position, self.pixel_format.convert(decoded), rng))
                     items.append(item)
                     break
                 except UnreadableImage as error:

@@ -39,6 +39,10 @@ class Transform:
             sample["order"] = rng.permutation(self.mask_cells)
         return sample
 
+    def at(self, position: int, image: np.ndarray, rng: np.random.Generator) -> Sample:
+        """For a transform that depends on the sample's position in its epoch."""
+        return self(image, rng)
+
 
 @dataclass(frozen=True, kw_only=True)
 class CentreView(Transform):
@@ -73,12 +77,38 @@ class RandomView(Transform):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TwoViews(RandomView):
+class JitteredView(RandomView):
+    """A crop with colour jitter, and sometimes without colour."""
+
+    @property
+    def colour_operations(self) -> Sequence[str]:
+        return ("brightness", "contrast", "saturation", "hue", "grey")
+
+    def views(self, image: np.ndarray, rng: np.random.Generator) -> Sample:
+        image = self.crop(image, rng)
+        jitters, greys = (rng.random(2) < (0.8, 0.2)).tolist()
+        return {"images": self.jitter(image, rng, jitters=jitters, greys=greys)}
+
+    def jitter(self, image: np.ndarray, rng: np.random.Generator, *, jitters: bool, greys: bool) -> np.ndarray:
+        is_rgb = image.shape[2] == 3
+        if jitters:
+            changes = (colour.brightness, colour.contrast, colour.saturation, colour.hue)
+            amounts = rng.uniform((0.6, 0.6, 0.8, -0.1), (1.4, 1.4, 1.2, 0.1)).tolist()
+            for change in rng.permutation(4 if is_rgb else 2):
+                image = changes[change](image, amounts[change])
+        return colour.grey(image) if greys and is_rgb else image
+
+    def draw_sigma(self, rng: np.random.Generator) -> float:
+        return rng.uniform(0.1, 2.0) * min(min(self.size) / 224, 1)  # the papers' σ is meant for 224 pixels
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwoViews(JitteredView):
     """MoCo v3's pair."""
 
     @property
     def colour_operations(self) -> Sequence[str]:
-        return ("brightness", "contrast", "saturation", "hue", "grey", "blur", "solarize")
+        return (*super().colour_operations, "blur", "solarize")
 
     def views(self, image: np.ndarray, rng: np.random.Generator) -> Sample:
         return {
@@ -90,17 +120,10 @@ class TwoViews(RandomView):
         self, image: np.ndarray, rng: np.random.Generator, blur_chance: float, solarize_chance: float
     ) -> np.ndarray:
         image = self.crop(image, rng)
-        is_rgb = image.shape[2] == 3
         jitters, greys, blurs, solarizes = (rng.random(4) < (0.8, 0.2, blur_chance, solarize_chance)).tolist()
-        if jitters:
-            changes = (colour.brightness, colour.contrast, colour.saturation, colour.hue)
-            amounts = rng.uniform((0.6, 0.6, 0.8, -0.1), (1.4, 1.4, 1.2, 0.1)).tolist()
-            for change in rng.permutation(4 if is_rgb else 2):
-                image = changes[change](image, amounts[change])
-        if greys and is_rgb:
-            image = colour.grey(image)
+        image = self.jitter(image, rng, jitters=jitters, greys=greys)
         if blurs:
-            image = colour.blur(image, rng.uniform(0.1, 2.0) * min(min(self.size) / 224, 1))  # σ is meant for 224
+            image = colour.blur(image, self.draw_sigma(rng))
         return colour.solarize(image, 128) if solarizes else image
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .classifiers import fold_head
+from .dino_format import backbone_for_timm, describe_backbone, dinov3_for_timm, head_settings, heads_for_us
 from .encoders import POOLS, VITS, Encoder, EncoderSpec, build_encoder, family, timm_config, timm_tag_config
 from .errors import ModelError
 from .methods import METHODS
@@ -22,6 +23,7 @@ from .transformers_format import from_transformers, read_labels, read_processor
 log = logging.getLogger("selfsight")
 
 State = dict[str, Tensor]
+DINOV2_SIZE = 224  # its files are for 518 pixels, and its authors evaluate at this size
 
 
 @dataclass
@@ -41,6 +43,8 @@ class Weights:
     guessed: set[str] = field(default_factory=set)  # of "model", "mean" and "pool": what the file does not say
     mere_defaults: tuple[str, ...] = ()  # flags whose values nobody chose, so that a recipe's come first
     is_own: bool = False  # selfsight wrote them
+    trained_size: list[int] | None = None  # that the position embedding is for, where it is not their img_size
+    resizing: str = "size"  # of the position embedding: one of models.positions.RULES
 
     @property
     def io(self) -> ModelIO:
@@ -146,13 +150,14 @@ def _from_checkpoint(source: str, checkpoint: Mapping[str, Any]) -> Weights:
     kind = f"a {script} checkpoint at step {checkpoint['step']}" + (", EMA weights" if is_ema else "")
     outputs = {"pool": checkpoint["pool"], "classes": checkpoint["classes"]}
     io = ModelIO.of(settings | outputs | {"held_out_of": checkpoint["data"]["held_out_of"]})
-    weights = _own_weights(source, kind, under(state, "encoder."), io, has_classifier=script != "pretrain")
+    method = METHODS.get(settings.get("method"))  # a plugin's may not be loaded
+    prefix = method.result_prefix if method else "encoder."
+    weights = _own_weights(source, kind, under(state, prefix), io, has_classifier=script != "pretrain")
     weights.trained_for = checkpoint["epoch"], checkpoint["step"]
     if script == "pretrain":
         weights.method = settings["method"]
-        weights.method_state = {name: tensor for name, tensor in state.items() if not name.startswith("encoder.")}
-        flags = METHODS[weights.method].flags if weights.method in METHODS else ()
-        weights.method_settings = {flag: settings.get(flag) for flag in flags}
+        weights.method_state = {name: tensor for name, tensor in state.items() if not name.startswith(prefix)}
+        weights.method_settings = {flag: settings.get(flag) for flag in (method.flags if method else ())}
     if script == "lincls":
         name = _first(timm_config(settings["model"]).classifier)
         weights.encoder[f"{name}.weight"], weights.encoder[f"{name}.bias"] = fold_head(state, winner.get("head", 0))
@@ -198,12 +203,17 @@ def _from_timm(file: _File) -> Weights:
         weights.classes = [str(name) for name in names]
     if config.get("global_pool") == "avg" and "cls_token" in state and "norm.weight" in state:
         weights.pool = "norm_avg"
+    if config["architecture"].endswith("_dinov2"):
+        weights.method, weights.resizing = "dinov2", "antialias" if "reg_token" in state else "offset"
     return weights
 
 
 def _timm_preparation(config: Mapping[str, Any]) -> dict[str, Any]:
     """The flag values that one of timm's pretrained configs gives."""
     settings = {flag: config.get(flag) for flag in ("mean", "std", "crop_pct")}
+    if (settings["crop_pct"] or 0) > 1:
+        log.warning(f"These weights ask for a crop_pct of {settings['crop_pct']}, which pads. selfsight uses 1.")
+        settings["crop_pct"] = 1.0
     if config.get("input_size"):
         settings["img_size"] = list(config["input_size"][1:])
     for flag, known in (("interpolation", ("bicubic", "bilinear", "nearest")), ("crop_mode", ("center", "squash"))):
@@ -222,9 +232,20 @@ def _from_transformers(file: _File) -> Weights:
     source, state, _, config = file
     encoder, decoder = from_transformers(source, state, config)
     heads, has_classifier = config["num_attention_heads"], "head.weight" in encoder
+    is_dinov2 = config["model_type"].startswith("dinov2")
     if own := config.get("selfsight"):
         io = ModelIO.of(own | {"classes": read_labels(config)})
+        encoder = backbone_for_timm(encoder) if is_dinov2 else encoder
         return _own_weights(source, "an export for transformers", encoder, io, has_classifier=has_classifier)
+    if is_dinov2:
+        # Its classifier reads the class token and the patches' mean side by side, which no timm head does.
+        backbone = {name: tensor for name, tensor in encoder.items() if not name.startswith("head.")}
+        weights = _dinov2_weights(source, "transformers' DINOv2", backbone, heads)
+        weights.settings |= read_processor(config) | {"img_size": weights.settings["img_size"]}
+        weights.resizing = "antialias" if "reg_token" in weights.encoder else "size"
+        weights.method_state |= {name: encoder[name] for name in encoder.keys() - backbone.keys()}
+        weights.mere_defaults = ("crop_pct",)
+        return weights
     settings = read_processor(config) | {"model": _vit_like(encoder, heads=heads)}
     weights = Weights(source, "a transformers model", encoder, settings, heads=heads)
     if has_classifier:
@@ -304,12 +325,70 @@ def _from_spark(file: _File) -> Weights:
     return weights
 
 
+def _dinov2_weights(source: str, kind: str, backbone: State, heads: int | None = None) -> Weights:
+    encoder = backbone_for_timm(backbone)
+    model, model_args, heads = describe_backbone(encoder, heads)
+    patch, side = encoder["patch_embed.proj.weight"].shape[-1], math.isqrt(encoder["pos_embed"].shape[1])
+    size = min(side, max(DINOV2_SIZE // patch, 1)) * patch
+    settings = {
+        "model": model,
+        "model_args": model_args,
+        "img_size": [size],
+        "mean": IMAGENET_MEAN,
+        "std": IMAGENET_STD,
+    }
+    weights = Weights(source, kind, encoder, settings, method="dinov2", heads=heads, trained_size=[side * patch])
+    weights.resizing = "antialias" if "reg_token" in encoder else "offset"
+    if "mask_token" in backbone:
+        weights.method_state["mask_token"] = backbone["mask_token"]
+    return weights
+
+
+def _is_dinov2(file: _File) -> bool:
+    """LayerScale and a mask token, bare or in a backbone; or the shards of one."""
+    names = [name for name in file.state if re.match(r"((teacher|student)\.)?backbone\.", name)] or list(file.state)
+    has_parts = all(any(name.endswith(part) for name in names) for part in ("mask_token", "ls1.gamma", "pos_embed"))
+    return (has_parts and not file.has("decoder")) or (
+        file.has("teacher.") and any("flat_param" in name for name in names)
+    )
+
+
+def _from_dinov2(file: _File) -> Weights:
+    source, state, _, _ = file
+    if any("flat_param" in name for name in state):
+        raise ModelError(f"{source} holds one rank's FSDP shards. Give that run's eval/*/teacher_checkpoint.pth.")
+    teacher, student = under(state, "teacher.") or state, under(state, "student.")
+    if not under(teacher, "backbone."):
+        return _dinov2_weights(source, "a DINOv2 backbone", state)
+    weights = _dinov2_weights(source, "a DINOv2 teacher", under(teacher, "backbone."))
+    heads = heads_for_us(teacher)
+    weights.method_settings = head_settings(heads)
+    weights.method_state |= {f"teacher.{name}": tensor for name, tensor in heads.items()} | (
+        heads_for_us(student) or heads
+    )
+    if student:
+        backbone = backbone_for_timm(under(student, "backbone."))
+        weights.method_state |= {f"encoder.{name}": tensor for name, tensor in backbone.items()}
+        weights.method_state["mask_token"] = student["backbone.mask_token"]
+    centres = {"class_centre": "dino_loss.center", "patch_centre": "ibot_patch_loss.center"}
+    weights.method_state |= {ours: state[theirs].flatten() for ours, theirs in centres.items() if theirs in state}
+    return weights
+
+
+def _from_dinov3(file: _File) -> Weights:
+    model, encoder = dinov3_for_timm(file.source, file.state)
+    settings = {"model": model, "model_args": '{"global_pool": "token"}', "mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+    return Weights(file.source, "a DINOv3 backbone", encoder, settings)
+
+
 # How to recognise each format, and how to read it. The first that fits is taken.
 FORMATS: tuple[tuple[Callable[[_File], bool], Callable[[_File], Weights]], ...] = (
     (_is_transformers, _from_transformers),
     (lambda file: file.has("base_encoder."), _from_moco),
     (lambda file: file.has("sparse_encoder."), _from_spark),
     (lambda file: "architecture" in file.config, _from_timm),
+    (lambda file: "storage_tokens" in file.state, _from_dinov3),
+    (_is_dinov2, _from_dinov2),
     (_is_fastmim, _from_fastmim),
     (_is_mae, _from_mae),
     (lambda file: True, _from_state_dict),
@@ -341,6 +420,8 @@ def add_what_the_name_tells(weights: Weights, model: str, model_args: str | None
             flag: value for flag, value in weights.settings.items() if flag not in ("mean", "std")
         }
         weights.guessed.discard("mean")
+    if model.partition(".")[0].endswith("_dinov2") and weights.kind == "a state dict":
+        weights.method, weights.resizing = "dinov2", "antialias" if "reg_token" in weights.encoder else "offset"
     if "pool" in weights.guessed and model not in VITS and family(model) == "vit":
         vit = _empty_vit(model, model_args)
         own = {"global_pool": vit.global_pool, "fc_norm": not isinstance(vit.fc_norm, torch.nn.Identity)}

@@ -178,9 +178,10 @@ def blank_image(spec: EncoderSpec) -> Tensor:
     return torch.zeros(1, spec.img_dim, *spec.img_size)
 
 
-def _without_memory(module: nn.Module) -> Encoder:
+def without_memory(module: nn.Module) -> Encoder:
+    """A twin on the meta device."""
     stand_ins: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in module.buffers()}
-    stand_ins |= {id(weight): nn.Parameter(weight.to("meta")) for weight in module.parameters()}
+    stand_ins |= {id(weight): nn.Parameter(weight.to("meta"), weight.requires_grad) for weight in module.parameters()}
     return copy.deepcopy(module, stand_ins)
 
 
@@ -191,7 +192,7 @@ def count_gflops(encoder: Encoder, spec: EncoderSpec) -> float:
     try:
         with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # the fused one goes uncounted
             if is_vit(encoder):  # without memory, since this kernel holds all of an attention matrix
-                _without_memory(encoder).eval().forward_features(blank_image(spec).to("meta"))
+                without_memory(encoder).eval().forward_features(blank_image(spec).to("meta"))
             else:
                 encoder.eval().forward_features(blank_image(spec))
     except (RuntimeError, AssertionError) as error:

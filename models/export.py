@@ -18,11 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from .conv_stem import ConvStem
-from .encoders import VITS, Encoder, EncoderSpec, features, has_conv_stem, timm_arguments, timm_config
+from .encoders import Encoder, EncoderSpec, features, has_conv_stem, timm_arguments, timm_config
 from .errors import ModelError
 from .model_io import DEFAULT_CROP_PCT, ModelIO
-from .transformers_format import describe_processor, to_transformers
-from .vit import has_linear_patches
+from .transformers_format import describe_processor, dinov2_for_transformers, to_transformers
+from .vit import can_mask_patches, has_linear_patches
 
 TOLERANCE = 1e-3  # of the output's largest magnitude
 
@@ -71,7 +71,7 @@ def _pretrained_cfg(model: Trained) -> dict[str, Any]:
     }
 
 
-def write_timm(model: Trained, folder: Path) -> None:
+def write_timm(model: Trained, folder: Path, **notes: Any) -> None:
     architecture, arguments = timm_arguments(model.spec)
     config = {
         "architecture": architecture,
@@ -81,6 +81,7 @@ def write_timm(model: Trained, folder: Path) -> None:
         "pretrained_cfg": _pretrained_cfg(model),
         **({"label_names": list(model.classes)} if model.classes else {}),
         "selfsight": model.description(),
+        **notes,
     }
     _write_files(folder, model.encoder.state_dict(), config=config)
 
@@ -100,7 +101,10 @@ def run_timm(model: Trained, folder: Path, images: Tensor) -> Tensor:
 def write_transformers(model: Trained, folder: Path) -> None:
     _require_extra("transformers", "transformers")
     spec, vit = model.spec, model.encoder
-    is_ordinary = has_linear_patches(vit) and (spec.model in VITS or _has_ordinary_layers(vit))
+    if getattr(vit, "global_pool", None) in ("max", "avgmax", "map"):
+        raise ModelError(f"transformers has no ViT that pools by {vit.global_pool}. Use --format timm or onnx.")
+    is_dinov2 = _is_dinov2_backbone(vit, spec)
+    is_ordinary = is_dinov2 or (has_linear_patches(vit) and _has_ordinary_layers(vit))
     if not is_ordinary or spec.pool == "norm_avg":
         reason = "averages after the final norm" if is_ordinary else "is not a plain ViT"
         raise ModelError(f"transformers has no class for this {spec.model}, which {reason}. Use --format timm or onnx.")
@@ -130,8 +134,23 @@ def write_transformers(model: Trained, folder: Path) -> None:
     if spec.num_classes:
         names = model.classes or [str(number) for number in range(spec.num_classes)]
         config |= {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
-    state = to_transformers(vit.state_dict(), f"{kind.lower()}." if spec.num_classes else "")
+    if is_dinov2:
+        state, own_config = dinov2_for_transformers(vit.state_dict())
+        config |= own_config
+    else:
+        state = to_transformers(vit.state_dict(), f"{kind.lower()}." if spec.num_classes else "")
     _write_files(folder, state, config=config, preprocessor_config=describe_processor(model.io))
+
+
+def _is_dinov2_backbone(vit: Encoder, spec: EncoderSpec) -> bool:
+    """As transformers builds it: square, with LayerScale and a plain MLP, and without a classifier."""
+    if not (can_mask_patches(vit) and vit.global_pool == "token" and spec.img_size[0] == spec.img_size[1]):
+        return False
+    block = vit.blocks[0]
+    has_its_layout = (
+        vit.no_embed_class == (vit.reg_token is not None) and block.mlp.fc1.out_features == 4 * vit.embed_dim
+    )
+    return has_its_layout and hasattr(block.ls1, "gamma") and not spec.num_classes
 
 
 def _has_ordinary_layers(vit: Encoder) -> bool:
@@ -148,9 +167,8 @@ def run_transformers(model: Trained, folder: Path, images: Tensor) -> Tensor:
         return transformers.AutoModelForImageClassification.from_pretrained(folder).eval()(images).logits
     if model.encoder.global_pool == "avg":
         return transformers.AutoModel.from_pretrained(folder).eval()(images).pooler_output
-    return (
-        transformers.AutoModel.from_pretrained(folder, add_pooling_layer=False).eval()(images).last_hidden_state[:, 0]
-    )
+    options = {} if _is_dinov2_backbone(model.encoder, model.spec) else {"add_pooling_layer": False}
+    return transformers.AutoModel.from_pretrained(folder, **options).eval()(images).last_hidden_state[:, 0]
 
 
 class Outputs(nn.Module):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from timm.layers import resample_abs_pos_embed, resample_patch_embed
+from timm.layers import resample_patch_embed
 from timm.models import VisionTransformer, adapt_input_conv
 from torch import Tensor, nn
 
@@ -13,11 +13,14 @@ from .containers import State, Weights, attention_heads, classifier_prefixes
 from .encoders import Encoder, EncoderSpec, timm_config
 from .errors import ModelError
 from .objective import Method
+from .positions import resize_positions
 
 log = logging.getLogger("selfsight")
 
 # Norms between the last block and the classifier. They come and go with the way of pooling.
 FINAL_NORMS = ("fc_norm.", "head.norm.")
+
+ENCODERS = ("encoder.", "momentum.encoder.", "teacher.encoder.")  # within a method
 
 
 @dataclass
@@ -74,8 +77,8 @@ def load_method(method: Method, spec: EncoderSpec, weights: Weights, report: Rep
     report.loaded += own.loaded
     report.adapted += own.adapted
     report.dropped = [name for name in report.dropped if name not in own.loaded]
-    # A momentum encoder that is not in the file has already been copied from the loaded one.
-    report.fresh += [name for name in own.fresh if not name.startswith(("encoder.", "momentum.encoder."))]
+    # A momentum encoder or a teacher that is not in the file has already been copied from the loaded one.
+    report.fresh += [name for name in own.fresh if not name.startswith(ENCODERS)]
 
 
 def _require_same_heads(encoder: Encoder, spec: EncoderSpec, weights: Weights) -> None:
@@ -118,7 +121,10 @@ def _adapt(
     first = timm_config(spec.model).first_conv or ()
     firsts = "|".join(map(re.escape, [first] if isinstance(first, str) else first))
     changes = []
-    if re.fullmatch(rf"(momentum\.encoder\.)?({firsts})(\.0)?\.weight", name) and value.ndim == target.ndim == 4:
+    if (
+        re.fullmatch(rf"((momentum\.|teacher\.)?encoder\.)?({firsts})(\.0)?\.weight", name)
+        and value.ndim == target.ndim == 4
+    ):
         if value.shape[1] != target.shape[1]:
             changes.append(f"{value.shape[1]} to {target.shape[1]} channels")
             value = adapt_input_conv(target.shape[1], value, base_chans=value.shape[1])
@@ -132,12 +138,10 @@ def _adapt(
 
 
 def _resize_positions(value: Tensor, target: Tensor, grid: Sequence[int], weights: Weights) -> tuple[Tensor, str]:
-    size, patch = weights.settings.get("img_size"), weights.settings.get("patch_size")
+    size, patch = weights.trained_size or weights.settings.get("img_size"), weights.settings.get("patch_size")
     if not (size and patch):
         return value, ""
     old, prefix = (size[0] // patch, size[-1] // patch), target.shape[1] - grid[0] * grid[1]
     if old == tuple(grid) or value.shape[1] != prefix + old[0] * old[1]:
         return value, ""
-    # Without antialiasing, as the authors do it: it would change the values even when enlarging.
-    resized = resample_abs_pos_embed(value, list(grid), list(old), num_prefix_tokens=prefix, antialias=False)
-    return resized, f"{old[0]}×{old[1]} to {grid[0]}×{grid[1]}"
+    return resize_positions(value, old, grid, weights.resizing), f"{old[0]}×{old[1]} to {grid[0]}×{grid[1]}"

@@ -1,5 +1,7 @@
 """The table of pre-training methods."""
 
+from .dinov2 import DINOv2
+from .distill import Distill
 from .encoders import family
 from .errors import ModelError
 from .fastmim import FastMIM
@@ -15,6 +17,8 @@ METHODS: dict[str, type[Method]] = {
     "spark": SparK,
     "moco": MoCo,
     "fastmim": FastMIM,
+    "dinov2": DINOv2,
+    "distill": Distill,
 }
 METHOD_FLAGS = frozenset(flag for method in METHODS.values() for flag in method.flags)
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .encoders import Encoder, EncoderSpec, family, features
-from .objective import Batch, Method, Normalise, freeze_unused
+from .objective import Batch, Method, Normalise, at_least_fp32, freeze_unused, without_autocast
 from .vit import has_linear_patches, init_fixed_positions, is_plain_vit
 
 VIEWS = ("images", "second_images")
@@ -26,14 +26,6 @@ def mlp(widths: Sequence[int], *, last_norm: bool = True) -> nn.Sequential:
     return nn.Sequential(*layers, *[nn.BatchNorm1d(widths[-1], affine=False)] * last_norm)
 
 
-def _at_least_fp32(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
-def _without_autocast(device: torch.device) -> torch.autocast:
-    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
-
-
 class KeyEncoder(nn.Module):
     """The slowly moving copy of the encoder and the projector."""
 
@@ -43,7 +35,7 @@ class KeyEncoder(nn.Module):
         self.requires_grad_(False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return F.normalize(_at_least_fp32(self.projector(features(self.encoder, images))), dim=1)
+        return F.normalize(at_least_fp32(self.projector(features(self.encoder, images))), dim=1)
 
 
 class MoCo(Method):
@@ -121,8 +113,8 @@ class MoCo(Method):
         queries = torch.stack(  # (2, B, D); each view has BatchNorm statistics of its own
             [self.predictor(self.projector(features(self.encoder, self.normalise(batch[view])))) for view in VIEWS]
         )
-        with _without_autocast(queries.device):  # bf16 similarities are 0.002 off, and the temperature multiplies that
-            queries = F.normalize(_at_least_fp32(queries), dim=2)
+        with without_autocast(queries.device):  # bf16 similarities are 0.002 off, and the temperature multiplies that
+            queries = F.normalize(at_least_fp32(queries), dim=2)
             logits = (queries @ batch["keys"].flip(0).mT).flatten(0, 1)  # (2·B, keys)
         positives = batch["positives"].repeat(2)
         # Each direction is weighted by 2T; their sum is twice the mean over both.

@@ -1,9 +1,10 @@
 """What the loop trains: a module that turns a batch into a loss."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .encoders import Encoder, EncoderSpec, blank_image, features
@@ -36,6 +37,11 @@ class Objective(nn.Module):
 
     fsdp_obstacle: ClassVar[str] = ""  # why --fsdp cannot shard it, if so
     calls_blocks: ClassVar[bool] = True  # as modules, so that --compile can take them one by one
+    forward_methods: ClassVar[tuple[str, ...]] = ()  # other methods that use weights, which --fsdp must gather for them
+    clipped_apart: ClassVar[tuple[str, ...]] = ()  # prefixes of parameters whose gradients have a norm of their own
+    scales_lr_by_root: ClassVar[bool] = False  # the peak is base_lr × √(batch / 1024), not base_lr × batch / 256
+    warm_up_reaches_peak: ClassVar[bool] = False  # in its last step, not in the one after
+    total_steps = 1  # of the run; the trainer sets it
 
     def __init__(self, encoder: Encoder, normalise: Normalise) -> None:
         super().__init__()
@@ -45,6 +51,25 @@ class Objective(nn.Module):
 
     def before_step(self, micro_batches: Sequence[Batch], progress: float) -> None:
         """Sees a step's batches before the first is trained on, and may add to them. `progress` is from 0 to 1."""
+
+    def after_step(self, progress: float, skip: Tensor) -> None:
+        """Follows the optimiser. It must change nothing where `skip`, a boolean on the device, is true."""
+
+    def lr_scales(self) -> dict[str, float]:
+        """Factors of the learning rate, by parameter name."""
+        return {}
+
+    def frozen_until(self) -> dict[str, float]:
+        """By parameter name, the fraction of the run for which its learning rate is 0."""
+        return {}
+
+    def undecayed(self) -> set[str] | None:
+        """The parameters that weight decay spares. None for the usual ones."""
+        return None
+
+    def frozen_networks(self) -> Sequence[nn.Module]:
+        """Those that it uses, and that are no part of its state."""
+        return ()
 
     def use_grad_checkpointing(self) -> None:
         self.recompute = True
@@ -64,7 +89,13 @@ class Method(Objective):
     """A way to pre-train. Its constructor takes an encoder, its spec, a Normalise, and its `flags` as keywords."""
 
     flags: ClassVar[tuple[str, ...]] = ()
+    also_takes: ClassVar[tuple[str, ...]] = ()  # flags of every method that its constructor wants too
+    of_one_run: ClassVar[tuple[str, ...]] = ()  # those of `flags` that a new run does not take over from its weights
     needs_two_views: ClassVar[bool] = False
+    views: ClassVar[str] = ""  # a key of data.views.VIEWS; else one random crop, or two by `needs_two_views`
+    model_args: ClassVar[str | None] = None  # for a ViT that starts without weights
+    result_prefix: ClassVar[str] = "encoder."  # of the encoder that is monitored and exported
+    calibration_steps: ClassVar[int] = 0  # the most steps' batches that `calibrate` sees
     default_img_size: ClassVar[int] = 224  # where neither the command, the weights nor the data set give one
     mask_cells = 0  # the number of mask units, whose ids_shuffle each sample brings as "order"
     rate_factor = 1.0
@@ -78,14 +109,43 @@ class Method(Objective):
     def initialise(encoder: Encoder, chosen: Mapping[str, Any]) -> None:
         """Changes the random start of an encoder that gets no weights."""
 
+    @property
+    def result(self) -> Encoder:
+        return self.get_submodule(self.result_prefix.rstrip("."))
+
+    def embed(self, images: Tensor) -> Tensor:
+        return features(self.result, self.normalise(images))
+
+    def view_options(self) -> dict[str, Any]:
+        """Keywords for its `views`."""
+        return {"mask_cells": self.mask_cells}
+
+    def calibrate(self, micro_batches: Iterable[Batch]) -> None:
+        """Measures something on the first batches, once, before training. Its buffers keep the result."""
+
     @classmethod
     def create(cls, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, chosen: Mapping[str, Any]) -> "Method":
         """With the recipe's value for each flag that is not among `chosen`."""
         values = cls.recipe(spec, chosen) | dict(chosen)
         constructor: Callable[..., Method] = cls
-        return constructor(encoder, spec, normalise, **{flag: values[flag] for flag in cls.flags})
+        return constructor(encoder, spec, normalise, **{flag: values[flag] for flag in (*cls.flags, *cls.also_takes)})
 
 
+def at_least_fp32(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def without_autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    if dist.is_initialized() and not tensor.is_meta:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+@torch.enable_grad()
 def freeze_unused(encoder: Encoder, spec: EncoderSpec, output: Callable[[Tensor], Tensor]) -> Tensor:
     """Freeze what `output` does not depend on, so that DDP need not search for it. Returns a sample output."""
     trainable = [parameter for parameter in encoder.parameters() if parameter.requires_grad]

@@ -1,11 +1,13 @@
 """A transformer block that can leave out the outputs that nobody reads."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from timm.layers import Attention
 from timm.models.vision_transformer import Block
-from torch import Tensor
+from torch import Tensor, nn
 
 from .patches import take
 
@@ -15,8 +17,27 @@ Wanted = slice | Tensor  # the same tokens of every image, or (B, K) token numbe
 class PartialBlock(Block):
     """timm's block. As a last block it need compute only the `wanted` tokens."""
 
+    sample_drop = 0.0  # the fraction of the batch that each branch leaves out in training
+
     def forward(self, tokens: Tensor, wanted: Wanted | None = None, **options: Any) -> Tensor:
+        if self.training and self.sample_drop:
+            tokens = self._add_for_some(tokens, lambda some: self.ls1(self.attn(self.norm1(some))))
+            tokens = tokens if wanted is None else select(tokens, wanted)
+            return self._add_for_some(tokens, lambda some: self.ls2(self.mlp(self.norm2(some))))
         return super().forward(tokens, **options) if wanted is None else block_output(self, tokens, wanted)
+
+    def _add_for_some(self, tokens: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
+        kept = max(int(len(tokens) * (1 - self.sample_drop)), 1)
+        chosen = torch.randperm(len(tokens), device=tokens.device)[:kept]
+        return tokens.index_add(0, chosen, branch(tokens[chosen]).to(tokens.dtype), alpha=len(tokens) / kept)
+
+
+def drop_whole_samples(blocks: Any, fraction: float) -> None:
+    """DINOv2's stochastic depth: equal in all blocks, and a dropped sample costs nothing. Other blocks keep timm's."""
+    for block in blocks:
+        if type(block) in (Block, PartialBlock) and type(block.attn) is Attention and block.attn.gate is None:
+            block.__class__, block.sample_drop = PartialBlock, fraction
+            block.drop_path1 = block.drop_path2 = nn.Identity()
 
 
 def select(tokens: Tensor, wanted: Wanted) -> Tensor:

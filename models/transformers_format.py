@@ -20,6 +20,7 @@ OUTER_NAMES = {  # timm's: transformers'
     "patch_embed.proj": "embeddings.patch_embeddings.projection",
     "norm": "layernorm",
     "fc_norm": "pooler.layernorm",
+    "register_tokens": "embeddings.register_tokens",
 }
 BLOCK_NAMES = {
     "norm1": "layernorm_before",
@@ -28,6 +29,19 @@ BLOCK_NAMES = {
     "mlp.fc1": "intermediate.dense",
     "mlp.fc2": "output.dense",
     **{f"attn.{part}": f"attention.attention.{part}" for part in PARTS},
+}
+DINOV2_TYPES = ("dinov2", "dinov2_with_registers")
+DINOV2_BLOCK_NAMES = {
+    "attn.proj": "attention.output.dense",
+    "ls1.gamma": "layer_scale1.lambda1",
+    "ls2.gamma": "layer_scale2.lambda1",
+    **{f"attn.{part}": f"attention.attention.{part}" for part in PARTS},
+}
+OTHER_BLOCK_NAMES = {  # transformers': timm's. SwiGLU, and a state dict that was taken from a model in memory
+    "mlp.weights_in": "mlp.fc1",
+    "mlp.weights_out": "mlp.fc2",
+    "attention.o_proj": "attn.proj",
+    **{f"attention.{part[0]}_proj": f"attn.{part}" for part in PARTS},
 }
 
 
@@ -43,21 +57,27 @@ def from_transformers(source: str, state: State, config: Mapping[str, Any]) -> t
     if not config:
         raise ModelError(f"{source} is a transformers model without its config.json. Give the folder that has both.")
     is_own_export = config.get("model_type") == "beit" and "selfsight" in config
-    if not (config.get("model_type") in ("vit", "vit_mae") or is_own_export) or config.get("hidden_act") != "gelu":
+    if (
+        not (config.get("model_type") in ("vit", "vit_mae", *DINOV2_TYPES) or is_own_export)
+        or config.get("hidden_act") != "gelu"
+    ):
         raise ModelError(
             f"{source} is a transformers model of type {config.get('model_type')}; selfsight reads only its plain "
-            "ViTs and ViTMAE. Use the timm version of these weights (hf-hub:timm/...)."
+            "ViTs, ViTMAE and DINOv2. Use the timm version of these weights (hf-hub:timm/...)."
         )
     outer = {theirs: ours for ours, theirs in OUTER_NAMES.items()} | {"classifier": "head"}
-    inner = {theirs: ours for ours, theirs in BLOCK_NAMES.items()}
+    inner = {theirs: ours for ours, theirs in (*BLOCK_NAMES.items(), *DINOV2_BLOCK_NAMES.items())} | OTHER_BLOCK_NAMES
     encoder: State = {}
     decoder: State = {}
     for name, tensor in state.items():
         target = decoder if name.startswith("decoder.") else encoder
-        name = re.sub(r"^(vit\.|beit\.|decoder\.(decoder_)?)", "", name)
+        name = re.sub(r"^(vit\.|beit\.|dinov2\w*\.|decoder\.(decoder_)?)", "", name)
         if block := re.match(r"(?:encoder\.layer|layers)\.(\d+)\.(.*)", name):
             target[f"blocks.{block[1]}.{_swap_start(block[2], inner)}"] = tensor
-        elif not name.startswith(("pooler.dense", "embeddings.mask_token")):
+        elif name == "embeddings.mask_token":
+            if config["model_type"] in DINOV2_TYPES:
+                target["mask_token"] = tensor
+        elif not name.startswith("pooler.dense"):
             target[_swap_start(name, outer)] = tensor
     for target in (encoder, decoder):
         for name in [name for name in target if ".attn.query." in name]:
@@ -67,7 +87,7 @@ def from_transformers(source: str, state: State, config: Mapping[str, Any]) -> t
     return encoder, decoder
 
 
-def to_transformers(state: State, prefix: str) -> State:
+def to_transformers(state: State, prefix: str, block_names: Mapping[str, str] = BLOCK_NAMES) -> State:
     """`prefix` is "vit." or "beit." for a classifier, and empty for a bare encoder."""
     renamed: State = {}
     for name, tensor in state.items():
@@ -85,8 +105,20 @@ def to_transformers(state: State, prefix: str) -> State:
             for part, value in parts.items():
                 # A key bias shifts all of a query's scores alike, so BEiT loses nothing without it.
                 if not (prefix == "beit." and part == "attn.key.bias"):
-                    renamed[f"{prefix}encoder.layer.{block[1]}.{_swap_start(part, BLOCK_NAMES)}"] = value
+                    renamed[f"{prefix}encoder.layer.{block[1]}.{_swap_start(part, block_names)}"] = value
     return renamed
+
+
+def dinov2_for_transformers(state: State) -> tuple[State, dict[str, Any]]:
+    """Its tensors, and what its config has beyond a ViT's."""
+    state, config = dict(state), {"model_type": "dinov2", "architectures": ["Dinov2Model"], "mlp_ratio": 4}
+    state["embeddings.mask_token"] = torch.zeros_like(state["cls_token"][0])
+    if "reg_token" in state:
+        state["register_tokens"] = state.pop("reg_token")
+        state["pos_embed"] = torch.cat([torch.zeros_like(state["cls_token"]), state["pos_embed"]], dim=1)
+        config |= {"model_type": DINOV2_TYPES[1], "architectures": ["Dinov2WithRegistersModel"]}
+        config["num_register_tokens"] = state["register_tokens"].shape[1]
+    return to_transformers(state, "", DINOV2_BLOCK_NAMES), config
 
 
 def read_labels(config: Mapping[str, Any]) -> list[str] | None:

@@ -39,7 +39,9 @@ def init_xavier(module: nn.Module) -> None:
 @torch.no_grad()
 def init_vit(vit: VisionTransformer, *, as_moco: bool) -> None:
     init_xavier(vit)
-    vit.pos_embed.copy_(sincos_table(vit.patch_embed.grid_size, vit.embed_dim))
+    init_fixed_positions(vit)
+    if vit.reg_token is not None:
+        nn.init.normal_(vit.reg_token, std=1e-6)
     nn.init.normal_(vit.cls_token, std=1e-6 if as_moco else 0.02)
     if isinstance(projection := vit.patch_embed.proj, nn.Conv2d) and projection.bias is not None:
         nn.init.xavier_uniform_(projection.weight.view(vit.embed_dim, -1))
@@ -117,6 +119,7 @@ def forward_vit(
     mask_token: Tensor | None = None,
     wanted: Wanted | None = None,
     every_layer: bool = False,
+    to_grid: Tensor | None = None,
 ) -> list[Tensor]:
     """The tokens (B, prefix + patches, D) before the final norm, for images of any grid of patches.
 
@@ -124,6 +127,7 @@ def forward_vit(
     mask         (B, patches, 1): where true, `mask_token` takes the place of the patch's embedding
     wanted       the last layer has only these tokens
     every_layer  the list has the blocks' input and each block's output, not the last alone
+    to_grid      (patches, the model's patches): resizes the position embedding, in place of timm's way
     """
     side = vit.patch_embed.patch_size[0]
     if ids_keep is None and mask is None:
@@ -133,7 +137,7 @@ def forward_vit(
         tokens = embed_patches(vit, patches if ids_keep is None else take(patches, ids_keep))
     if mask is not None and mask_token is not None:
         tokens = torch.where(mask if ids_keep is None else take(mask, ids_keep), mask_token, tokens)
-    positions = _patch_positions(vit, (images.shape[2] // side, images.shape[3] // side))
+    positions = _patch_positions(vit, (images.shape[2] // side, images.shape[3] // side), to_grid)
     tokens = with_class_token(vit, tokens + (positions if ids_keep is None else positions[0, ids_keep]))
     return run_blocks(vit.blocks, tokens, wanted=wanted, every_layer=every_layer, recompute=vit.grad_checkpointing)
 
@@ -174,9 +178,12 @@ def embed_patches(vit: VisionTransformer, patches: Tensor) -> Tensor:
     return vit.patch_embed.norm(F.linear(patches, weight, projection.bias))
 
 
-def _patch_positions(vit: VisionTransformer, grid: Sequence[int]) -> Tensor:
+def _patch_positions(vit: VisionTransformer, grid: Sequence[int], to_grid: Tensor | None) -> Tensor:
     """(1, patches, D), resized as timm does it if the grid is not the model's own."""
     positions = vit.pos_embed if vit.no_embed_class else vit.pos_embed[:, vit.num_prefix_tokens :]
+    if to_grid is not None:
+        with torch.autocast("cpu" if positions.is_meta else positions.device.type, enabled=False):
+            return to_grid.to(positions.dtype) @ positions
     if tuple(grid) == tuple(vit.patch_embed.grid_size):
         return positions
     return resample_abs_pos_embed(positions, list(grid), list(vit.patch_embed.grid_size), num_prefix_tokens=0)

@@ -55,7 +55,10 @@ def built_in_recipes() -> dict[str, dict[str, dict[str, Any]]]:
 
 
 def recipe_defaults() -> dict[str, dict[str, str]]:
-    described: dict[str, dict[str, str]] = {"finetune": {"eval_epoch": "a twentieth of --max_epoch"}}
+    described: dict[str, dict[str, str]] = {
+        "pretrain": {"method": "the weights', else mae for a ViT and spark for a ConvNet"},
+        "finetune": {"eval_epoch": "a twentieth of --max_epoch"},
+    }
     for script, recipes in built_in_recipes().items():
         cases = {name: parsers()[f"main_{script}"].parse([]) for name in recipes}
         for name, settings in cases.items():

@@ -5,9 +5,11 @@ import torch
 from models.encoders import EncoderSpec, build_encoder
 from models.methods import METHODS
 from models.objective import Normalise
+from models.teachers import FrozenTeacher
 
 NANO = EncoderSpec("vit_nano", (32, 48), 2, 8)
 MOCO = {"moco_dim": 16, "moco_mlp_dim": 32}
+DINO = {"prototypes": 32, "head_dim": 32, "bottleneck_dim": 16, "local_crops": 2, "drop_path": 0}
 MASKED = {
     "mae": ("mae", NANO, {"decoder_depth": 2, "norm_pix_loss": True}),
     "cross": ("mae", NANO, {"decoder": "cross"}),
@@ -23,11 +25,20 @@ MASKED = {
 ALL = MASKED | {
     "moco-vit": ("moco", NANO, MOCO),
     "moco-resnet": ("moco", EncoderSpec("resnet10t", (32, 48), 2), MOCO),
+    "dinov2-centring": ("dinov2", NANO, DINO),
+    "dinov2-sinkhorn": ("dinov2", NANO, DINO | {"targets": "sinkhorn", "separate_heads": True}),
+    "distill": ("distill", NANO, {"teacher": EncoderSpec("test_convnext", (64, 96), 2)}),
 }
+
+
+def frozen_teacher(spec):
+    return FrozenTeacher(shake(build_encoder(spec)), spec, Normalise([0.5], [0.25]))
 
 
 def build_method(name, spec, chosen, encoder=None):
     identity = Normalise([0.0] * spec.img_dim, [1.0] * spec.img_dim)
+    if isinstance(chosen.get("teacher"), EncoderSpec):
+        chosen = chosen | {"teacher": frozen_teacher(chosen["teacher"])}
     return METHODS[name].create(encoder or build_encoder(spec), spec, identity, chosen)
 
 
@@ -35,6 +46,10 @@ def make_batch(method, spec, size=4):
     def images():
         return torch.rand(size, *spec.img_size, spec.img_dim).permute(0, 3, 1, 2)
 
+    if method.views == "multi_crop":
+        masks = torch.rand(size, 2, method.grid[0] * method.grid[1]).argsort(2) < torch.tensor([[0], [6]])
+        local = torch.rand(size, spec.img_dim, method.local_crops * method.local_size, method.local_size)
+        return {"images": images(), "second_images": images(), "local_images": local, "masks": masks}
     if method.needs_two_views:
         return {"images": images(), "second_images": images()}
     return {"images": images(), "order": torch.rand(size, method.mask_cells).argsort(1)}

@@ -19,6 +19,7 @@ from faults import perform
 ROOT = Path(__file__).resolve().parents[1]
 NANO = "-m vit_nano --patch_size 8"
 SMALL_MOCO = "--method moco --moco_dim 16 --moco_mlp_dim 32"
+TEACHER = ROOT / "tests" / "format_1" / "export"  # a small trained ConvNet
 METHODS = {
     "mae": NANO,
     "cross": f"{NANO} --decoder cross",
@@ -26,6 +27,8 @@ METHODS = {
     "spark": "-m convnext_atto --img_size 64 --decoder_dim 32 --drop_path 0.1",
     "moco": f"{NANO} {SMALL_MOCO}",
     "fastmim": f"{NANO} --method fastmim --decoder_dim 32",
+    "dinov2": f"{NANO} --method dinov2 --prototypes 32 --head_dim 32 --bottleneck_dim 16 --local_crops 2",
+    "distill": f"{NANO} --teacher {TEACHER} --teacher_size 64",
 }
 
 

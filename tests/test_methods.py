@@ -52,6 +52,7 @@ def test_every_trainable_parameter_gets_the_same_gradient_with_and_without_check
     recomputing, batch = copy.deepcopy(plain), make_batch(plain, spec)
     recomputing.use_grad_checkpointing()
     for method in (plain, recomputing):
+        torch.manual_seed(0)
         method.before_step([batch], 0.0)
         method(batch)["loss"].backward()
     for (key, first), second in zip(plain.named_parameters(), recomputing.parameters(), strict=True):
@@ -95,6 +96,8 @@ def test_a_step_runs_on_the_meta_device(case):
         "spark-convnext",
         "moco-vit",
         "fastmim-vit",
+        "dinov2-sinkhorn",
+        "distill",
         "finetune",
         "probe",
     ],
@@ -117,8 +120,10 @@ def test_bf16_stays_near_fp32(case):
     found = []
     for enabled in (False, True):
         with torch.autocast("cpu", torch.bfloat16, enabled=enabled), torch.no_grad():
-            method.eval().before_step([batch], 1.0)
-            found.append(method(batch)["loss"])
+            torch.manual_seed(0)
+            twin = copy.deepcopy(method).eval()  # a step moves DINOv2's centres
+            twin.before_step([batch], 1.0)
+            found.append(twin(batch)["loss"])
     assert found[1].dtype == torch.float32
     assert found[1].item() == pytest.approx(found[0].item(), rel=0.02)
 

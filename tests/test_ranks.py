@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from running import (
     METHODS,
     NANO,
@@ -55,6 +56,8 @@ def test_every_method_and_script_resumes_exactly_on_two_ranks(tiny, tmp_path):
     runs = {name: ("pretrain", f"{flags} --knn_images 10") for name, flags in METHODS.items() if name != "mae"}
     runs["finetune"] = ("finetune", f"{NANO} --ema 0.8 --base_lr 0.02 --max_grad_norm 0.5")
     runs["sharded"] = ("finetune", f"{runs['finetune'][1]} --fsdp")
+    for name in ("dinov2", "distill"):
+        runs[f"{name}-sharded"] = ("pretrain", f"{runs[name][1]} --fsdp")
     runs["batch-norm"] = ("finetune", "-m resnet10t --ema 0.8")
     runs["probe"] = ("lincls", f"{NANO} --pretrained random --lr 0.1 1 --cache_features")
     jobs = []
@@ -71,11 +74,34 @@ def test_every_method_and_script_resumes_exactly_on_two_ranks(tiny, tmp_path):
         assert_same_run(tmp_path / name, tmp_path / f"{name}-broken")
 
     assert_same_losses(tmp_path / "finetune", tmp_path / "sharded")
+    for name in ("dinov2", "distill"):
+        assert_same_losses(tmp_path / name, tmp_path / f"{name}-sharded")
+        torch.testing.assert_close(
+            *(checkpoint(tmp_path / one)["model"] for one in (name, f"{name}-sharded")), atol=1e-4, rtol=0
+        )
     plain, sharded = (metrics(tmp_path / name)[-1] for name in ("finetune", "sharded"))
     assert sharded["ema_val_loss"] == pytest.approx(plain["ema_val_loss"], abs=1e-4)
     assert sharded["ema_val_loss"] != sharded["val_loss"]
     run("lincls", f"{tiny} {runs['probe'][1]} --output_dir {tmp_path}/probe-alone")
     assert_same_losses(tmp_path / "probe-alone", tmp_path / "probe")
+
+
+def test_dinov2s_targets_do_not_depend_on_how_the_batch_is_split(tiny, tmp_path):
+    """In one step, before KoLeo, which stays within a micro-batch, can move the weights apart."""
+    flags = f"{tiny} {METHODS['dinov2']} --drop_path 0 --max_epoch 1 --knn_images 0 --output_dir {tmp_path}"
+    kinds = {"centring": "", "sinkhorn": "--targets sinkhorn --separate_heads"}
+    torchrun(
+        2, *(("pretrain", f"{flags}/{name}-split {extra} --batch_size 20 -accu 3") for name, extra in kinds.items())
+    )
+    for name, extra in kinds.items():
+        run("pretrain", f"{flags}/{name} {extra} --batch_size 60")
+        whole, split = (metrics(tmp_path / folder)[0] for folder in (name, f"{name}-split"))
+        assert [split[key] for key in ("global", "local", "patch")] == pytest.approx(
+            [whole[key] for key in ("global", "local", "patch")], rel=1e-5
+        )
+        torch.testing.assert_close(
+            *(checkpoint(tmp_path / one)["model"]["patch_centre"] for one in (name, f"{name}-split"))
+        )
 
 
 def test_three_ranks_count_each_image_once_and_resume_exactly(tiny, clothes, finetuned, tmp_path):

@@ -149,3 +149,11 @@ def test_outputs_that_are_not_finite_are_an_error(finetuned, tiny, clothes, tmp_
     assert "not finite" in refused(
         "finetune", f"{tiny} --eval --pretrained {tmp_path}/large.pth --output_dir {tmp_path}/run"
     )
+
+
+def test_validation_files_replaced_under_their_names_are_another_set(tiny, data, tmp_path):
+    flags = f"{tiny} {NANO} --root {data} --output_dir {tmp_path}/run --resume auto"
+    run("finetune", flags, stop=6)
+    for path in data.glob("val/*/*"):
+        Image.new("L", (50, 50)).save(path)
+    assert "of another set" in run("finetune", flags)

@@ -139,7 +139,7 @@ def test_a_pack_replaces_only_its_own_and_only_once_it_is_whole(clothes, tmp_pat
 
 
 def test_a_tool_replaces_its_own_results_and_nothing_else(finetuned, clothes, tmp_path):
-    (tmp_path / "labels.csv").write_text(f"path,class_1,note\n{next(clothes.glob('val/*/*'))},bag,")
+    (tmp_path / "labels.csv").write_text(f"path,label,note\n{next(clothes.glob('val/*/*'))},bag,")
     mine = strew(tmp_path, ["notes.csv", "model/config.json", "model.onnx"])
     weights = f"--pretrained {finetuned}/checkpoint_last.pth --overwrite"
     predict = f"{weights} --num_workers 0 --root {tmp_path}/labels.csv --output {tmp_path}"
@@ -207,3 +207,19 @@ def test_random_work_in_a_folder_keeps_the_users_files_and_the_best_checkpoint(s
             assert float(said[1]) == pytest.approx(best["acc1"])
         run(script, f"{tiny} --eval --pretrained {folder}/checkpoint_best.pth --output_dir {tmp_path}/check")
         assert metrics(tmp_path / "check")[-1]["acc1"] == best["acc1"], action
+
+
+def test_overwrite_spares_what_was_brought_from_other_runs(tiny, finetuned, pretrained, tmp_path):
+    folder = shutil.copytree(finetuned, tmp_path / "run")
+    run("export", f"--pretrained {folder}/checkpoint_best.pth --output {folder}/encoder")
+    exported, flags = digest(folder / "encoder"), f"{tiny} {NANO} --output_dir {folder} --overwrite --max_epoch 1"
+    run("finetune", flags)
+    assert_kept(exported, folder)
+    shutil.copy(pretrained / "checkpoint_last.pth", folder / "checkpoint_0100.pth")
+    assert "checkpoint_0100.pth is not this run's" in refused("finetune", flags)
+
+
+def test_the_checkpoint_that_was_named_outlasts_keep_checkpoints(pretrained, tmp_path):
+    folder = shutil.copytree(pretrained, tmp_path / "run")
+    run("pretrain", f"--resume {folder}/checkpoint_0001.pth --max_epoch 3 --keep_checkpoints 1 --num_workers 0")
+    assert sorted(path.name for path in folder.glob("*0*.pth")) == ["checkpoint_0001.pth", "checkpoint_0003.pth"]

@@ -18,7 +18,7 @@ class Verdict(Enum):
 def judge(winner: Mapping[str, Any], best: Mapping[str, Any] | None, *, accepts_change: bool) -> Verdict:
     if best is None:
         return Verdict.BETTER
-    is_same_set = best.get("val_fingerprint") in (None, winner.get("val_fingerprint"))
+    is_same_set = all(best.get(key) in (None, winner.get(key)) for key in ("val_fingerprint", "val_sizes"))
     before, now = best.get("val_images", winner.get("val_images", 0)), winner.get("val_images", 0)
     if is_same_set and before == now:
         return Verdict.BETTER if winner["acc1"] > best["acc1"] else Verdict.WORSE

@@ -124,7 +124,8 @@ class Parser(argparse.ArgumentParser):
         self.flags: dict[str, argparse.Action] = {}
         self.defaults: dict[str, Any] = {}
         self.declared: dict[str, Declared] = {}
-        self.recipe_defaults: dict[str, str] = json.loads(RECIPE_DEFAULTS.read_bytes()).get(script, {})
+        self._by_script: dict[str, dict[str, str]] = json.loads(RECIPE_DEFAULTS.read_bytes())
+        self.recipe_defaults = self._by_script.get(script, {})
 
     def group(self, title: str) -> Group:
         if title not in self.groups:
@@ -177,6 +178,8 @@ class Parser(argparse.ArgumentParser):
         if not word.startswith("-"):
             return f"{word!r} belongs to no flag. See --help."
         name = word.partition("=")[0]
+        if others := [f"main_{script}.py" for script, flags in self._by_script.items() if name[2:] in flags]:
+            return f"{self.prog} has no flag {name}, which is one of {others[0]}. See --help."
         nearest = difflib.get_close_matches(name, list(self._spellings()), n=1)
         return f"{self.prog} has no flag {name}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help.")
 

@@ -13,6 +13,9 @@ from .blocks import find_blocks
 def compile_objective(objective: nn.Module) -> None:
     """Block by block where that covers the model: equal blocks then share one graph, which compiles far sooner."""
     blocks = find_blocks(objective) if getattr(objective, "calls_blocks", True) else []
+    blocks += [
+        block for network in getattr(objective, "frozen_networks", tuple)() for block in find_blocks(network) if blocks
+    ]
     # Blocks of one class that differ in shape or drop path count as recompilations, and past the limit run uncompiled.
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, 4 * len(blocks))

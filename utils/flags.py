@@ -284,7 +284,8 @@ def _add_optimisation(parser: Parser, several_rates: bool) -> None:
         type=cli.positive if several_rates else cli.amount,
         nargs="+" if several_rates else None,
         metavar="X",
-        help="peak learning rate per 256 images of effective batch" + ("; each trains a head" if several_rates else ""),
+        help="peak learning rate at an effective batch of 256 (dinov2, distill: 1,024)"
+        + ("; each trains a head" if several_rates else ""),
     )
     add("--min_lr", type=cli.amount, default=0.0, metavar="X", help="final learning rate")
     add("--max_epoch", type=cli.up_to(1_000_000), metavar="N", help="epochs to train")

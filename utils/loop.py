@@ -1,10 +1,12 @@
 """The one training loop: steps, epochs, evaluation, saves and stops."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, astuple, dataclass, field, fields
+from itertools import islice, takewhile
 from typing import Any, Protocol
 
 from .activity import waiting_for
@@ -16,7 +18,7 @@ from .job import Job
 from .log import log, progress_bar
 from .memory import is_out_of_memory, memory_advice
 from .meter import DataWatch, Meter, Utilisation, describe_steps
-from .supply import StepSupply
+from .supply import StepSupply, until_stopped
 from .trainer import Batch, StepResult, Trainer
 
 MAX_SKIPS_IN_A_ROW = 5
@@ -122,10 +124,13 @@ class Loop:
         start = (progress.step, progress.epoch, progress.has_baseline)
         try:
             self.job.stop_if_asked()
+            if not progress.has_baseline:
+                self._calibrate()
             if self.baseline and not progress.has_baseline:
                 with self.trainer.uncompiled():
                     metrics = self.baseline(self.trainer, progress).metrics
-                self._add_metrics({"epoch": progress.epoch, "step": progress.step, **metrics})
+                if metrics:
+                    self._add_metrics({"epoch": progress.epoch, "step": progress.step, **metrics})
             progress.has_baseline = True
             with self.batches.open(progress.step) as stream:
                 supply = self._start_supply(stream)
@@ -147,6 +152,18 @@ class Loop:
             raise
         finally:
             self._writer.wait()
+
+    def _calibrate(self) -> None:
+        """A method may measure something on the first batches: of an epoch at most, and of a tenth of the run."""
+        most = min(self.batches.steps_per_epoch, math.ceil(self.trainer.schedule.total_steps / 10))
+        if steps := min(getattr(self.trainer.objective, "calibration_steps", 0), most):
+            log.info(f"Measuring the teacher's statistics on {steps * self._images_per_step} images")
+            with self.batches.open(self.progress.step) as stream:
+                batches = islice(
+                    until_stopped(stream, self.job.stop, "training data"), steps * self.options.grad_accumulate
+                )
+                self.trainer.calibrate(takewhile(lambda _: not self.job.stop.requested(), batches))
+            self.job.stop_if_asked()
 
     def _start_supply(self, stream: Iterator[Batch]) -> StepSupply:
         steps = self.trainer.schedule.total_steps - self.progress.step

@@ -46,13 +46,17 @@ def undecayed(module: nn.Module) -> set[str]:
 def parameter_groups(
     module: nn.Module, rate_scales: Mapping[str, float], decay_all: bool = False
 ) -> list[dict[str, Any]]:
-    spared = set() if decay_all else undecayed(module)
-    groups: dict[tuple[float, bool], dict[str, Any]] = {}
+    declared = getattr(module, "undecayed", lambda: None)()
+    spared = set() if decay_all else undecayed(module) if declared is None else declared
+    own_scales, frozen_until = (getattr(module, name, dict)() for name in ("lr_scales", "frozen_until"))
+    groups: dict[tuple[float, bool, float], dict[str, Any]] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
-            scale = rate_scales.get(name, 1.0)
+            scale, start = rate_scales.get(name, 1.0) * own_scales.get(name, 1.0), frozen_until.get(name, 0.0)
             decays = name not in spared
-            group = groups.setdefault((scale, decays), {"params": [], "lr_scale": scale, "decays": decays})
+            group = groups.setdefault(
+                (scale, decays, start), {"params": [], "lr_scale": scale, "decays": decays, "frozen_until": start}
+            )
             group["params"].append((name, parameter))
     return list(groups.values())
 
@@ -63,9 +67,9 @@ def build_optimizer(module: nn.Module, options: OptimizerOptions) -> Optimizer:
     return OPTIMIZERS[options.optimizer].build(module, groups, options)
 
 
-def set_rates(optimizer: Optimizer, rate: float, weight_decay: float) -> None:
+def set_rates(optimizer: Optimizer, rate: float, weight_decay: float, progress: float = 1.0) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate * group["lr_scale"]
+        group["lr"] = rate * group["lr_scale"] if progress > group.get("frozen_until", 0) else 0.0
         group["weight_decay"] = weight_decay if group["decays"] else 0.0
 
 

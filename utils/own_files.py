@@ -8,6 +8,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from .errors import JobError
 from .settings import Scope, Settings
@@ -36,14 +37,25 @@ is_own_log = _by_start(LOG_LINE.search)
 is_own_config = _by_start(lambda start: b"#" not in start[:1] and all(key + b": " in start for key in CONFIG_KEYS))
 is_own_metrics = _by_start(re.compile(rb'\{"epoch": \d+, "st').match)
 is_own_table = _by_start(
-    re.compile(rb"(\xef\xbb\xbf)?(class,images,correct,|path,class_1,|path,split\r|path,pred)").match
+    re.compile(rb"(\xef\xbb\xbf)?(class,images,correct,acc1|path(,class_\d,probability_\d)+)\r\n").match
 )
 
 
-def is_own_export(folder: Path) -> bool:
+def run_id_in(checkpoint: Path) -> bytes | None:
+    found = re.search(rb"run_id.{1,12}?([0-9a-f]{32})", _start(checkpoint, 1024) or b"", re.DOTALL)
+    return found[1] if found else None
+
+
+def export_config(folder: Path) -> dict[str, Any]:
+    """Empty unless the folder holds an export of ours."""
     with contextlib.suppress(ValueError, TypeError):
-        return "selfsight" in json.loads(_start(folder / "config.json", 2**26) or b"")
-    return False
+        config = dict(json.loads(_start(folder / "config.json", 2**26) or b""))
+        return config if "selfsight" in config else {}
+    return {}
+
+
+def is_own_export(folder: Path) -> bool:
+    return bool(export_config(folder))
 
 
 def is_own_result(file: Path) -> bool:

@@ -55,10 +55,11 @@ def _split_batch(settings: Settings, ranks: int) -> None:
         )
 
 
-def peak_lr(settings: Settings, base_lr: float) -> float:
-    """The linear scaling rule. A config file's --min_lr gives way to typed flags that put the peak below it."""
-    peak = base_lr * (settings.batch_size * settings.grad_accumulate) / 256
+def peak_lr(settings: Settings, base_lr: float, *, by_root: bool = False) -> float:
+    """A recipe's or a config file's --min_lr gives way to flags from above that put the peak below it."""
+    effective = settings.batch_size * settings.grad_accumulate
+    peak = base_lr * math.sqrt(effective / 1024) if by_root else base_lr * effective / 256
     is_outranked = any(settings.outranks(flag, "min_lr") for flag in ("base_lr", "batch_size", "grad_accumulate"))
-    if settings.peek("min_lr") > peak and settings.source("min_lr") == Source.CONFIG and is_outranked:
+    if settings.peek("min_lr") > peak and settings.source("min_lr") in (Source.RECIPE, Source.CONFIG) and is_outranked:
         settings.adjust(min_lr=0.0)
     return peak

@@ -43,6 +43,7 @@ class RunFolder:
         self.path = path
         self.writes = writes
         self.inputs: dict[Path, str] = {}  # what the command reads, with the flag that names it
+        self.resumed_file: Path | None = None  # if the user named it
         self.exports: tuple[str, ...] = ()  # the folders that this run will write encoders to
         self._lock: IO[str] | None = None
         self._board: Any = None
@@ -124,11 +125,26 @@ class RunFolder:
         tables = [
             path for path in [self.place_for("per_class.csv", own_files.is_own_table)] if own_files.is_own_table(path)
         ]
-        return self._export_files() + pictures + tables
+        exports = [path for path in self._export_files() if self._has_exported(path.parent)]
+        return exports + pictures + tables
+
+    def _has_exported(self, folder: Path) -> bool:
+        """A run writes only encoders, and only in pre-training. Anything else here came from tools.export."""
+        is_encoder = not own_files.export_config(folder).get("num_classes")
+        return is_encoder and (
+            folder.name in self.exports or b"] Monitor: " in self._log_text() or b"] Encoder: " in self._log_text()
+        )
+
+    def own_checkpoints(self) -> list[Path]:
+        """Not those that the user has brought here from other runs."""
+        paths = [path for path in list_checkpoints(self.path) if own_files.is_own_checkpoint(path)]
+        runs = [own_files.run_id_in(path) for path in paths]  # checkpoint_last.pth comes last
+        own_run = next((run for run in reversed(runs) if run), None)
+        return [path for path, run in zip(paths, runs, strict=True) if run in (None, own_run)]
 
     def results(self) -> list[Path]:
         """Every file of the run that the folder holds, but its log."""
-        files = [path for path in list_checkpoints(self.path) if own_files.is_own_checkpoint(path)]
+        files = self.own_checkpoints()
         files += [path for path in [self.path / "metrics.jsonl"] if own_files.is_own_metrics(path)]
         files += [*self.results_after(-1), *self.path.glob(FEATURE_FILES), *self.path.glob(IMAGE_RECORD)]
         config = self.place_for("config.yaml", own_files.is_own_config)
@@ -151,6 +167,11 @@ class RunFolder:
         replaced = exports + (self.results() if replaces_run else [])
         own_files.require_no_input(replaced, self.inputs, "Copy it elsewhere first, or choose another --output_dir.")
         foreign = [path for path in exports if path.exists() and not own_files.is_own_export(path.parent)]
+        foreign += [
+            path for path in exports if path.exists() and own_files.export_config(path.parent).get("num_classes")
+        ]
+        if replaces_run:
+            foreign += [path for path in list_checkpoints(self.path) if path not in replaced]
         self._refuse(foreign + [path for name in self.exports if (path := self.path / name).is_file()])
         self.require_own_metrics()
 
@@ -161,7 +182,7 @@ class RunFolder:
     def _refuse(self, foreign: list[Path]) -> None:
         if foreign:
             raise JobError(
-                f"{foreign[0]} is not selfsight's, and the run needs its name. Move it, or choose another --output_dir."
+                f"{foreign[0]} is not this run's, which needs its name. Move it, or choose another --output_dir."
             )
 
     def set_aside(self, files: Iterable[Path], under: str = SET_ASIDE) -> Path:
@@ -185,9 +206,11 @@ class RunFolder:
 
     def tidy_after_save(self, keep_checkpoints: int | None) -> None:
         shutil.rmtree(self.path / OVERWRITTEN, ignore_errors=True)
-        by_epoch = [path for path in list_checkpoints(self.path) if epoch_in_name(path) >= 0]
-        for path in by_epoch[: max(len(by_epoch) - keep_checkpoints, 0)] if keep_checkpoints is not None else ():
-            if own_files.is_own_checkpoint(path) and path.resolve() not in self.inputs:
+        if keep_checkpoints is None:
+            return
+        by_epoch = [path for path in self.own_checkpoints() if epoch_in_name(path) >= 0]
+        for path in by_epoch[: max(len(by_epoch) - keep_checkpoints, 0)]:
+            if path.resolve() not in (*self.inputs, self.resumed_file):
                 path.unlink()
 
     def start_log(self, command: list[str]) -> None:

@@ -23,6 +23,7 @@ class Schedule:
     weight_decay: float = 0.0
     weight_decay_end: float | None = None
     lr_milestones: Sequence[float] = ()  # fractions of the run; without any, its thirds
+    warm_up_reaches_peak: bool = False  # in its last step, not in the one after
 
     def __post_init__(self) -> None:
         if self.wp_epoch > self.max_epoch:
@@ -41,7 +42,8 @@ class Schedule:
             if step < warm_up:
                 return cosine(self.peak_lr / 25, self.peak_lr, step / warm_up)
         elif step < warm_up:
-            return self.peak_lr * step / warm_up
+            steps = max(warm_up - 1, 1) if self.warm_up_reaches_peak else warm_up
+            return min(self.peak_lr * step / steps, self.peak_lr)
         if self.lr_update == "epoch":
             step -= step % self.steps_per_epoch
         if self.lr_scheduler == "constant":

@@ -11,7 +11,7 @@ from .sync_batch_norm import has_batch_norm
 def shard(module: nn.Module, device: torch.device, precision: str = "fp32") -> None:
     """Each block becomes a unit that is gathered only while it runs, and in bf16 if that is what it computes in."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     # CUDA's autocast keeps the residual stream in fp32, as under DDP. The CPU's cannot mix that with bf16 norms.
@@ -20,6 +20,8 @@ def shard(module: nn.Module, device: torch.device, precision: str = "fp32") -> N
         is_half = precision == "bf16" and not has_batch_norm(block)  # whose weights must match its fp32 statistics
         fully_shard(block, mesh=mesh, mp_policy=half if is_half else MixedPrecisionPolicy())
     fully_shard(module, mesh=mesh)
+    for name in getattr(module, "forward_methods", ()):
+        register_fsdp_forward_method(module, name)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +57,7 @@ class Trainer:
         self.schedule, self.options, self.world, self.compute, self.augment = schedule, options, world, compute, augment
         if options.fsdp:
             _require_shardable(objective, optimizer, world, compute)
+        objective.total_steps = schedule.total_steps  # type: ignore[assignment]
         if resumed:
             objective.load_state_dict(resumed["model"])
         self.ema = copy.deepcopy(objective).eval().requires_grad_(False) if options.ema else None
@@ -81,6 +82,7 @@ class Trainer:
             if resumed["scaler"]:
                 self.scaler.load_state_dict(resumed["scaler"])
         self._parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        self._parts = _clipped_together(self.optimizer, getattr(objective, "clipped_apart", ()))
         self._statistics = Snapshot(self.objective.buffers())
 
     def _sync_batch_norm(self, objective: nn.Module) -> None:
@@ -116,22 +118,28 @@ class Trainer:
         self._statistics.take()
         sums = self._accumulate(micro_batches, step)
         self.scaler.unscale_(self.optimizer)
-        gradients = [local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
+        gradients = [
+            [local(parameter.grad) for parameter in part if parameter.grad is not None] for part in self._parts
+        ]
         totals = self._all_reduce(sums, gradients, votes)
-        squared_norm, loss = totals[0], totals[1 + list(sums).index("loss")]
-        message = torch.cat([totals, self.scaler.scale(totals.new_ones(1))])
+        squared_norms, totals = totals[: len(gradients)], totals[len(gradients) :]
+        squared_norm, loss = squared_norms.sum(0, keepdim=True), totals[list(sums).index("loss")]
+        message = torch.cat([squared_norm, totals, self.scaler.scale(totals.new_ones(1))])
 
-        learning_rate = self.schedule.rate(step)
-        set_rates(self.optimizer, learning_rate, self.schedule.decay(step))
-        self._update(gradients, squared_norm, skip=~(squared_norm.isfinite() & loss.isfinite()))
+        learning_rate, total_steps = self.schedule.rate(step), self.schedule.total_steps
+        set_rates(self.optimizer, learning_rate, self.schedule.decay(step), (step + 0.5) / total_steps)
+        self._update(gradients, squared_norms, step / total_steps, skip=~(squared_norm[0].isfinite() & loss.isfinite()))
         report = Report(list(sums), len(micro_batches) * self.world.size, learning_rate)
         return QueuedResult(report, message) if message.is_cuda else report.unpack(message.tolist())
 
     @torch.no_grad()
-    def _update(self, gradients: list[Tensor], squared_norm: Tensor, skip: Tensor) -> None:
-        self._clip(gradients, squared_norm)
+    def _update(self, gradients: list[list[Tensor]], squared_norms: Tensor, progress: float, skip: Tensor) -> None:
+        for part, squared_norm in zip(gradients, squared_norms, strict=True):
+            self._clip(part, squared_norm)
         step_unless(self.optimizer, skip)
         self._statistics.restore_if(skip)  # the forward pass may have written NaN into BatchNorm's averages
+        if after_step := getattr(self.objective, "after_step", None):
+            after_step(progress, skip)
         self._update_ema(skip)
         self.scaler.update()
         self.optimizer.zero_grad()
@@ -179,16 +187,16 @@ class Trainer:
         if self.compute.device.type != "cpu":
             torch.get_device_module(self.compute.device).manual_seed(seed)
 
-    def _all_reduce(self, sums: dict[str, Tensor], gradients: list[Tensor], raised: Sequence[bool]) -> Tensor:
-        """The squared gradient norm, then `sums` and the `raised` flags over all ranks."""
+    def _all_reduce(self, sums: dict[str, Tensor], gradients: list[list[Tensor]], raised: Sequence[bool]) -> Tensor:
+        """Each part's squared gradient norm, then `sums` and the `raised` flags over all ranks."""
         device = self.compute.device
-        squared_norm = torch.stack(torch._foreach_norm(gradients)).float().square().sum()
+        squared_norms = [torch.stack(torch._foreach_norm(part)).float().square().sum() for part in gradients]
         if not (self.options.fsdp or self.world.is_main):  # replicas hold the same gradients: count them once
-            squared_norm = torch.zeros_like(squared_norm)
+            squared_norms = [torch.zeros_like(norm) for norm in squared_norms]
         flags = torch.tensor(raised, dtype=torch.float32, pin_memory=device.type == "cuda").to(
             device, non_blocking=True
         )
-        return self.world.sum_(torch.cat([torch.stack([squared_norm, *sums.values()]), flags]))
+        return self.world.sum_(torch.cat([torch.stack([*squared_norms, *sums.values()]), flags]))
 
     def _clip(self, gradients: list[Tensor], squared_norm: Tensor) -> None:
         if limit := self.options.max_grad_norm:
@@ -205,6 +213,11 @@ class Trainer:
                 for module in (self.ema, self.objective)
             )
             torch._foreach_lerp_(averages, online, [~skip * (1 - self.options.ema)] * len(averages))
+
+    def calibrate(self, micro_batches: Iterable[Batch]) -> None:
+        self._seed(self.schedule.total_steps, 0)  # a step that is never taken
+        with self.compute.autocast():
+            self.objective.calibrate(micro_batches)  # type: ignore[operator]
 
     def uncompiled(self) -> contextlib.AbstractContextManager[Any]:
         """For evaluation, which would compile the blocks again for each of its batch sizes."""
@@ -237,6 +250,14 @@ class Trainer:
             "scaler": self.scaler.state_dict(),
             "syncs_on_cpu": self._syncs_on_cpu,
         }
+
+
+def _clipped_together(optimizer: torch.optim.Optimizer, prefixes: Sequence[str]) -> list[list[Tensor]]:
+    parts: dict[str | None, list[Tensor]] = {}
+    for group in optimizer.param_groups:
+        for name, parameter in zip(group["param_names"], group["params"], strict=True):
+            parts.setdefault(next(filter(name.startswith, prefixes), None), []).append(parameter)
+    return list(parts.values())
 
 
 def _whole_state(module: nn.Module) -> dict[str, Tensor]:

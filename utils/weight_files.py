@@ -161,6 +161,8 @@ def _diagnose(path: Path, start: bytes, error: Exception) -> str:
         return "is a Git LFS pointer, not weights. Run 'git lfs pull' in its repository."
     if start[:1] == b"\x80" and _is_paddle(path, start):
         return "is a PaddlePaddle file, which PyTorch cannot read. Download the PyTorch (.pth) version."
+    if isinstance(error, pickle.UnpicklingError) and "ShardedTensor" in str(error):
+        return "holds one rank's FSDP shards. Give whole weights, such as DINOv2's eval/*/teacher_checkpoint.pth."
     if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
         return (
             f"holds a pickled Python object ({found[1]}), which could run code when loaded. If you trust the file, "

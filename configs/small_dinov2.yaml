@@ -1,0 +1,9 @@
+# DINOv2's ViT-S continued on small images, for two cores. Add --root.
+pretrained: hf-hub:facebook/dinov2-small
+img_size: 56
+local_crops: 2
+batch_size: 32
+grad_accumulate: 1
+max_epoch: 1
+knn_images: 2000
+num_workers: 0

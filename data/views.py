@@ -1,0 +1,15 @@
+"""The table of the views that a pre-training method can ask for."""
+
+from .multi_crop import MultiCrop
+from .transforms import JitteredView, RandomView, TwoViews
+
+VIEWS: dict[str, type[RandomView]] = {
+    "one": RandomView,
+    "jittered": JitteredView,
+    "two": TwoViews,
+    "multi_crop": MultiCrop,
+}
+
+
+def find_view(name: str, needs_two_views: bool = False) -> type[RandomView]:
+    return VIEWS[name or ("two" if needs_two_views else "one")]
