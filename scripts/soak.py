@@ -146,27 +146,34 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--first", type=int, default=0, help="begin at this kill, to go on after an interruption")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rng = random.Random(options.seed)
     kills = [Kill.draw(list(RUNS)[number % len(RUNS)], rng) for number in range(options.kills)]
+    kills = kills[options.first :]
 
     home, images = Path(tempfile.mkdtemp(prefix="soak-")), open_built_in("sample").train
     for item in range(IMAGES):
         (home / "data" / str(item % 4)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(images.decode(item).pixels[..., 0]).save(home / "data" / str(item % 4) / f"{item}.png")
-    for run in dict.fromkeys(kill.run for kill in kills):
-        if not succeeds(launch(run, home / "data", home / run)):
-            raise RuntimeError(f"the unbroken run failed: see {home / run}.out")
+    with ThreadPoolExecutor(options.jobs) as pool:
+        if not all(
+            pool.map(lambda run: succeeds(launch(run, home / "data", home / run)), {kill.run for kill in kills})
+        ):
+            raise RuntimeError(f"an unbroken run failed: see {home}/*.out")
 
     def fails(number: int, kill: Kill) -> bool:
-        problem = try_kill(kill, home / "data", home / str(number), home / kill.run)
+        try:
+            problem = try_kill(kill, home / "data", home / str(number), home / kill.run)
+        except (RuntimeError, psutil.Error) as error:
+            problem = str(error)
         what = f"{kill.run:9}{kill.number.name} {kill.target:9}{kill.moment:9}"
         print(f"{number:3} {what}{problem or 'identical'}", flush=True)
         return bool(problem)
 
     with ThreadPoolExecutor(options.jobs) as pool:
-        failures = sum(pool.map(fails, range(len(kills)), kills))
+        failures = sum(pool.map(fails, range(options.first, options.kills), kills))
     for field in ("number", "target", "moment"):
         print(dict(Counter(getattr(value := getattr(kill, field), "name", value) for kill in kills)))
     print(f"{len(kills) - failures} of {len(kills)} ended bit-identical. The runs are in {home}")

@@ -54,8 +54,10 @@ class Watchdog:
             thread.join(10)
 
     def _watch(self) -> None:
-        next_voice = 0.0
+        next_voice, modules = 0.0, 0
         while not self._closed.wait(min(0.5, self._interval)):
+            if modules != (modules := len(sys.modules)):  # importing torch from a slow file system is no stall
+                activity.beat()
             if not self._heard:
                 self._connect()
             self._is_stop_asked |= self._stop.requested()
