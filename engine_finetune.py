@@ -1,7 +1,8 @@
 """Labelled data and its evaluation, for fine-tuning and for probing."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+import shlex
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,34 +11,76 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from data.auto_augment import parse_policy
+from data.dense import DenseView
+from data.errors import UnreadableImage
 from data.image_set import ImageSet
-from engine_inputs import chosen_pool, encoder_spec, load_trained, open_data
-from engine_passes import NOT_FINITE, Passes, percent
+from data.index import Index
+from data.labels import other_task
+from data.transforms import AugmentedView, Transform
+from engine_inputs import chosen_pool, dense_options, encoder_spec, load_trained, open_data
+from engine_passes import Passes
 from engine_setup import Run
-from models.classifiers import Classifier, fine_tuning_recipe
+from models.classifiers import Classifier, Supervised, fine_tuning_recipe
 from models.containers import Weights
-from models.encoders import EncoderSpec, build_encoder
+from models.encoders import EncoderSpec, build_encoder, family
+from models.headed import HeadedModel, build_head
 from models.loading import load_encoder
 from models.objective import Batch, Normalise
+from models.task import Task
+from models.tasks import TASKS, find_task
+from utils.best import metric_of
 from utils.checkpoint import BEST
 from utils.errors import JobError
 from utils.job import Job
 from utils.log import by_product, log
-from utils.loop import Evaluation, Progress
+from utils.loop import Progress
+from utils.lr_decay import lr_scales
 from utils.own_files import is_own_table
-from utils.settings import Source
+from utils.settings import Settings, Source
 from utils.spreadsheet import write_csv
-from utils.trainer import Trainer
+from utils.validation import Validation as Validation
+from utils.validation import percent
+
+# How targets are read. An evaluation of the result takes these over.
+TARGET_FLAGS = ("label_column", "group_column", "label_separator", "depth_scale", "depth_range", "scale_to")
+
+
+def settle_task(run: Run) -> type[Task]:
+    """An evaluation takes the task, and how its targets are read, from the weights."""
+    settings, own = run.settings, run.weights and run.weights.task
+    if settings.eval and own:
+        settings.offer(Source.WEIGHTS, task=own["name"], **own["flags"])
+    settings.offer(Source.DEFAULT, task="classify")
+    kind = find_task(settings.task)
+    others = {flag for other in TASKS.values() for flag in other.flags if flag in settings} - set(kind.flags)
+    if kind.is_dense:
+        others |= {flag for flag in ("aa", "reprob", "pool") if flag in settings}
+    is_off = [flag for flag in others if settings.peek(flag) in (0, "none")]  # as a recipe for any task may have them
+    settings.withdraw(*is_off)
+    settings.refuse(others, because_of="task")
+    if kind.kind != "class":
+        settings.offer(Source.RECIPE, metric=next(iter(kind.directions)))
+    if settings.peek("metric") not in (None, *kind.directions):
+        raise JobError(f"--task {settings.task} has no --metric {settings.metric}. Use {', '.join(kind.directions)}.")
+    return kind
+
+
+def own_flags(settings: Settings, recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """A task's recipe serves both scripts."""
+    return {flag: value for flag, value in recipe.items() if flag in settings}
 
 
 def settle_recipe(run: Run) -> None:
-    """Of fine-tuning. The way of pooling waits for `build_classifier`."""
-    settings = run.settings
-    recipe = fine_tuning_recipe(settings.model)
+    """Of fine-tuning. The way of pooling waits for `build_model`."""
+    settings, task = run.settings, settle_task(run)
+    recipe = fine_tuning_recipe(settings.model) | own_flags(settings, task.recipe)
     recipe.pop("pool", None)
+    if task.is_dense:
+        recipe |= {"base_lr": 8e-3, "encoder_lr": 0.1, "weight_decay": 0.05, "max_epoch": 50, "wp_epoch": 2}
     if not (run.weights or run.resumed or settings.eval):
         log.warning("No --pretrained weights: training from scratch.")
-        recipe["layer_decay"] = 1.0  # it protects what the early layers have learnt
+        recipe |= {"layer_decay": 1.0, "encoder_lr": None}  # they protect what the early layers have learnt
     run.apply_recipe(recipe)
     settings.offer(Source.RECIPE, eval_epoch=max(settings.max_epoch // 20, 1))  # each one keeps a checkpoint
     settings.offer(Source.RECIPE, loss="bce" if settings.optimizer == "lamb" else "ce")
@@ -50,67 +93,243 @@ def settle_recipe(run: Run) -> None:
         )
 
 
-def build_classifier(run: Run, classes: Sequence[str]) -> tuple[Classifier, EncoderSpec]:
-    settings, weights = run.settings, run.weights
-    pool = chosen_pool(settings, weights, default=fine_tuning_recipe(settings.model).get("pool"), average="avg")
-    spec = encoder_spec(settings, pool=run.resumed["pool"] if run.resumed else pool, num_classes=len(classes))
-    encoder = build_encoder(spec, settings.drop_path)
-    if weights:
-        with_head = weights.with_classes(classes, spec.model)
-        load_encoder(encoder, spec, with_head or weights, keep_head=with_head is not None).print(weights)
-        if not with_head and weights.head_size(spec.model) == len(classes):
-            log.info("  Its classifier has the right size, but does not name the data's classes, so it starts fresh.")
-    return Classifier(encoder, Normalise(settings.mean, settings.std), loss=settings.loss), spec
-
-
 @dataclass(frozen=True)
 class LabelledData:
     train: ImageSet
     val: ImageSet
     is_8_bit: bool
     description: dict[str, Any]  # for the checkpoint
+    task: Task | None = None
 
     @property
     def classes(self) -> list[str]:
         return self.description["classes"]
 
+    def describe(self, spec: EncoderSpec, head: str | None) -> dict[str, Any]:
+        task = self.description["task"] | {"head": head}
+        is_plain = task["name"] == "classify" and not (head or task["flags"])
+        return self.description | {"pool": spec.pool, "task": None if is_plain else task}
+
+
+def build_model(run: Run, data: LabelledData) -> tuple[Supervised, EncoderSpec]:
+    settings, weights, task, classes = run.settings, run.weights, data.task, data.classes
+    assert task is not None
+    default = None if task.is_dense else fine_tuning_recipe(settings.model).get("pool")
+    pool = (
+        "token"
+        if task.is_dense and family(settings.model) == "vit"
+        else chosen_pool(settings, weights, default=default, average="avg")
+    )
+    spec = encoder_spec(
+        settings, pool=run.resumed["pool"] if run.resumed else pool, num_classes=0 if task.is_dense else len(classes)
+    )
+    encoder, normalise = build_encoder(spec, settings.drop_path), Normalise(settings.mean, settings.std)
+    if weights:
+        is_same_task = (weights.task["name"] if weights.task else "classify") == settings.task != "regress"
+        with_head = (
+            weights.with_classes(classes, spec.model) if is_same_task and weights.head_size(spec.model) else None
+        )
+        load_encoder(encoder, spec, with_head or weights, keep_head=with_head is not None).print(weights)
+        if not with_head and weights.head_size(spec.model) == len(classes):
+            log.info("  Its classifier has the right size, but does not name the data's classes, so it starts fresh.")
+    model: Supervised
+    if task.is_dense:
+        model = HeadedModel(
+            encoder, normalise, head=build_head("pyramid", encoder, spec, len(classes)), task=task, spec=spec
+        )
+    else:
+        model = Classifier(encoder, normalise, loss=settings.loss, task=task)
+    model.encoder_frozen_until = settings.freeze_encoder
+    return model, spec
+
+
+def lr_factors(model: Supervised, settings: Settings) -> dict[str, float]:
+    factors = lr_scales(model.encoder, settings.layer_decay, prefix="encoder.")
+    return factors | {name: factors.get(name, 1.0) * settings.encoder_lr for name in model.body_parameters()}
+
+
+def training_view(settings: Settings, data: LabelledData) -> Transform:
+    if data.train.is_dense:
+        return settings.section(DenseView, **dense_options(settings))
+    return settings.section(AugmentedView, size=tuple(settings.img_size), policy=parse_policy(settings.aa))
+
 
 def open_labelled(run: Run) -> LabelledData:
     settings = run.settings
-    splits = open_data(settings, run.job.world)
+    kind = find_task(settings.peek("task") or "classify")
+    splits = open_data(settings, run.job.world, kind=kind.kind)
     train, held_out_of = _require_labels(splits.train), None
-    if len(train.classes) < 2:
-        raise JobError(f"{settings.root} has only the class {train.classes[0]!r}. Telling classes apart needs two.")
+    if kind.kind == "class":
+        _check_classes(train, is_meant=settings.is_set("task"))
     if splits.val is None:
         held_out_of = train.fingerprint()
-        train, val = train.hold_out()
-        if not val:
-            raise JobError("No class has two images, so none can be held out for validation. Give --val_root.")
-        log.info(f"There is no validation set, so a fixed, class-balanced tenth is held out: {len(val)} images.")
+        train, val = _hold_out(run, train)
     else:
         val = _require_labels(splits.val)
-    used = np.count_nonzero(np.bincount(train.labels)) if train.labels is not None else 0
-    if train.numbered and len(train.classes) > max(2 * used, used + 10):
-        log.warning(
-            f"Whole-number labels are class indices, so {used} different labels make a head of {len(train.classes):,} "
-            "classes. If they are codes, write them as names, such as c100234."
-        )
+        if (
+            train.groups is not None
+            and val.groups is not None
+            and (shared := len(np.intersect1d(train.groups, val.groups)))
+        ):
+            log.warning(
+                f"{shared} groups have images in both the training and the validation set, which flatters the scores."
+            )
     train = train.fraction(settings.label_fraction)
     description = run.check_data(train, val, held_out_of)
     settings.offer(Source.DATA, num_classes=len(train.classes))
+    if kind.kind != "class" and settings.num_classes != len(train.classes):
+        raise JobError(
+            f"--num_classes {settings.num_classes} does not match the {len(train.classes)} of the data. Leave it out."
+        )
     description["classes"] += [str(number) for number in range(len(train.classes), settings.num_classes)]
-    return LabelledData(train, val, run.inspect(train, val), description)
+    is_8_bit = run.inspect(train, val)
+    task = kind(description["classes"], _task_state(run, kind, train))
+    flags = {
+        flag: value
+        for flag in TARGET_FLAGS
+        if (value := settings.as_dict().get(flag)) is not None
+        and (flag in kind.flags or flag == "group_column" or (kind.kind != "class" and flag == "label_column"))
+    }
+    if kind.kind == "mask":
+        flags |= {"num_classes": len(train.classes), "ignore_index": train.targets.ignore_index}
+    description["task"] = {"name": settings.peek("task") or "classify", "state": task.state, "flags": flags}
+    return LabelledData(train, val, is_8_bit, description, task)
+
+
+def _task_state(run: Run, kind: type[Task], train: ImageSet) -> dict[str, Any]:
+    if run.resumed and run.resumed.get("task") and kind.kind in ("numbers", "depth"):
+        return run.resumed["task"]["state"]  # its head has learnt in these units
+    if train.is_dense:
+        some = []
+        for item in train.spread(32):
+            with contextlib.suppress(UnreadableImage):
+                some.append(train.read_target(item)[::4, ::4].ravel())
+        targets = np.concatenate(some)
+    else:
+        targets = train.table_targets() if train.labels is None else train.labels
+    return kind.study(targets, run.settings.as_dict())
+
+
+def _check_classes(train: ImageSet, *, is_meant: bool) -> None:
+    if len(train.classes) < 2:
+        raise JobError(f"The data has only the class {train.classes[0]!r}. Telling classes apart needs two.")
+    is_from_table = isinstance(train.source, Index) and train.source.tables.labels
+    if is_from_table and not is_meant and (other := other_task(train.classes)):
+        raise JobError(
+            f"The label {other[0]!r} looks like no class. Give --task {other[1]}, or --task classify if it is one."
+        )
+    used = np.count_nonzero(np.bincount(train.labels)) if train.labels is not None else 0
+    if train.numbered and len(train.classes) > 1.25 * used + 5:
+        log.warning(
+            f"Whole numbers are class indices, so {used} different labels make a head of {len(train.classes):,} "
+            "classes. For amounts, such as ages, give --task regress; write codes as names, such as c7."
+        )
+
+
+def _hold_out(run: Run, whole: ImageSet) -> tuple[ImageSet, ImageSet]:
+    train, val = whole.hold_out()
+    if not val:
+        raise JobError("No class has two images or groups, so none can be held out for validation. Give --val_root.")
+    how = "of whole groups" if whole.groups is not None else "class-balanced" if whole.labels is not None else "random"
+    log.info(f"There is no validation set, so a fixed tenth is held out: {len(val)} images, {how}.")
+    if isinstance(whole.source, Index) and (hint := whole.source.tables.group_hint):
+        log.warning(
+            f"Images with one {hint} may lie on both sides, and flatter. Give --group_column {shlex.quote(hint)}."
+        )
+
+    def write_split() -> None:
+        is_held = np.isin(whole.rows, val.rows)
+        rows = ((whole.name(item), "val" if is_held[item] else "train") for item in range(len(whole)))
+        with by_product("split.csv"):
+            write_csv(run.job.folder.place_for("split.csv", is_own_table), ("path", "split"), rows)
+
+    if not run.resumed or run.settings.accept_changed_data:
+        run.by_products.append(write_split)
+    return train, val
 
 
 def _require_labels(images: ImageSet) -> ImageSet:
-    if images.labels is None:
+    if images.labels is None and images.targets is None:
         raise JobError(f"Labels are needed. {images.why_unlabelled}")
     return images
 
 
+def report_best(run: Run, progress: Progress) -> None:
+    if best := progress.best:
+        weights, metric = "EMA" if best["weights"] == "ema" else "online", metric_of(best)
+        name, path = "Acc@1" if metric == "acc1" else metric, run.job.folder.path / BEST
+        log.info(f"Best {name} {best[metric]:.3f}, at epoch {best['epoch']} with the {weights} weights: {path}")
+
+
+def evaluate_only(run: Run) -> None:
+    """--eval: the classifier that the weights hold, on the validation set."""
+    settings, job, weights = run.settings, run.job, run.weights
+    if weights is None:
+        raise JobError("--eval needs weights. Give --pretrained, or --resume with a checkpoint.")
+    classes = len(weights.classes or ()) if weights.task and weights.task["head"] else weights.head_size(settings.model)
+    if not classes:
+        raise JobError(
+            f"{weights.source} has no classifier to evaluate. Train one, or use main_lincls.py --eval --knn."
+        )
+    if settings.num_classes not in (None, classes):
+        raise JobError(f"--num_classes {settings.num_classes} does not match the head's {classes}. Leave it out.")
+    if (own := weights.task["name"] if weights.task else "classify") != (settings.peek("task") or "classify"):
+        raise JobError(f"These weights are for --task {own}. Leave out --task, or train a head for yours.")
+
+    splits = open_data(settings, job.world, weights.classes or (), find_task(own).kind)
+    val = _require_labels(splits.val or splits.train)
+    if splits.val is None and weights.held_out_of == val.fingerprint():
+        val = val.hold_out()[1]
+        log.info("These weights were trained on the same data, so only the tenth that was held out is evaluated.")
+    if val.labels is not None:
+        val = _in_classes_of_head(val, weights, classes)
+    elif not val.is_dense:
+        val = replace(val, targets=val.targets.in_order(weights.classes, "the model"))
+    run.inspect(val)
+    pool = weights.pool if val.is_dense else chosen_pool(settings, weights, default=None, average="avg")
+    model = load_trained(settings, weights, pool=pool).objective()
+    height, width = settings.img_size
+    log.info(f"Data: {settings.root or settings.dataset}, {len(val)} images to evaluate at {height} × {width}")
+    run.claim_folder()
+    passes, names = (
+        Passes.of(settings, job, is_dense=val.is_dense),
+        val.classes if val.labels is not None else weights.classes,
+    )
+    validation = Validation.of_run(run, val, names or (), lambda: passes.over(val, "evaluation"))
+    evaluation = validation.of([("model", model.to(job.compute.device))])
+    evaluation.report()
+    run.record_evaluation(evaluation.metrics)
+
+
+def _in_classes_of_head(images: ImageSet, weights: Weights, classes: int) -> ImageSet:
+    if len(images.classes) > classes:
+        raise JobError(f"The data has {len(images.classes)} classes, and the classifier {classes}. Fine-tune it first.")
+    numbers, names = [str(number) for number in range(classes)], weights.classes
+    if names and set(images.classes) <= set(names):
+        return images.in_classes(names, "the classifier")
+    if images.numbered or set(images.classes) <= set(numbers):  # folders 0 to 11 are indices too
+        if not (images.numbered or weights.is_own):
+            log.info("The classes are named by numbers, which are taken for the classifier's indices.")
+        if images.numbered or not (weights.is_own and names):
+            return replace(images.in_classes(numbers, "the classifier"), classes=tuple(names or numbers))
+    # Others' names may be descriptions, as ImageNet's are, of what the folders name by a code.
+    if names not in (None, numbers) and (weights.is_own or set(images.classes) & set(names or ())):
+        return images.in_classes(names or numbers, "the classifier")
+    if len(images.classes) < classes:
+        raise JobError(
+            f"The classifier names none of the data's {len(images.classes)} classes among its {classes}, so they "
+            "cannot be matched. Give a list file with class indices."
+        )
+    log.warning(
+        f"The classifier does not name the data's classes, so it is taken to have them in sorted order: "
+        f"{', '.join(images.classes[:3])} and so on. For another order, give a list file with class indices."
+    )
+    return replace(images, numbered=False)
+
+
 @dataclass(frozen=True)
 class Scores:
-    """Sums over all ranks, for each of H heads."""
+    """Sums over all ranks, for each of H heads. For users' own scripts that classify, as `score` is."""
 
     images: Tensor  # (classes,)
     right: Tensor  # (H, classes)
@@ -140,124 +359,3 @@ def score(job: Job, model: Any, batches: Iterable[Batch], classes: int, heads: i
         right_in_five += hits.sum((0, 2))
         loss += F.cross_entropy(logits.mT, targets, reduction="none").sum(0)
     return Scores(*(job.world.sum_(tensor).cpu() for tensor in (images, right, right_in_five, loss)))
-
-
-@dataclass
-class Validation:
-    job: Job
-    val: ImageSet
-    classes: Sequence[str]
-    batches: Callable[[], Iterable[Batch]]  # this rank's shard
-    rates: Sequence[float] = ()  # the learning rates of a probe's heads
-
-    def __call__(self, trainer: Trainer, progress: Progress) -> Evaluation:
-        return self.of(trainer.weights_to_evaluate())
-
-    def of(self, models: Iterable[tuple[str, Any]]) -> Evaluation:
-        """The winner is the best head of the best of the models."""
-        metrics: dict[str, Any] = {}
-        results = []
-        for name, model in models:
-            scores = score(self.job, model, self.batches(), len(self.classes), max(len(self.rates), 1))
-            head = int(scores.right.sum(1).argmax())
-            found = scores.metrics(head) | self._compare_learning_rates(scores, head)
-            if not math.isfinite(found["val_loss"]):
-                raise JobError(NOT_FINITE)
-            self._print(found, "EMA " if name == "ema" else "")
-            metrics |= {f"ema_{key}" if name == "ema" else key: value for key, value in found.items()}
-            results.append(({"acc1": found["acc1"], "weights": name, "head": head} | self._measured_on(found), scores))
-        metrics.pop("ema_val_images", None)
-        winner, scores = max(results, key=lambda result: result[0]["acc1"])
-        if self.job.world.is_main:
-            counts = zip(self.classes, scores.images.tolist(), scores.right[winner["head"]].tolist(), strict=True)
-            rows = [(name, total, right, round(percent(right, total), 3)) for name, total, right in counts if total]
-            with by_product("per_class.csv"):
-                path = self.job.folder.place_for("per_class.csv", is_own_table)
-                write_csv(path, ("class", "images", "correct", "acc1"), rows)
-        return Evaluation(metrics, winner)
-
-    def _measured_on(self, found: dict[str, Any]) -> dict[str, Any]:
-        sizes = self.job.world.from_main(self.val.sample_sizes() if self.job.world.is_main else None)
-        return {"val_fingerprint": self.val.fingerprint(), "val_sizes": sizes, "val_images": found["val_images"]}
-
-    def _compare_learning_rates(self, scores: Scores, best: int) -> dict[str, Any]:
-        if len(self.rates) < 2:
-            return {}
-        results = [scores.metrics(head) for head in range(len(self.rates))]
-        log.info("      lr    Acc@1     loss")
-        for head, (lr, result) in enumerate(zip(self.rates, results, strict=True)):
-            note = "  best, picked on the validation set" if head == best else ""
-            log.info(f"{lr:8g} {result['acc1']:8.3f} {result['val_loss']:8.3f}{note}")
-        by_lr = {f"{lr:g}": result["acc1"] for lr, result in zip(self.rates, results, strict=True)}
-        return {"best_lr": self.rates[best], "acc1_by_lr": by_lr}
-
-    def _print(self, found: dict[str, Any], label: str) -> None:
-        five = f" Acc@5 {found['acc5']:.3f}" if "acc5" in found else ""
-        missing = len(self.val) - found["val_images"]
-        log.info(
-            f" * {label}Acc@1 {found['acc1']:.3f}{five} loss {found['val_loss']:.4f} on {found['val_images']} images"
-            + (f", without {missing} unreadable" if missing else "")
-        )
-
-
-def report_best(run: Run, progress: Progress) -> None:
-    if best := progress.best:
-        weights = "EMA" if best["weights"] == "ema" else "online"
-        path = run.job.folder.path / BEST
-        log.info(f"Best Acc@1 {best['acc1']:.3f}, at epoch {best['epoch']} with the {weights} weights: {path}")
-
-
-def evaluate_only(run: Run) -> None:
-    """--eval: the classifier that the weights hold, on the validation set."""
-    settings, job, weights = run.settings, run.job, run.weights
-    if weights is None:
-        raise JobError("--eval needs weights. Give --pretrained, or --resume with a checkpoint.")
-    classes = weights.head_size(settings.model)
-    if not classes:
-        raise JobError(
-            f"{weights.source} has no classifier to evaluate. Train one, or use main_lincls.py --eval --knn."
-        )
-    if settings.num_classes not in (None, classes):
-        raise JobError(f"--num_classes {settings.num_classes} does not match the head's {classes}. Leave it out.")
-
-    splits = open_data(settings, job.world, weights.classes or ())
-    val = _require_labels(splits.val or splits.train)
-    if splits.val is None and weights.held_out_of == val.fingerprint():
-        val = val.hold_out()[1]
-        log.info("These weights were trained on the same data, so only the tenth that was held out is evaluated.")
-    val = _in_classes_of_head(val, weights, classes)
-    run.inspect(val)
-    trained = load_trained(settings, weights, pool=chosen_pool(settings, weights, default=None, average="avg"))
-    model = Classifier(trained.encoder, Normalise(settings.mean, settings.std)).eval()
-    height, width = settings.img_size
-    log.info(f"Data: {settings.root or settings.dataset}, {len(val)} images to evaluate at {height} × {width}")
-    run.claim_folder()
-    passes = Passes.of(settings, job)
-    validation = Validation(job, val, val.classes, lambda: passes.over(val, "evaluation"))
-    run.record_evaluation(validation.of([("model", model.to(job.compute.device))]).metrics)
-
-
-def _in_classes_of_head(images: ImageSet, weights: Weights, classes: int) -> ImageSet:
-    if len(images.classes) > classes:
-        raise JobError(f"The data has {len(images.classes)} classes, and the classifier {classes}. Fine-tune it first.")
-    numbers, names = [str(number) for number in range(classes)], weights.classes
-    if names and set(images.classes) <= set(names):
-        return images.in_classes(names, "the classifier")
-    if images.numbered or set(images.classes) <= set(numbers):  # folders 0 to 11 are indices too
-        if not (images.numbered or weights.is_own):
-            log.info("The classes are named by numbers, which are taken for the classifier's indices.")
-        if images.numbered or not (weights.is_own and names):
-            return replace(images.in_classes(numbers, "the classifier"), classes=tuple(names or numbers))
-    # Others' names may be descriptions, as ImageNet's are, of what the folders name by a code.
-    if names not in (None, numbers) and (weights.is_own or set(images.classes) & set(names or ())):
-        return images.in_classes(names or numbers, "the classifier")
-    if len(images.classes) < classes:
-        raise JobError(
-            f"The classifier names none of the data's {len(images.classes)} classes among its {classes}, so they "
-            "cannot be matched. Give a list file with class indices."
-        )
-    log.warning(
-        f"The classifier does not name the data's classes, so it is taken to have them in sorted order: "
-        f"{', '.join(images.classes[:3])} and so on. For another order, give a list file with class indices."
-    )
-    return replace(images, numbered=False)

@@ -1,17 +1,22 @@
 """From settings to what goes into a model: weights, data, and the shape and scale of the images."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from data.builtin import BUILT_IN, is_download_folder, open_built_in
 from data.image_set import Splits
 from data.layouts import open_splits
 from data.pixels import PixelFormat
+from data.table_options import LabelError, TableOptions
+from data.targets import TargetOptions
 from data.transforms import CentreView
 from models.containers import Weights, add_what_the_name_tells, interpret
 from models.encoders import VITS, EncoderSpec, build_encoder, family, published_means
 from models.export import Preparation, Trained
+from models.headed import build_head
 from models.loading import load_encoder
 from models.model_io import IMAGENET_MEAN
+from models.tensor_names import under
 from utils.checkpoint import is_checkpoint, require_known_version
 from utils.distributed import World
 from utils.errors import JobError
@@ -152,14 +157,30 @@ def centre_view(settings: Settings, mask_cells: int = 0) -> CentreView:
     return settings.section(CentreView, size=tuple(settings.img_size), mask_cells=mask_cells)
 
 
-def open_data(settings: Settings, world: World, known_classes: Collection[str] = ()) -> Splits:
+def dense_options(settings: Settings, task: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """For a dense view. A tool has no task flags, and gives the weights' `task`."""
+    name, scale_to = (task["name"], task["flags"]["scale_to"]) if task else (settings.task, settings.scale_to)
+    is_sparse = name == "depth" and settings.img_dim in (2, 4)
+    return {"size": tuple(settings.img_size), "scale_to": scale_to, "has_sparse_channel": is_sparse}
+
+
+def open_data(settings: Settings, world: World, known_classes: Collection[str] = (), kind: str | None = None) -> Splits:
+    """`kind` is that of a task's targets. Without one, the images will do even if their labels are at fault."""
     if settings.dataset in BUILT_IN:
+        if kind not in (None, "class"):
+            raise JobError(
+                f"--dataset {settings.dataset} has one class for each image. Give --root for another --task."
+            )
         if settings.val_root:
             raise JobError(f"--dataset {settings.dataset} has its own validation set. Leave out --val_root.")
         return world.in_turn(lambda: open_built_in(settings.dataset, settings.root))
     if not settings.root:
         raise JobError(f"--dataset {settings.dataset} needs --root: a folder of images, a list file or tar shards.")
-    splits = world.in_turn(lambda: open_splits(settings.root, settings.val_root, known_classes))
+    table = settings.section(
+        TableOptions, holds=kind or "class", forgives=None if kind or "task" in settings else LabelError
+    )
+    options = settings.section(TargetOptions) if kind not in (None, "class") else None
+    splits = world.in_turn(lambda: open_splits(settings.root, settings.val_root, known_classes, table, options))
     if world.size > 1 and len(set(world.gather((splits.train.fingerprint(), len(splits.val or ()))))) > 1:
         raise JobError(
             f"The ranks see different files in {settings.root}. Wait until it is copied whole to every node."
@@ -174,8 +195,14 @@ def load_trained(settings: Settings, weights: Weights, *, pool: str | None) -> T
     report = load_encoder(encoder, spec, weights)
     if spec.num_classes and report.fresh:
         raise JobError(f"The classifier in {weights.source} was not trained with {report.fresh[0]}. Leave out --pool.")
+    head = None
+    if weights.task and weights.task["head"]:
+        head = build_head(weights.task["head"], encoder, spec, len(weights.classes or ())).eval()
+        head.load_state_dict(under(weights.method_state, "head."))
+        report.dropped = [name for name in report.dropped if name not in weights.method_state]
     report.print(weights)
-    return Trained(encoder, spec, settings.section(Preparation), weights.classes, weights.held_out_of)
+    preparation = settings.section(Preparation)
+    return Trained(encoder, spec, preparation, weights.classes, weights.held_out_of, weights.task, head)
 
 
 def load_for_tool(settings: Settings) -> Trained:

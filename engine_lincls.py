@@ -5,43 +5,71 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import torch
+
+from data.dense import CentreWindow, DenseView
 from data.feature_file import FeatureBatches, FeatureFile, Features, RepeatedFeatures
 from data.transforms import RandomView
 from engine_finetune import LabelledData, Validation
-from engine_inputs import chosen_pool, encoder_spec
+from engine_inputs import chosen_pool, dense_options, encoder_spec
 from engine_passes import Passes
 from engine_setup import Run
 from models.classifiers import LinearProbe
 from models.encoders import EncoderSpec, build_encoder
+from models.headed import MapProbe, build_head
 from models.loading import load_encoder
 from models.objective import Batch, Normalise
+from models.tasks import find_task
 from utils.atomic import PARTIAL
 from utils.dry_run import Extras
 from utils.errors import JobError
 from utils.log import log
 from utils.loop import MAX_UNREADABLE_SHARE, BatchSource, Evaluation, Progress
 from utils.run_folder import FEATURE_FILES
-from utils.settings import Settings
+from utils.settings import Settings, Source
 from utils.trainer import Trainer
 
 
 def check_flags(settings: Settings) -> None:
     if settings.drop_path or settings.grad_checkpoint:
         raise JobError("--drop_path and --grad_checkpoint do not apply to a frozen encoder. Leave them out.")
+    if settings.knn and (settings.task != "classify" or settings.head == "attentive"):
+        raise JobError("--knn is for classes and pooled features. Leave it out.")
+    if find_task(settings.task).is_dense and settings.head != "linear":
+        raise JobError(f"--task {settings.task} has a linear head of its own. Leave out --head.")
     if settings.max_grad_norm and len(settings.base_lr) > 1:
         raise JobError("--max_grad_norm would tie the heads of several learning rates together. Give one --lr.")
 
 
-def build_probe(run: Run, classes: int) -> tuple[LinearProbe, EncoderSpec]:
-    settings = run.settings
+def map_head(settings: Settings) -> str | None:
+    """The head, if it reads the encoder's map and not its pooled features."""
+    return "linear_map" if find_task(settings.task).is_dense else "attentive" if settings.head == "attentive" else None
+
+
+def head_of(settings: Settings) -> str:
+    """Whose recipe applies. The protocols for classes do not suit other targets, which take that of masks."""
+    if settings.task in ("multilabel", "regress"):
+        settings.offer(Source.RECIPE, head="bn_linear")
+        return "attentive" if settings.head == "attentive" else "linear_map"
+    return map_head(settings) or settings.head
+
+
+def build_probe(run: Run, data: LabelledData) -> tuple[LinearProbe, EncoderSpec]:
+    settings, head = run.settings, map_head(run.settings)
     pool = chosen_pool(settings, run.weights, default=None, average="norm_avg")
     spec = encoder_spec(settings, pool=run.resumed["pool"] if run.resumed else pool)
     encoder = build_encoder(spec)
     if run.weights:
         load_encoder(encoder, spec, run.weights, keep_head=False).print(run.weights)
-    normalise, has_norm = Normalise(settings.mean, settings.std), settings.head == "bn_linear"
-    return LinearProbe(encoder, normalise, classes=classes, heads=len(settings.base_lr), batch_norm=has_norm), spec
+    normalise, classes, heads = Normalise(settings.mean, settings.std), len(data.classes), len(settings.base_lr)
+    if head and data.task:
+        return MapProbe(
+            encoder, normalise, head=build_head(head, encoder, spec, classes), heads=heads, task=data.task
+        ), spec
+    has_norm = settings.head == "bn_linear"
+    return LinearProbe(encoder, normalise, classes=classes, heads=heads, batch_norm=has_norm, task=data.task), spec
 
 
 def knn_only(run: Run, model: LinearProbe, data: LabelledData, spec: EncoderSpec) -> None:
@@ -63,6 +91,7 @@ class Probing:
 
     def __init__(self, run: Run, model: LinearProbe, data: LabelledData, spec: EncoderSpec) -> None:
         self.settings = settings = run.settings
+        is_dense = data.val.is_dense
         self.batches: BatchSource
         if settings.cache_features:
             self.batches = FeatureBatches(
@@ -72,18 +101,26 @@ class Probing:
                 device=run.job.compute.device,
             )
         else:
-            transform = settings.section(RandomView, size=spec.img_size)
+            transform = (
+                settings.section(DenseView, **dense_options(settings))
+                if is_dense
+                else settings.section(RandomView, size=spec.img_size)
+            )
             self.batches = run.training_batches(data.train, transform, is_8_bit=data.is_8_bit)
         base_lrs = settings.base_lr
         self.trainer = run.trainer(model, self.batches, base_lrs[0], rate_scales=model.rate_scales(base_lrs))
+        passes = Passes.of(settings, run.job)
+        self._whole_images = Passes.of(settings, run.job, is_dense=True) if is_dense else None
+        if is_dense:
+            passes.view = settings.section(CentreWindow, **dense_options(settings))
         # Only now, since the trainer has loaded a resumed run's encoder.
-        self.frozen = FrozenEncoder(
-            model, data, Passes.of(settings, run.job), is_dry_run=settings.dry_run, made_with=spec
-        )
-        self._validation = Validation(run.job, data.val, data.classes, self._val_batches, base_lrs)
+        self.frozen = FrozenEncoder(model, data, passes, is_dry_run=settings.dry_run, made_with=spec)
+        self._validation = Validation.of_run(run, data.val, data.classes, self._val_batches, base_lrs)
 
     def _val_batches(self) -> Iterable[Batch]:
         frozen = self.frozen
+        if self._whole_images:
+            return self._whole_images.over(frozen.data.val, "evaluation")
         return (
             frozen.val_features if self.settings.cache_features else frozen.passes.over(frozen.data.val, "evaluation")
         )
@@ -139,22 +176,43 @@ class FrozenEncoder:
             normalise.mean.tolist(),
             normalise.std.tolist(),
             self.made_with,
+            self.data.description.get("task", {}).get("flags"),
             self.job.compute.precision,
             world.from_main(train.sample_sizes(with_times=True) if world.is_main else None),
         )
         path = self.job.folder.path / f"features_{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}.bin"
-        is_whole = path.exists() and path.stat().st_size == FeatureFile(path, self.probe.width).bytes_for(len(train))
+        is_whole = path.exists() and path.stat().st_size == self._file(path).bytes_for(len(train))
         self._own_file = path
         if not world.from_main(is_whole):
             self.remove_files()
             log.info(f"Encoding {len(train)} images once, without augmentation")
-            self._encode(FeatureFile(path.with_suffix(PARTIAL), self.probe.width))
+            self._encode(self._file(path.with_suffix(PARTIAL)))
             if world.is_main:
                 path.with_suffix(PARTIAL).rename(path)
         world.barrier()
         if not all(world.gather(path.exists())):
             raise JobError(f"Not every node sees {path}. Cached features need a run folder on a shared file system.")
-        return FeatureFile(path, self.probe.width)
+        return self._file(path)
+
+    @cached_property
+    def _shapes(self) -> tuple[tuple[int, ...], Any]:
+        """Of an image's features, and the type of its targets."""
+        train, size = self.data.train, self.passes.view.size
+        blank = torch.zeros(1, self.passes.pixel_format.channels, *size, device=self.probe.normalise.mean.device)
+        with torch.no_grad():
+            features = (
+                tuple(self.probe.embed(blank).shape[1:]) if isinstance(self.probe, MapProbe) else (self.probe.width,)
+            )
+        if train.is_dense:
+            return features, ("<f4" if self.probe.task and self.probe.task.kind == "depth" else "<i2", size)
+        return features, "<i4" if train.labels is not None else ("<f4", (len(train.classes),))
+
+    def _file(self, path: Path) -> FeatureFile:
+        return FeatureFile(path, *self._shapes)
+
+    @property
+    def _target_key(self) -> str:
+        return "targets" if self.data.train.labels is None else "labels"
 
     def features_to_train_on(self) -> Features:
         if not self.is_dry_run:
@@ -162,21 +220,21 @@ class FrozenEncoder:
         train = self.data.train
         some = train.select(train.spread(self.passes.batch_size * self.job.world.size))
         encoded = list(self.passes.encode(self.probe.eval(), some, "encoding", replaces_unreadable=True))
-        return RepeatedFeatures(*(self.passes.collect(encoded, name) for name in ("features", "labels")))
+        return RepeatedFeatures(*(self.passes.collect(encoded, name) for name in ("features", self._target_key)))
 
     def extras(self, trainer: Trainer, *, caches: bool, knn: bool) -> Extras:
         train, val = self.data.train, self.passes.estimate_seconds(trainer, self.data.val)
         if not (caches or knn):
             return Extras(val, keeps_best=True)
         once = val + self.passes.estimate_seconds(trainer, train)
-        return Extras(0 if caches else val, once, len(train) * (2 * self.probe.width + 4), keeps_best=True)
+        return Extras(0 if caches else val, once, self._file(Path()).bytes_for(len(train)), keeps_best=True)
 
     def _encode(self, file: FeatureFile) -> None:
         train, known = self.data.train, len(self.passes.unreadable)
         row = self.job.world.share_of(len(train)).start
         for batch in self.passes.encode(self.probe, train, "encoding", replaces_unreadable=True):
-            file.write(row, batch["features"], batch["labels"])
-            row += len(batch["labels"])
+            file.write(row, batch["features"], batch[self._target_key])
+            row += len(batch["items"])
         if (unreadable := len(self.passes.unreadable) - known) > MAX_UNREADABLE_SHARE * len(train):
             raise JobError(
                 f"{unreadable} of {len(train)} training images are unreadable, which is more than "

@@ -1,4 +1,4 @@
-"""Inference over a set, in which each image counts exactly once, on any number of ranks: for evaluation and k-NN."""
+"""Inference over a set, in which each image counts exactly once, on any number of ranks."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -8,38 +8,41 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from data.dense import WholeView
 from data.image_set import ImageSet
 from data.loader import Batch, BatchMaker, Loaded, repeated_passes, require_batch, single_pass
 from data.pixels import PixelFormat
-from data.transforms import CentreView
-from engine_inputs import centre_view, pixel_format
+from data.transforms import Transform
+from engine_inputs import centre_view, dense_options, pixel_format
 from models.knn import knn_predict
 from models.objective import Objective
-from utils.errors import JobError
 from utils.job import Job
 from utils.log import log, progress_bar
 from utils.settings import Settings
 from utils.supply import until_stopped
 from utils.trainer import Trainer
-
-NOT_FINITE = (
-    "The model's outputs are not finite. Use --precision fp32 or bf16; if that does not help, the weights have "
-    "diverged, so use an earlier checkpoint."
-)
+from utils.validation import percent as percent
 
 
 @dataclass
 class Passes:
     job: Job
     pixel_format: PixelFormat
-    view: CentreView
+    view: Transform
     batch_size: int  # on each rank
     workers: int
 
     @classmethod
-    def of(cls, settings: Settings, job: Job) -> "Passes":
+    def of(cls, settings: Settings, job: Job, *, is_dense: bool = False) -> "Passes":
+        if is_dense:  # whole images differ in size
+            return cls(
+                job,
+                pixel_format(settings),
+                settings.section(WholeView, **dense_options(settings)),
+                1,
+                settings.num_workers,
+            )
         per_rank = max(settings.batch_size // job.world.size, 1)
         return cls(job, pixel_format(settings), centre_view(settings), per_rank, settings.num_workers)
 
@@ -104,7 +107,9 @@ class Passes:
         some, began = images.select(images.spread(count)), time.perf_counter()
         for _, model in trainer.weights_to_evaluate():
             assert isinstance(model, Objective)
-            self.collect(list(self.encode(model, some, "evaluation")), "features")
+            for batch in self.over(some, "evaluation"):
+                with torch.no_grad(), self.job.compute.autocast():
+                    model.embed(batch["images"][..., : self.view.size[0], : self.view.size[1]]).cpu()
         return (time.perf_counter() - began) * len(images) / len(some)
 
     def collect(self, batches: list[Batch], name: str) -> np.ndarray:
@@ -120,9 +125,3 @@ class Passes:
             counts[0], counts[1] = (knn_predict(features, bank, bank_labels, classes) == labels).sum(), len(labels)
         right, total = self.job.world.sum_(counts).tolist()
         return percent(right, total)
-
-
-def percent(part: float | Tensor, total: float | Tensor) -> float:
-    if not total:
-        raise JobError("None of the images to evaluate could be read. List the reasons with tools.check_data.")
-    return 100 * float(part) / float(total)

@@ -16,7 +16,7 @@ from data.sampler import Request
 from data.transforms import Transform
 from data.views import find_view
 from engine_inputs import read_weights
-from engine_passes import NOT_FINITE, Passes
+from engine_passes import Passes
 from engine_setup import Run
 from models.containers import Weights, add_what_the_name_tells
 from models.encoders import EncoderSpec, build_encoder, family
@@ -41,6 +41,7 @@ from utils.settings import Settings, Source
 from utils.settings import show as show_value
 from utils.supply import until_stopped
 from utils.trainer import Trainer
+from utils.validation import NOT_FINITE
 
 PICTURE_ROWS = 8
 SPREAD_IMAGES = 1024

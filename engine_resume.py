@@ -73,7 +73,7 @@ def _require_same_model(settings: Settings, saved: Mapping[str, Any]) -> None:
         if settings.source(flag) <= Source.CHECKPOINT:
             continue
         value = height_and_width(settings.peek(flag)) if flag == "img_size" else settings.peek(flag)
-        if value != saved.get(flag, None if flag == "model_args" else value):
+        if value != saved.get(flag, settings.default(flag) if flag in ("model_args", "task") else value):
             raise JobError(
                 f"The checkpoint has --{flag} {show(saved.get(flag))}, and this command {show(value)}. {CURE}"
             )

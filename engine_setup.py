@@ -176,6 +176,7 @@ class Run:
         self._stage = _Stage.STARTED
         self._train: ImageSet | None = None
         self._has_data_changed = False
+        self.by_products: list[Callable[[], None]] = []  # to write once the folder is the run's
         self._utilisation: Utilisation | None = None
 
     @property
@@ -245,6 +246,10 @@ class Run:
         self._require(_Stage.RECIPE_APPLIED)
         settings = self.settings
         labels = f"{len(train.classes)} classes" if train.labels is not None else "no labels"
+        if train.targets is not None:
+            labels = f"targets for {', '.join(train.classes[:4])}" + (
+                f" and {len(train.classes) - 4} more" if len(train.classes) > 4 else ""
+            )
         log.info(
             f"Data: {settings.dataset if settings.dataset in BUILT_IN else settings.root}, {len(train)} training and "
             f"{len(val or ())} validation images, {labels}, as {settings.img_dim} × {settings.img_size[0]} × "
@@ -397,6 +402,9 @@ class Run:
         return best
 
     def _record_images(self) -> None:
+        if self.job.folder.writes:
+            for write in self.by_products:
+                write()
         path, train = self.job.folder.path / IMAGE_RECORD, self._train
         is_current = self.resumed and path.exists() and not self._has_data_changed
         if self.job.folder.writes and train and isinstance(train.source, Index) and not is_current:

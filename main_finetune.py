@@ -1,4 +1,4 @@
-"""Fine-tune an encoder on labelled images, or evaluate a classifier."""
+"""Fine-tune an encoder for classes, labels, numbers, masks or depth, or evaluate the result."""
 
 from collections.abc import Sequence
 
@@ -21,6 +21,20 @@ def build_parser() -> cli.Parser:
         metavar="X",
         help="each layer's learning rate, as a fraction of the next one's; 1 without --pretrained",
     )
+    add(
+        "--encoder_lr",
+        type=cli.fraction,
+        default=1.0,
+        metavar="X",
+        help="the encoder's learning rate, as a fraction of the head's",
+    )
+    add(
+        "--freeze_encoder",
+        type=cli.fraction,
+        default=0.0,
+        metavar="X",
+        help="fraction of the run in which only the head learns",
+    )
     add("--mixup", type=cli.amount, metavar="ALPHA", help="blend pairs of images; 0 for off")
     add("--cutmix", type=cli.amount, default=1.0, metavar="ALPHA", help="paste a box from another image; 0 for off")
     add("--smoothing", type=cli.below_one, default=0.1, metavar="X", help="label smoothing")
@@ -38,13 +52,19 @@ def build_parser() -> cli.Parser:
 
 
 def finetune(settings: Settings, stop: StopRequest) -> None:
-    from data.auto_augment import parse_policy
-    from data.transforms import AugmentedView
-    from engine_finetune import Validation, build_classifier, evaluate_only, open_labelled, report_best, settle_recipe
+    from engine_finetune import (
+        Validation,
+        build_model,
+        evaluate_only,
+        lr_factors,
+        open_labelled,
+        report_best,
+        settle_recipe,
+        training_view,
+    )
     from engine_passes import Passes
     from engine_setup import start_run
     from utils.dry_run import Extras
-    from utils.lr_decay import lr_scales
     from utils.mixup import Mixer
 
     with start_run("finetune", settings, stop) as run:
@@ -52,24 +72,22 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
         if settings.eval:
             evaluate_only(run)
             return
-        policy = parse_policy(settings.aa)
 
         data = open_labelled(run)
-        classifier, spec = build_classifier(run, data.classes)
-        run.check_model(classifier, spec, "fine-tuning")
+        model, spec = build_model(run, data)
+        run.check_model(model, spec, "fine-tuning")
 
-        transform = settings.section(AugmentedView, size=spec.img_size, policy=policy)
-        batches = run.training_batches(data.train, transform, is_8_bit=data.is_8_bit)
-        scales = lr_scales(classifier.encoder, settings.layer_decay, prefix="encoder.")
-        mixer = settings.section(Mixer, num_classes=spec.num_classes)
-        trainer = run.trainer(classifier, batches, settings.base_lr, rate_scales=scales, augment=mixer)
-        passes = Passes.of(settings, run.job)
-        validation = Validation(run.job, data.val, data.classes, lambda: passes.over(data.val, "evaluation"))
+        batches = run.training_batches(data.train, training_view(settings, data), is_8_bit=data.is_8_bit)
+        mixer = settings.section(Mixer, num_classes=spec.num_classes) if model.classifies else None
+        trainer = run.trainer(model, batches, settings.base_lr, rate_scales=lr_factors(model, settings), augment=mixer)
+        passes = Passes.of(settings, run.job, is_dense=data.val.is_dense)
+        validation = Validation.of_run(run, data.val, data.classes, lambda: passes.over(data.val, "evaluation"))
 
         def extras() -> Extras:
             return Extras(passes.estimate_seconds(trainer, data.val), keeps_best=True)
 
-        report_best(run, run.fit(trainer, batches, data.description | {"pool": spec.pool}, validation, extras=extras))
+        description = data.describe(spec, "pyramid" if data.val.is_dense else None)
+        report_best(run, run.fit(trainer, batches, description, validation, extras=extras))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

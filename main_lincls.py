@@ -31,10 +31,10 @@ def build_parser() -> cli.Parser:
     group = parser.group("probe")
     group.add(
         "--head",
-        choices=["linear", "bn_linear"],
+        choices=["linear", "bn_linear", "attentive"],
         default="linear",
         scope=Scope.FIXED,
-        help="a linear layer, as in MoCo v3's protocol; or BatchNorm before it, as in MAE's",
+        help="a linear layer (MoCo v3's protocol), BatchNorm before it (MAE's), or attention over the patches",
     )
     group.switch("--cache_features", help="encode each image once, without augmentation, and train on the features")
     group.switch("--knn", help="report k-NN accuracy before the probe; with --eval, in place of it")
@@ -47,29 +47,33 @@ def build_parser() -> cli.Parser:
 
 
 def probe(settings: Settings, stop: StopRequest) -> None:
-    from engine_finetune import evaluate_only, open_labelled, report_best
-    from engine_lincls import Probing, build_probe, check_flags, knn_only
+    from engine_finetune import evaluate_only, open_labelled, own_flags, report_best, settle_task
+    from engine_lincls import Probing, build_probe, check_flags, head_of, knn_only, map_head
     from engine_setup import start_run
     from models.classifiers import probing_recipe
 
     with start_run("lincls", settings, stop) as run:
         if not (run.weights or run.resumed or settings.pretrained == "random"):
             raise JobError("A probe needs an encoder. Give --pretrained WEIGHTS, --resume, or --pretrained random.")
-        run.apply_recipe(RECIPE | probing_recipe(settings.model, settings.head), accumulate_to=1)
+        task = settle_task(run)
+        run.apply_recipe(
+            RECIPE | probing_recipe(settings.model, head_of(settings)) | own_flags(settings, task.recipe),
+            accumulate_to=1,
+        )
         if settings.eval and not (settings.knn and "knn" in settings.given):  # a checkpoint's --knn does not count
             evaluate_only(run)
             return
         check_flags(settings)
 
         data = open_labelled(run)
-        model, spec = build_probe(run, len(data.classes))
+        model, spec = build_probe(run, data)
         run.check_model(model, spec, "probing" if run.weights or run.resumed else "probing random weights")
         if settings.eval:
             knn_only(run, model, data, spec)
             return
 
         probing = Probing(run, model, data, spec)
-        description, baseline = data.description | {"pool": spec.pool}, probing.baseline if settings.knn else None
+        description, baseline = data.describe(spec, map_head(settings)), probing.baseline if settings.knn else None
         progress = run.fit(
             probing.trainer, probing.batches, description, probing.evaluate, baseline, extras=probing.extras
         )

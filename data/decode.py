@@ -33,7 +33,9 @@ class Decoded(NamedTuple):
     has_alpha: bool = False  # the last channel is transparency
 
 
-def decode(stream: BinaryIO, *, channels: int | None = None, enough_side: int | None = None) -> Decoded:
+def decode(
+    stream: BinaryIO, *, channels: int | None = None, enough_side: int | None = None, keeps_palette: bool = False
+) -> Decoded:
     """`channels` tells a bare array's band axis. A large JPEG may come back smaller, down to `enough_side`."""
     start = stream.read(8)
     stream.seek(0)
@@ -43,12 +45,12 @@ def decode(stream: BinaryIO, *, channels: int | None = None, enough_side: int | 
         if start.startswith(b"\x93NUMPY"):
             decoded = _decode_npy(stream, channels)
         elif start.startswith(TIFF_STARTS):
-            decoded = _decode_tiff(stream, channels)
+            decoded = _decode_tiff(stream, channels, keeps_palette)
         elif stream.seek(0, io.SEEK_END) > MAX_PICTURE_BYTES:
             raise UnreadableImage("it is larger than the limit of 1 GB; cut it into tiles, or save it as a TIFF")
         else:
             stream.seek(0)
-            decoded = _decode_picture(stream, enough_side)
+            decoded = _decode_picture(stream, enough_side, keeps_palette)
     except (UnreadableImage, MemoryError):
         raise
     except Image.DecompressionBombError:
@@ -75,7 +77,7 @@ def _check_size(height: int, width: int, bands: int = 1) -> None:
         )
 
 
-def _decode_picture(stream: BinaryIO, enough_side: int | None = None) -> Decoded:
+def _decode_picture(stream: BinaryIO, enough_side: int | None = None, keeps_palette: bool = False) -> Decoded:
     image = Image.open(stream, formats=PILLOW_FORMATS)
     _check_size(image.height, image.width)
     if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
@@ -86,6 +88,8 @@ def _decode_picture(stream: BinaryIO, enough_side: int | None = None) -> Decoded
         return _decode_wide_png(stream, image)
     image.load()
     orientation = _orientation(image)  # Pillow has turned a TIFF already, and dropped its tag
+    if keeps_palette and image.mode == "P":  # a mask's indices, not their colours
+        return Decoded(_upright(np.atleast_3d(np.asarray(image)), orientation))
     has_alpha = image.has_transparency_data and not image.mode.startswith(("I", "F"))
     if image.mode == "I" and image.format != "TIFF":  # Pillow's mode for a 16-bit PGM
         pixels = np.asarray(image).astype(np.uint16)
@@ -121,7 +125,7 @@ def _decode_wide_png(stream: BinaryIO, header: Image.Image) -> Decoded:
     return Decoded(_upright(pixels[..., ([0] if is_grey else [2, 1, 0]) + [3] * has_alpha], orientation), has_alpha)
 
 
-def _decode_tiff(stream: BinaryIO, channels: int | None) -> Decoded:
+def _decode_tiff(stream: BinaryIO, channels: int | None, keeps_palette: bool) -> Decoded:
     kinds = tifffile.PHOTOMETRIC
     with tifffile.TiffFile(stream, name="image") as tiff:
         series = tiff.series[0]
@@ -129,7 +133,7 @@ def _decode_tiff(stream: BinaryIO, channels: int | None) -> Decoded:
         is_jpeg = page.photometric == kinds.YCBCR and page.compression == tifffile.COMPRESSION.JPEG
         if not (is_jpeg or page.photometric in (kinds.MINISBLACK, kinds.MINISWHITE, kinds.RGB)):
             stream.seek(0)
-            return _decode_picture(stream)  # palette, CMYK and the like
+            return _decode_picture(stream, None, keeps_palette)  # palette, CMYK and the like
         # tifffile calls an axis Q where the writer just dumped an array: then only the sizes can tell.
         axes = [(axis, size) for axis, size in zip(series.axes, series.shape, strict=True) if size > 1 or axis in "YX"]
         shape = tuple(size for _, size in axes)

@@ -18,11 +18,12 @@ from .sampler import Sampler
 @dataclass(frozen=True)
 class FeatureFile:
     path: Path
-    width: int
+    width: int | tuple[int, ...]  # or the shape of a map
+    label_type: Any = "<i4"  # with its shape, for other targets than a class
 
     @property
     def _record(self) -> np.dtype:
-        return np.dtype([("features", "<f2", self.width), ("labels", "<i4")])
+        return np.dtype([("features", "<f2", self.width), ("labels", self.label_type)])
 
     def bytes_for(self, images: int) -> int:
         return images * self._record.itemsize
@@ -73,10 +74,11 @@ class FeatureBatches:
     def open(self, start_step: int) -> Iterator[Iterator[dict[str, Tensor]]]:
         features, labels = self.load().read()
         on_device: dict[str, Any] = {"device": self.device, "non_blocking": self.device.type == "cuda"}
+        key, dtype = ("labels", np.int64) if labels.ndim == 1 else ("targets", labels.dtype)
         yield (
             {
                 "features": torch.from_numpy(features[request.items % len(labels)]).to(**on_device).float(),
-                "labels": torch.from_numpy(labels[request.items % len(labels)]).to(**on_device).long(),
+                key: torch.from_numpy(labels[request.items % len(labels)].astype(dtype)).to(**on_device),
             }
             for request in self.sampler.requests(start_step, self.epochs * self.steps_per_epoch)
         )

@@ -4,6 +4,7 @@ import errno
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,8 @@ class ImageSet:
     classes: tuple[str, ...] = ()
     numbered: bool = False  # the labels came as class indices, so `classes` holds only their digits
     why_unlabelled: str = ""
+    targets: Any = None  # one of data.targets, in place of `labels`; `classes` then holds their names
+    target_ids: np.ndarray | None = None  # (N,) rows of its table, or of the source for a dense one
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -62,7 +65,25 @@ class ImageSet:
         digest = hashlib.sha256(self.source.identity(int(self.rows[0]), int(self.rows[-1])).data)
         digest.update((self.rows - self.rows[0]).data)
         digest.update(b"" if self.labels is None else self.labels.astype(np.int32, copy=False).data)
+        if self.targets is not None:
+            digest.update((self.target_ids if self.is_dense else self.table_targets()).tobytes())  # type: ignore[union-attr]
         return digest.hexdigest()[:16]
+
+    @property
+    def is_dense(self) -> bool:
+        return self.targets is not None and self.targets.is_dense
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        has_groups = isinstance(self.source, Index) and len(self.source.columns["group"])
+        return self.source.columns["group"][self.rows] if has_groups else None  # type: ignore[union-attr]
+
+    def table_targets(self, items: Any = slice(None)) -> np.ndarray:
+        return self.targets.table[self.target_ids[items]]  # type: ignore[index]
+
+    def read_target(self, item: int) -> np.ndarray:
+        """The mask or the depth."""
+        return self.targets.read(int(self.target_ids[item]))  # type: ignore[index]
 
     def sample_sizes(self, *, with_times: bool = False) -> str | None:
         """A digest of the sizes of up to 2,000 of the files, which shows most replacements under the same names."""
@@ -76,10 +97,14 @@ class ImageSet:
         return np.unique(np.linspace(0, len(self) - 1, count).astype(int))
 
     def select(self, items: np.ndarray) -> "ImageSet":
-        return replace(self, rows=self.rows[items], labels=None if self.labels is None else self.labels[items])
+        labels, ids = (None if values is None else values[items] for values in (self.labels, self.target_ids))
+        return replace(self, rows=self.rows[items], labels=labels, target_ids=ids)
 
     def hold_out(self) -> tuple["ImageSet", "ImageSet"]:
-        """The rest, and a fixed tenth of each class. A class with one image keeps it."""
+        """The rest, and a fixed tenth of each class. A class with one image keeps it. Groups stay whole."""
+        if (groups := self.groups) is not None:
+            held = self._choose_groups(groups)
+            return self.select(~held), self.select(held)
         held = self._choose(np.minimum(np.maximum(np.round(self._counts() / 10), 1), self._counts() - 1), salt=0)
         return self.select(~held), self.select(held)
 
@@ -88,6 +113,19 @@ class ImageSet:
         if share >= 1:
             return self
         return self.select(self._choose(np.maximum(np.round(self._counts() * share), 1), salt=1))
+
+    def _choose_groups(self, groups: np.ndarray) -> np.ndarray:
+        """About a tenth of the images of each class, where a group counts for the class of its first image."""
+        _, first, members, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+        classes, held = (
+            np.zeros(len(first), int) if self.labels is None else self.labels[first],
+            np.zeros(len(first), bool),
+        )
+        by_class = np.argsort(classes, kind="stable")  # within a class, in the order of their hashes
+        for own in np.split(by_class, np.flatnonzero(np.diff(classes[by_class])) + 1):
+            totals = np.cumsum(sizes[own])
+            held[own[: min(int(np.abs(totals - totals[-1] / 10).argmin()) + 1, len(own) - 1)]] = True
+        return held[members]
 
     def _counts(self) -> np.ndarray:
         return np.array([len(self)]) if self.labels is None else np.bincount(self.labels)

@@ -42,11 +42,12 @@ IMAGE_SUFFIXES = (
     ".pbm",
     ".npy",
 )
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 UNUSED_LISTING_S = 30 * 24 * 3600  # after this, no job can still have it mapped
 STREAMED_FROM_BYTES = 32 * 2**20  # a larger member is not read whole before its header has been checked
 # ends: where each name stops. folder, label: rows of the tables below. shard, offset, size: for tar members.
 COLUMNS = {"names": "B", "ends": "q", "folder": "i", "label": "i", "shard": "i", "offset": "q", "size": "q"}
+COLUMNS |= {"split": "b", "group": "q", "numbers": "d"}  # of a table; numbers has a value for each label column
 NO_LABEL = -1
 
 
@@ -57,6 +58,10 @@ class Tables:
     classes: list[str] = field(default_factory=list)  # names for numbered labels, where a pack recorded them
     shards: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # for the log
+    label_columns: list[str] = field(default_factory=list)  # a table's headings
+    companions: int = 0  # so many last rows are no images, but masks and the like
+    why_unlabelled: str = ""
+    group_hint: str = ""  # the heading of a column that looks like groups
     stamps: dict[str, list[int]] = field(default_factory=dict)  # the listing holds while these paths are unchanged
 
 
@@ -102,6 +107,10 @@ class Index:
 
     def __len__(self) -> int:
         return len(self.columns["ends"])
+
+    @property
+    def image_count(self) -> int:
+        return len(self) - self.tables.companions
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker maps the file again, and does not get a copy."""
@@ -176,13 +185,16 @@ def _spare_cache_folder() -> Path:
     return Path(tempfile.gettempdir()) / f"selfsight-{os.getuid()}"
 
 
-def cached_index(root: Path, build: Callable[[Path], IndexBuilder]) -> Index:
+def cached_index(
+    root: Path, build: Callable[[Path], IndexBuilder], variant: str = "", base: Path | None = None
+) -> Index:
     """The index of `root`, from the cache if nothing that it was made from has changed.
 
-    Each listing is a file of its own, never replaced: ranks on other nodes may have mapped it.
+    `variant` tells apart several ways to read one root. Each listing is a file of its own, and is never replaced:
+    ranks on other nodes may have mapped it.
     """
-    base = root if root.is_dir() else root.parent
-    stem = f"{hashlib.sha256(os.fsencode(root)).hexdigest()[:32]}.index{CACHE_VERSION}"
+    base = base or (root if root.is_dir() else root.parent)
+    stem = f"{hashlib.sha256(os.fsencode(f'{root}{variant}')).hexdigest()[:32]}.index{CACHE_VERSION}"
     folders = [cache_folder() / "listings", _spare_cache_folder() / "listings"]
     for file in (file for folder in folders for file in _listings(folder, stem)):
         try:

@@ -21,7 +21,9 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
         log.debug("inspecting")
         name = images.shown_name(item)
         try:
-            decoded = images.decode(item, channels=pixel_format.channels, enough_side=64)
+            decoded = images.decode(item, channels=pixel_format.channels, enough_side=None if images.is_dense else 64)
+            if images.is_dense:
+                read_fitting_target(images, item, decoded.pixels.shape)
             is_8_bit &= pixel_format.convert(decoded).dtype == np.uint8
         except WrongFormat as error:
             raise DataError(f"{name}: {error}.") from None
@@ -40,6 +42,15 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
     for dtype, found in spans.items():
         warn_about_range(dtype, found, pixel_format)
     return is_8_bit
+
+
+def read_fitting_target(images: ImageSet, item: int, shape: tuple[int, ...]) -> np.ndarray:
+    target = images.read_target(item)
+    if target.shape != shape[:2]:
+        raise WrongFormat(
+            f"it is {shape[0]} × {shape[1]}, and its target {target.shape[0]} × {target.shape[1]}; make them alike"
+        )
+    return target
 
 
 def warn_about_range(dtype: np.dtype, spans: list[tuple[float, float, str]], pixel_format: PixelFormat) -> None:

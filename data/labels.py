@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 MAX_CLASSES = 1_000_000
 WHOLE_NUMBER = re.compile(r"([+-]?\d+)(?:[.,]0{1,2})?", re.ASCII)  # spreadsheets and pandas write 7 as 7.0
+DECIMAL = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 EXPONENT_FORM = re.compile(r"[+-]?\d+(\.\d+)?[eE][+-]\d+", re.ASCII)  # and NumPy as 7.000e+00
 
 
@@ -16,9 +17,33 @@ def as_index(label: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def are_indices(labels: Sequence[str]) -> bool:
+    return all(as_index(label) is not None for label in labels)
+
+
+def other_task(labels: Sequence[str]) -> tuple[str, str] | None:
+    """A label that looks like no class, and the --task that it looks like."""
+    if several := next((label for label in labels if "|" in label or ";" in label), None):
+        return several, "multilabel"
+    names = set(labels)
+    if several := next(
+        (label for label in labels if "," in label and {part.strip() for part in label.split(",")} <= names), None
+    ):
+        return several, "multilabel"
+    if _are_numbers(labels) and (decimal := next((label for label in labels if as_index(label) is None), None)):
+        return decimal, "regress"
+    return None
+
+
+def _are_numbers(labels: Sequence[str]) -> bool:
+    return all(DECIMAL.fullmatch(label) for label in labels)
+
+
 def find_ambiguous(labels: Sequence[str]) -> tuple[int, str] | None:
     """The position of the first label that cannot be trusted, and why."""
     spellings: dict[str, str] = {}
+    if _are_numbers(labels) and not are_indices(labels):
+        return None  # measurements, which are names if they are meant as classes
     for position, label in enumerate(labels):
         index = as_index(label)
         if (index is None) != (as_index(labels[0]) is None):

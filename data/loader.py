@@ -15,6 +15,7 @@ from torch.utils.data import default_collate, get_worker_info
 
 from .errors import DataError, UnreadableImage
 from .image_set import ImageSet
+from .inspection import read_fitting_target
 from .pixels import PixelFormat
 from .sampler import Request, Sampler, sample_rng
 from .transforms import Sample, Transform
@@ -50,7 +51,7 @@ class BatchMaker:
             for _ in range(MAX_REPLACEMENTS):
                 try:
                     decoded = self.images.decode(item, channels=self.pixel_format.channels, enough_side=enough_side)
-                    samples.append(self.transform.at(position, self.pixel_format.convert(decoded), rng))
+                    samples.append(self._sample(item, position, self.pixel_format.convert(decoded), rng))
                     items.append(item)
                     break
                 except UnreadableImage as error:
@@ -62,11 +63,18 @@ class BatchMaker:
                 return Loaded({}, unreadable)
         return Loaded(self._collate(items, samples) if samples else {}, unreadable)
 
+    def _sample(self, item: int, position: int, image: np.ndarray, rng: np.random.Generator) -> Sample:
+        if not self.images.is_dense:
+            return self.transform.at(position, image, rng)
+        return self.transform.pair(image, read_fitting_target(self.images, item, image.shape), rng)  # type: ignore[attr-defined]
+
     def _collate(self, items: list[int], samples: list[Sample]) -> Batch:
         batch = {name: _stack([sample[name] for sample in samples]) for name in samples[0]}
         batch["items"] = torch.tensor(items)
         if self.images.labels is not None:
             batch["labels"] = torch.from_numpy(self.images.labels[items]).long()
+        if self.images.targets is not None and not self.images.is_dense:
+            batch["targets"] = torch.from_numpy(self.images.table_targets(items).astype(np.float32))
         return batch
 
     def bytes_per_sample(self, is_8_bit: bool) -> int:

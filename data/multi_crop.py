@@ -26,7 +26,7 @@ def block_mask(grid: Size, aim: int, rng: np.random.Generator) -> np.ndarray:
         if rows < grid[0] and columns < grid[1]:
             top, start = int(down * (grid[0] - rows + 1)), int(across * (grid[1] - columns + 1))
             block = mask[top : top + rows, start : start + columns]
-            if 0 < (new := block.size - np.count_nonzero(block)) <= left:
+            if 0 < (new := block.size - int(np.count_nonzero(block))) <= left:
                 block[:] = True
                 left, refusals = left - new, 0
     return mask

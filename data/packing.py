@@ -3,7 +3,8 @@
 import io
 import re
 import tarfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from .decode import Decoded
+from .decode import Decoded, decode
+from .dense import resize_by_nearest
 from .errors import DataError, UnreadableImage
 from .geometry import resize_to_cover
 from .image_set import ImageSet
@@ -39,6 +41,7 @@ class ShardWriter:
     images: ImageSet
     short_side: int | None = None
     encoding: str = "keep"
+    companions: Mapping[str, np.ndarray] = field(default_factory=dict)  # each image's row of its mask, or its depth
 
     def __getitem__(self, shard: Shard) -> Written:
         unreadable = {}
@@ -65,10 +68,25 @@ class ShardWriter:
         members = {suffix: content}
         if self.images.labels is not None:
             members["cls"] = str(self.images.labels[item]).encode()
+        for kind, rows in self.companions.items():
+            if rows[item] >= 0:
+                members |= self._encode_companion(kind, int(rows[item]))
         for suffix, content in members.items():
             member = tarfile.TarInfo(f"{key}.{suffix}")
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
+
+    def _encode_companion(self, kind: str, row: int) -> dict[str, bytes]:
+        """Shrunk as its image is, but never blended."""
+        source = self.images.source
+        assert isinstance(source, Index)
+        with source.open(row) as stream:
+            pixels = decode(stream, channels=1, keeps_palette=True).pixels
+        if self.short_side and (short := min(pixels.shape[:2])) > self.short_side:
+            height, width = (side * self.short_side // short for side in pixels.shape[:2])
+            pixels = resize_by_nearest(pixels, (height, width))
+        suffix, content = _encode_exactly(Decoded(pixels), compressed=self.encoding != "raw")
+        return {f"{kind}.{suffix}": content}
 
     def _encode(self, item: int, name: Path) -> tuple[str, bytes]:
         decoded, suffix = self.images.decode(item), name.suffix[1:].lower()  # decoded even if kept: it must be whole

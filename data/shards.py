@@ -5,7 +5,6 @@ import logging
 import posixpath
 import re
 import tarfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from .errors import DataError
@@ -15,6 +14,7 @@ MANIFEST = "selfsight_pack.json"  # written last by tools.pack: the class names,
 INCOMPLETE = "PACK_INCOMPLETE"  # exists while tools.pack is at work
 COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 COMPRESSED_STARTS = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
+TARGET_IN_NAME = re.compile(r"(.*)\.(mask|seg|label|depth)", re.IGNORECASE)
 SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
 
 
@@ -53,9 +53,13 @@ def add_shards(index: IndexBuilder, shards: list[str], manifests: list[str]) -> 
     is_split_by_name = len({found[1] for found in splits if found}) > 1 and not manifests
     folders: dict[str, int] = {}
     labels: dict[str, int] = {}
+    targets: list[tuple[int, str, int, int]] = []
+    passed_over: set[str] = set()
     for number, (shard, split) in enumerate(zip(shards, splits, strict=True)):
         index.watch(shard)
-        images = list(_labelled_images(index.base / shard))
+        images, companions, others = _samples(index.base / shard)
+        targets += [(number, *companion) for companion in companions]
+        passed_over |= others
         if not images:
             continue
         names, texts, offsets, sizes = zip(*images, strict=True)
@@ -69,6 +73,15 @@ def add_shards(index: IndexBuilder, shards: list[str], manifests: list[str]) -> 
             shard=number,
             offset=offsets,
             size=sizes,
+        )
+    if targets:
+        numbers, names, offsets, sizes = zip(*targets, strict=True)
+        index.add(names, folder=-1, label=NO_LABEL, shard=numbers, offset=offsets, size=sizes)
+        index.tables.companions = len(targets)
+    if not labels and (passed_over or len(shards) > 1):
+        found = f"also hold {', '.join(sorted(passed_over)[:3])} files" if passed_over else "may be named for classes"
+        index.tables.why_unlabelled = (
+            f"The shards in {index.base} {found}, but labels are read only from KEY.cls or folders."
         )
     index.tables.shards, index.tables.folders, index.tables.labels = shards, list(folders), list(labels)
 
@@ -103,24 +116,33 @@ def _read_manifest(path: Path, within: Path) -> list[str]:
     return classes
 
 
-def _labelled_images(path: Path) -> Iterator[tuple[str, str | None, int, int]]:
-    """Name, label, offset and size of each image. KEY.cls labels KEY.jpg."""
-    images, labels = _scan(path)
-    stems = {name.rpartition(".")[0] for name in images}
-    for name, (offset, size) in images.items():
+def _samples(path: Path) -> tuple[list[tuple[str, str | None, int, int]], list[tuple[str, int, int]], set[str]]:
+    """Name, label, offset and size of each image; the same for masks and depth; and what other files there are.
+
+    KEY.cls labels KEY.jpg, and KEY.mask.png is its mask.
+    """
+    files, labels, others = _scan(path)
+    stems, images, targets = {name.rpartition(".")[0] for name in files}, [], []
+    for name, place in files.items():
         stem = name.rpartition(".")[0]
         folder, base = posixpath.split(name)
         key = posixpath.join(folder, base.partition(".")[0])
-        if stem in labels or key not in labels or key not in stems:  # else a companion, such as KEY.mask.png
-            yield name, labels.get(stem, labels.get(key)), offset, size
+        if (target := TARGET_IN_NAME.fullmatch(stem)) and target[1] in stems and stem not in labels:
+            targets.append((name, *place))
+        elif stem in labels or key not in labels or key not in stems:  # else some other companion of a labelled image
+            images.append((name, labels.get(stem, labels.get(key)), *place))
+    if labels and all(label is None for _, label, _, _ in images):
+        others.add("KEY." + posixpath.basename(next(iter(labels))).partition(".")[2] + ".cls")
+    return images, targets, others
 
 
-def _scan(path: Path) -> tuple[dict[str, tuple[int, int]], dict[str, str]]:
+def _scan(path: Path) -> tuple[dict[str, tuple[int, int]], dict[str, str], set[str]]:
     refuse_compressed(path)
     if (path.parent.parent / INCOMPLETE).exists() or (path.parent / INCOMPLETE).exists():
         raise DataError(f"{path} belongs to a pack that was interrupted. Run tools.pack again.")
     images: dict[str, tuple[int, int]] = {}
     labels: dict[str, str] = {}
+    others: set[str] = set()
     try:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for number, member in enumerate(archive):
@@ -129,7 +151,7 @@ def _scan(path: Path) -> tuple[dict[str, tuple[int, int]], dict[str, str]]:
                 name = posixpath.normpath(member.name).lstrip("/")
                 if any(map(is_clutter, name.split("/"))):
                     continue
-                if name.endswith(".cls") and member.isfile():
+                if name.lower().endswith(".cls") and member.isfile():
                     file.seek(member.offset_data)
                     labels[name[:-4]] = file.read(min(member.size, 1024)).decode(errors="replace").strip()
                 elif name.lower().endswith(IMAGE_SUFFIXES) and member.isfile():
@@ -140,9 +162,11 @@ def _scan(path: Path) -> tuple[dict[str, tuple[int, int]], dict[str, str]]:
                     start = posixpath.dirname(name) if member.issym() else ""
                     target = posixpath.normpath(posixpath.join(start, member.linkname))
                     images[name] = images.get(target, (0, 0))  # a link that leads nowhere reads as an empty file
+                elif member.isfile() and len(others) < 10:
+                    others.add("KEY." + posixpath.basename(name).partition(".")[2])
             file.seek(archive.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a cut for the end
                 raise tarfile.ReadError("no end marker")
     except tarfile.TarError as error:
         raise DataError(f"{path} is half-copied or not a tar file ({error}). Copy it again.") from None
-    return images, labels
+    return images, labels, others

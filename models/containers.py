@@ -42,13 +42,17 @@ class Weights:
     trained_for: tuple[int, int] = (0, 0)  # epoch and step, for our own checkpoints
     guessed: set[str] = field(default_factory=set)  # of "model", "mean" and "pool": what the file does not say
     mere_defaults: tuple[str, ...] = ()  # flags whose values nobody chose, so that a recipe's come first
+    task: dict[str, Any] | None = None  # see ModelIO
     is_own: bool = False  # selfsight wrote them
     trained_size: list[int] | None = None  # that the position embedding is for, where it is not their img_size
     resizing: str = "size"  # of the position embedding: one of models.positions.RULES
 
     @property
     def io(self) -> ModelIO:
-        return ModelIO.of(self.settings | {"pool": self.pool, "classes": self.classes, "held_out_of": self.held_out_of})
+        return ModelIO.of(
+            self.settings
+            | {"pool": self.pool, "classes": self.classes, "held_out_of": self.held_out_of, "task": self.task}
+        )
 
     def with_classes(self, classes: Sequence[str], model: str) -> "Weights | None":
         """The same, with the classifier's rows in the order of `classes`. None unless it names just those."""
@@ -137,7 +141,7 @@ def _vit_like(state: State, *, of_moco: bool = False, heads: int | None = None) 
 def _own_weights(source: str, kind: str, encoder: State, io: ModelIO, *, has_classifier: bool) -> Weights:
     classes = list(io.classes) if io.classes and has_classifier else None
     weights = Weights(source, kind, encoder, io.flags(), pool=io.pool, classes=classes, held_out_of=io.held_out_of)
-    weights.is_own = True
+    weights.is_own, weights.task = True, dict(io.task) if io.task else None
     if not has_classifier and io.crop_pct == DEFAULT_CROP_PCT:
         weights.mere_defaults = ("crop_pct",)
     return weights
@@ -148,7 +152,7 @@ def _from_checkpoint(source: str, checkpoint: Mapping[str, Any]) -> Weights:
     is_ema = winner.get("weights") == "ema" and checkpoint["ema"]
     state = checkpoint["ema"] if is_ema else checkpoint["model"]
     kind = f"a {script} checkpoint at step {checkpoint['step']}" + (", EMA weights" if is_ema else "")
-    outputs = {"pool": checkpoint["pool"], "classes": checkpoint["classes"]}
+    outputs = {"pool": checkpoint["pool"], "classes": checkpoint["classes"], "task": checkpoint.get("task")}
     io = ModelIO.of(settings | outputs | {"held_out_of": checkpoint["data"]["held_out_of"]})
     method = METHODS.get(settings.get("method"))  # a plugin's may not be loaded
     prefix = method.result_prefix if method else "encoder."
@@ -158,9 +162,21 @@ def _from_checkpoint(source: str, checkpoint: Mapping[str, Any]) -> Weights:
         weights.method = settings["method"]
         weights.method_state = {name: tensor for name, tensor in state.items() if not name.startswith(prefix)}
         weights.method_settings = {flag: settings.get(flag) for flag in (method.flags if method else ())}
+    elif weights.task and weights.task["head"]:
+        head = under(state, f"heads.{winner.get('head', 0)}." if script == "lincls" else "head.")
+        weights.method_state = {f"head.{name}": tensor for name, tensor in head.items()}
+        return weights
+    name = _first(timm_config(settings["model"]).classifier)
     if script == "lincls":
-        name = _first(timm_config(settings["model"]).classifier)
         weights.encoder[f"{name}.weight"], weights.encoder[f"{name}.bias"] = fold_head(state, winner.get("head", 0))
+    if weights.task and "std" in weights.task["state"]:  # so that every export gives numbers in their own units
+        mean, std = (torch.tensor(weights.task["state"][key]) for key in ("mean", "std"))
+        weight, bias = (weights.encoder[f"{name}.{part}"] for part in ("weight", "bias"))
+        weights.encoder |= {
+            f"{name}.weight": weight * std.view(-1, *[1] * (weight.ndim - 1)),
+            f"{name}.bias": bias * std + mean,
+        }
+        weights.task["state"] = {}
     return weights
 
 

@@ -7,7 +7,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,17 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from .classifiers import Classifier, Supervised
 from .conv_stem import ConvStem
 from .encoders import Encoder, EncoderSpec, features, has_conv_stem, timm_arguments, timm_config
 from .errors import ModelError
+from .headed import HeadedModel
+from .heads import enlarged
 from .model_io import DEFAULT_CROP_PCT, ModelIO
+from .objective import Normalise
+from .task import Task
+from .task_classify import Classify
+from .tasks import find_task
 from .transformers_format import describe_processor, dinov2_for_transformers, to_transformers
 from .vit import can_mask_patches, has_linear_patches
 
@@ -46,10 +53,27 @@ class Trained:
     preparation: Preparation
     classes: Sequence[str] | None = None
     held_out_of: str | None = None
+    task: Mapping[str, Any] | None = None  # see ModelIO
+    head: nn.Module | None = None  # if it lies outside the encoder
+
+    @property
+    def has_head(self) -> bool:
+        return bool(self.spec.num_classes or self.head)
+
+    def build_task(self) -> Task:
+        names = self.classes or [str(number) for number in range(self.spec.num_classes)]
+        return find_task(self.task["name"])(names, self.task["state"]) if self.task else Classify(names)
+
+    def objective(self) -> Supervised:
+        """In eval mode. It takes a loader's batches."""
+        normalise, task = Normalise(self.preparation.mean, self.preparation.std), self.build_task()
+        if self.head is None:
+            return Classifier(self.encoder, normalise, task=task).eval()
+        return HeadedModel(self.encoder.eval(), normalise, head=self.head, task=task, spec=self.spec).eval()
 
     @property
     def io(self) -> ModelIO:
-        outputs = {"classes": self.classes, "held_out_of": self.held_out_of}
+        outputs = {"classes": self.classes, "held_out_of": self.held_out_of, "task": self.task}
         return ModelIO.of(asdict(self.spec) | asdict(self.preparation) | outputs)
 
     def description(self) -> dict[str, Any]:
@@ -131,6 +155,8 @@ def write_transformers(model: Trained, folder: Path) -> None:
     }
     if averages:
         config |= {"use_absolute_position_embeddings": True, "use_mean_pooling": True, "layer_scale_init_value": 0.0}
+    if model.task and model.task["name"] != "classify":
+        config["problem_type"] = "regression" if model.task["name"] == "regress" else "multi_label_classification"
     if spec.num_classes:
         names = model.classes or [str(number) for number in range(spec.num_classes)]
         config |= {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
@@ -172,14 +198,20 @@ def run_transformers(model: Trained, folder: Path, images: Tensor) -> Tensor:
 
 
 class Outputs(nn.Module):
-    """A classifier's logits, or an encoder's features."""
+    """A head's logits, values or depth; or an encoder's features."""
 
     def __init__(self, model: Trained) -> None:
         super().__init__()
-        self.encoder, self.classifies = model.encoder, model.spec.num_classes > 0
+        self.encoder, self.classifies, self.task = model.encoder, model.has_head, model.build_task()
+        self.head: Any = model.head
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.encoder(images) if self.classifies else features(self.encoder, images)
+        if not self.classifies:
+            return features(self.encoder, images)
+        outputs = self.encoder(images) if self.head is None else self.head(self.head.read(self.encoder, images))
+        if self.task.is_dense:
+            outputs = enlarged(outputs, images.shape[2:])
+        return outputs if self.task.output_name == "logits" else self.task.predict(outputs)
 
 
 def write_onnx(model: Trained, file: Path) -> None:
@@ -191,7 +223,7 @@ def write_onnx(model: Trained, file: Path) -> None:
             Outputs(model).eval(),
             (torch.zeros(2, model.spec.img_dim, *model.spec.img_size),),
             input_names=["images"],
-            output_names=["logits" if model.spec.num_classes else "features"],
+            output_names=[model.build_task().output_name if model.has_head else "features"],
             dynamic_shapes=({0: "batch"},),
             dynamo=True,
         )

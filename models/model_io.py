@@ -29,6 +29,8 @@ class ModelFlags:
 class ModelIO(ModelFlags):
     pool: str | None = None
     classes: Sequence[str] | None = None
+    # None for plain classification. Else its name, its state, the head outside timm's model, and its data's flags.
+    task: Mapping[str, Any] | None = None
     held_out_of: str | None = None  # fingerprint of the data of which training kept a tenth aside
 
     @classmethod

@@ -142,6 +142,7 @@ def test_bad_configs(text, words, tmp_path):
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.stem)
 def test_every_recipe_parses_and_builds_its_model(path):
     script = next((name for name in ("finetune", "lincls") if name in path.stem), "pretrain")
+    script = {"few_labels": "finetune", "small_segment": "lincls", "small_depth": "lincls"}.get(path.stem, script)
     settings = parse(f"--config {path.stem}", importlib.import_module(f"main_{script}"))
     settle_model(settings, None)
     settle_images(settings, None, settings.dataset)

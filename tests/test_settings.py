@@ -119,7 +119,7 @@ def test_every_field_of_a_section_is_a_flag_with_the_same_default():
             if isinstance(call, ast.Call) and getattr(call.func, "attr", "") == "section" and call.args[0].id in homes:
                 kind = getattr(importlib.import_module(homes[call.args[0].id]), call.args[0].id)
                 for field in dataclasses.fields(kind):
-                    if field.name in {keyword.arg for keyword in call.keywords} | {"mask_cells"}:
+                    if field.name in {keyword.arg for keyword in call.keywords} | {"mask_cells", "has_sparse_channel"}:
                         continue
                     assert field.name in FLAGS, (kind, field.name)
                     default = next(p for p in PARSERS.values() if field.name in p.flags).parse([]).default(field.name)

@@ -30,9 +30,14 @@ def check_data(settings: Settings) -> None:
 
     from data.layouts import open_splits
     from data.survey import guess_channels
+    from data.table_options import SeveralColumns, TableOptions
     from engine_inputs import pixel_format
 
-    splits = open_splits(flags.required(settings, "root"), settings.val_root)
+    splits = open_splits(
+        flags.required(settings, "root"),
+        settings.val_root,
+        table=settings.section(TableOptions, holds="class", forgives=SeveralColumns),
+    )
     settings.offer(Source.DATA, img_dim=guess_channels(splits.train))
     findings = [survey("train" if splits.val else "all", splits.train, pixel_format(settings), settings.num_workers)]
     if splits.val:

@@ -1,6 +1,7 @@
 """Write an encoder, or a classifier if the weights have one, for timm, transformers or ONNX."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from utils import cli, flags
@@ -40,11 +41,18 @@ def export(settings: Settings) -> None:
     if output.exists() and output.is_dir() == is_file:
         raise JobError(f"--format {settings.format} writes a {'file' if is_file else 'folder'}, which {output} is not.")
     model = load_for_tool(settings)
+    if model.head and not is_file:
+        log.warning(
+            f"{settings.format} has no place for this head, so only the encoder is written. --format onnx has both."
+        )
+        model = replace(model, head=None, task=None, classes=None)
     with atomic_files(output.parent if is_file else output, output.name) as staging:
         difference = export_checked(model, settings.format, Path(staging, output.name) if is_file else staging)
     if settings.format == "timm":
         (output / "preprocessor_config.json").unlink(missing_ok=True)  # of an earlier export for transformers
     what = f"classifier of {model.spec.num_classes} classes" if model.spec.num_classes else "encoder"
+    if model.task and model.task["name"] != "classify":
+        what = f"for --task {model.task['name']}"
     log.info(
         f"Wrote the {model.spec.model} {what} to {output}. Read back, it is within {difference:.1e} of its source."
     )

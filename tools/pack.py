@@ -1,5 +1,6 @@
 """Pack a data set into WebDataset tar shards, which --root reads in place."""
 
+import contextlib
 import json
 import math
 import shutil
@@ -35,6 +36,8 @@ def build_parser() -> cli.Parser:
 def pack(settings: Settings) -> None:
     from data.layouts import open_splits
     from data.shards import INCOMPLETE, MANIFEST
+    from data.table_options import SeveralColumns, TableOptions
+    from data.targets import class_names
 
     output, root = Path(flags.required(settings, "output")), Path(flags.required(settings, "root"))
     if not (output / INCOMPLETE).exists():  # an interrupted pack is simply made again
@@ -43,7 +46,11 @@ def pack(settings: Settings) -> None:
         if output.resolve().is_relative_to(source) or source.is_relative_to(output.resolve()):
             raise JobError(f"--output {output} and the data {source} lie inside each other. Choose a folder elsewhere.")
     earlier = own_shards(output)
-    splits = open_splits(str(root), settings.val_root)
+    splits = open_splits(
+        str(root), settings.val_root, table=settings.section(TableOptions, holds="class", forgives=SeveralColumns)
+    )
+    if splits.train.labels is None:
+        log.info(f"The pack gets no classes. {splits.train.why_unlabelled}")
     parts = {"": splits.train} if splits.val is None else {"train": splits.train, "val": splits.val}
     for path in (path for name in parts for path in (output / name).glob(SHARD_NAMES)):
         if path not in earlier:
@@ -83,6 +90,9 @@ def pack(settings: Settings) -> None:
         file.write_text(
             json.dumps({"classes": [] if splits.train.numbered else splits.train.classes, "shards": sizes}, indent=1)
         )
+    if names := class_names(splits.train.source):  # type: ignore[arg-type]
+        with contextlib.suppress(FileExistsError), (output / "classes.txt").open("x", encoding="utf-8") as text:
+            text.write("\n".join(names) + "\n")
     (output / INCOMPLETE).unlink()
     log.info(f"Wrote {len(shards)} shards, {sum(sizes.values()) / 1e6:.1f} MB. Train on them with --root {output}")
 
@@ -109,6 +119,7 @@ def own_shards(output: Path) -> list[Path]:
 
 def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[Path]:
     from data.packing import Shard, ShardWriter
+    from data.targets import FOLDERS, paired_rows
     from data.workers import map_in_workers
 
     folder.mkdir(exist_ok=True)
@@ -118,9 +129,13 @@ def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[P
     shards = [
         Shard(folder / f"shard-{n:06d}.tar", range(at, min(at + size, len(images)))) for n, at in enumerate(starts)
     ]
+    has_others = len(images.source.tables.folders) > 1 or images.source.tables.companions  # type: ignore[union-attr]
+    companions = {kind: paired_rows(images, kind) for kind in FOLDERS} if has_others and images.labels is None else {}
     left_out = 0
     with (
-        map_in_workers(settings.section(ShardWriter, images=images), shards, workers=settings.num_workers) as results,
+        map_in_workers(
+            settings.section(ShardWriter, images=images, companions=companions), shards, workers=settings.num_workers
+        ) as results,
         progress_bar(len(images), f"packing {folder.name}") as bar,
     ):
         for shard, (unreadable, refusal) in zip(shards, results, strict=True):

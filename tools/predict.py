@@ -1,17 +1,24 @@
-"""Run a model over images: features into an .npz file, or the likeliest classes into a .csv file."""
+"""Run a model over images: features into an .npz file, predictions into a .csv file, masks or depth into a folder."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from utils import cli, flags
-from utils.atomic import atomic_file
+from utils.atomic import atomic_file, atomic_files
 from utils.errors import JobError
 from utils.launch import run_tool
 from utils.log import log, progress_bar
+from utils.own_files import is_own_table
 from utils.settings import Settings
 from utils.spreadsheet import write_csv
 
+if TYPE_CHECKING:
+    from data.image_set import ImageSet
+    from models.export import Trained
+
 TOP_CLASSES = 5
+MAP_LIST = "predictions.csv"
 
 
 def build_parser() -> cli.Parser:
@@ -19,7 +26,9 @@ def build_parser() -> cli.Parser:
         __doc__, "python -m tools.predict --pretrained RUN/checkpoint_best.pth --root IMAGES --output top.csv"
     )
     flags.add_root(parser)
-    flags.add_output(parser, "FILE.npz for paths and features, FILE.csv for classes and probabilities")
+    flags.add_output(
+        parser, "FILE.npz for features, FILE.csv for classes, labels or numbers, a folder for masks or depth"
+    )
     flags.add_encoder(parser)
     flags.add_evaluation_view(parser)
     flags.add_device(parser)
@@ -31,61 +40,127 @@ def build_parser() -> cli.Parser:
 
 def predict(settings: Settings) -> None:
     output = flags.free_output(settings)
-    if output.suffix.lower() not in (".csv", ".npz"):
-        raise JobError(f"--output {output} must end in .npz, for features, or in .csv, for classes.")
+    suffix = output.suffix.lower()
+    if output.is_dir() and any(output.iterdir()) and not is_own_table(output / MAP_LIST):
+        raise JobError(
+            f"{output} holds no predictions of selfsight's, so --overwrite leaves it. Choose another --output."
+        )
     import numpy as np
-    import torch
 
-    from data.inspection import inspect_images
     from data.layouts import open_everything
-    from data.loader import BatchMaker, single_pass
-    from engine_inputs import centre_view, load_for_tool, pixel_format
-    from engine_passes import NOT_FINITE
-    from models.classifiers import Classifier
-    from models.objective import Normalise
-    from utils.device import DeviceOptions, choose_compute
-    from utils.ranks import Place
+    from data.table_options import TableOptions
+    from engine_inputs import load_for_tool
 
-    images = open_everything(flags.required(settings, "root"))
-    trained, classifies = load_for_tool(settings), output.suffix.lower() == ".csv"
-    if classifies and not trained.spec.num_classes:
+    images = open_everything(
+        flags.required(settings, "root"), settings.section(TableOptions, holds="none", forgives=None)
+    )
+    trained = load_for_tool(settings)
+    task = trained.build_task()
+    if (suffix != ".npz" and task.is_dense == (suffix == ".csv")) or (
+        suffix not in (".npz", ".csv") and not task.is_dense
+    ):
+        wanted = "a folder, for masks or depth" if task.is_dense else ".csv, for predictions"
+        raise JobError(f"--output {output} must end in .npz, for features, or be {wanted}.")
+    if suffix != ".npz" and not trained.has_head:
         raise JobError(
             f"{settings.pretrained} has no classifier. Fine-tune or probe it, or write features to an .npz file."
         )
+    output.parent.mkdir(parents=True, exist_ok=True)
+    results = run_model(trained, images, settings, embeds=suffix == ".npz")
+    if task.is_dense and suffix != ".npz":
+        count = write_maps(output, results, images, len(task.names) if task.kind == "mask" else 0)
+    else:
+        paths: list[str] = []
+        parts = []
+        for items, values in results:
+            paths += map(images.name, items)
+            is_ranked = suffix == ".csv" and task.kind == "class"
+            parts.append(values.topk(min(TOP_CLASSES, values.shape[1])) if is_ranked else (values,))
+        count, columns = len(paths), [np.concatenate(column) for column in zip(*parts, strict=True)]
+        if suffix == ".npz":
+            with atomic_file(output) as partial, partial.open("wb") as file:
+                np.savez(file, paths=np.array(paths), features=columns[0])
+        elif task.kind == "class":
+            write_top_classes(output, paths, task.names, columns[1].tolist(), columns[0].tolist())
+        else:
+            rows: Any = (
+                [path, *(float(f"{value:.7g}") for value in row)] for path, row in zip(paths, columns[0], strict=True)
+            )
+            write_csv(output, ["path", *(f"{name}_predicted" for name in task.names)], rows)
+    left_out = f", without {len(images) - count} unreadable" if count < len(images) else ""
+    log.info(f"Wrote {count} images to {output}{left_out}")
+
+
+def run_model(
+    trained: "Trained", images: "ImageSet", settings: Settings, *, embeds: bool
+) -> Iterator[tuple[list[int], Any]]:
+    """Each batch's items, and its features or predictions on the CPU."""
+    import torch
+
+    from data.dense import WholeView
+    from data.inspection import inspect_images
+    from data.loader import BatchMaker, single_pass
+    from engine_inputs import centre_view, dense_options, pixel_format
+    from utils.device import DeviceOptions, choose_compute
+    from utils.ranks import Place
+    from utils.validation import NOT_FINITE
+
     inspect_images(images, pixel_format(settings))
     compute = choose_compute(settings.section(DeviceOptions), Place())
-    model = Classifier(trained.encoder, Normalise(settings.mean, settings.std)).to(compute.device).eval()
-
-    paths: list[str] = []
-    results: list[tuple[torch.Tensor, ...]] = []
-    maker = BatchMaker(images, pixel_format(settings), centre_view(settings))
-    options = {"batch_size": settings.batch_size, "workers": settings.num_workers, "device": compute.device}
+    model: Any = trained.objective().to(compute.device)
+    is_dense = model.task.is_dense and not embeds
+    view = settings.section(WholeView, **dense_options(settings, trained.task)) if is_dense else centre_view(settings)
+    maker, size = BatchMaker(images, pixel_format(settings), view), 1 if is_dense else settings.batch_size
+    options = {"batch_size": size, "workers": settings.num_workers, "device": compute.device}
     with single_pass(maker, range(len(images)), **options) as batches, progress_bar(len(images), "predicting") as bar:
         for batch, unreadable in batches:
             for name, reason in unreadable.items():
                 log.warning(f"Unreadable image, left out: {name}: {reason}")
-            if batch:
-                paths += map(images.name, batch["items"].tolist())
-                with torch.no_grad(), compute.autocast():
-                    if classifies:
-                        top = model.logits(batch)[:, 0].softmax(1).topk(min(TOP_CLASSES, trained.spec.num_classes))
-                        results.append((top.indices.cpu(), top.values.cpu()))
-                    else:
-                        results.append((model.embed(batch["images"]).to("cpu", torch.float32, copy=True),))
-                bar.update(len(batch["items"]))
+            if not batch:
+                continue
+            with torch.no_grad(), compute.autocast():
+                shape = batch["shape"][0].tolist() if is_dense else None
+                outputs = (
+                    model.embed(batch["images"]).float() if embeds else model.outputs(batch, view.size, shape)[:, 0]
+                )
+            if not outputs.isfinite().all():
+                raise JobError(NOT_FINITE)
+            yield batch["items"].tolist(), (outputs if embeds else model.task.predict(outputs)).to("cpu", copy=True)
+            bar.update(len(batch["items"]))
 
-    if not all(part[-1].isfinite().all() for part in results):
-        raise JobError(NOT_FINITE)
-    columns = [torch.cat(parts).numpy() for parts in zip(*results, strict=True)]
-    output.parent.mkdir(parents=True, exist_ok=True)
-    if classifies:
-        names = trained.classes or [str(number) for number in range(trained.spec.num_classes)]
-        write_top_classes(output, paths, names, columns[0].tolist(), columns[1].tolist())
-    else:
-        with atomic_file(output) as partial, partial.open("wb") as file:
-            np.savez(file, paths=np.array(paths), features=columns[0])
-    left_out = f", without {len(images) - len(paths)} unreadable" if len(paths) < len(images) else ""
-    log.info(f"Wrote {len(paths)} images to {output}{left_out}")
+
+def write_maps(output: Path, results: Iterable[tuple[list[int], Any]], images: "ImageSet", classes: int) -> int:
+    """A palette PNG of class indices, or for depth an .npy file in metres, for each image; and a table of them."""
+    import csv
+
+    import numpy as np
+    from PIL import Image
+
+    from utils.report import class_colours
+
+    listing, rows = output / MAP_LIST, []
+    earlier = (
+        {Path(row[1]).name for row in list(csv.reader(listing.read_text("utf-8-sig").splitlines()))[1:]}
+        if listing.exists()
+        else set()
+    )
+    with atomic_files(output) as staging:
+        for (item,), values in results:
+            name = f"{item:06d}_{Path(images.name(item)).stem[:100]}.{'png' if classes else 'npy'}"  # stems may repeat
+            if (output / name).exists() and name not in earlier:
+                raise JobError(f"{output / name} is no prediction of selfsight's. Choose another --output.")
+            if classes:
+                mask = Image.fromarray(values[0].numpy().astype(np.uint8 if classes <= 256 else np.uint16))
+                if classes <= 256:
+                    mask.putpalette(class_colours(classes).tobytes())
+                mask.save(staging / name)
+            else:
+                np.save(staging / name, values[0].numpy())
+            rows.append((images.name(item), name))
+        write_csv(staging / MAP_LIST, ("path", "file_predicted"), rows)
+    for name in earlier - {name for _, name in rows}:
+        (output / name).unlink(missing_ok=True)
+    return len(rows)
 
 
 def write_top_classes(

@@ -15,13 +15,25 @@ class Verdict(Enum):
     NEW_CONTEST = auto()  # the earlier best cannot be compared, and is set aside
 
 
+def metric_of(result: Mapping[str, Any]) -> str:
+    return result.get("metric", "acc1")  # the first release had no other
+
+
+def score_of(result: Mapping[str, Any]) -> float:
+    """Higher is better."""
+    return result[metric_of(result)] * result.get("direction", 1)
+
+
 def judge(winner: Mapping[str, Any], best: Mapping[str, Any] | None, *, accepts_change: bool) -> Verdict:
     if best is None:
         return Verdict.BETTER
+    if metric_of(winner) != metric_of(best):
+        log.warning(f"The best so far was chosen by {metric_of(best)}. It is chosen anew by {metric_of(winner)}.")
+        return Verdict.NEW_CONTEST
     is_same_set = all(best.get(key) in (None, winner.get(key)) for key in ("val_fingerprint", "val_sizes"))
     before, now = best.get("val_images", winner.get("val_images", 0)), winner.get("val_images", 0)
     if is_same_set and before == now:
-        return Verdict.BETTER if winner["acc1"] > best["acc1"] else Verdict.WORSE
+        return Verdict.BETTER if score_of(winner) > score_of(best) else Verdict.WORSE
     change = f"This score is on {now} validation images, and the best so far on {before}"
     if not is_same_set:
         change += " of another set"

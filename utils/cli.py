@@ -164,7 +164,9 @@ class Parser(argparse.ArgumentParser):
                     name = "--" + name[2:].replace("-", "_")
                 elif name not in spellings and any(known.startswith(name) for known in spellings):
                     raise JobError(self._describe_unknown(name))  # argparse would take it as an abbreviation
-                numbers_seen = 0 if name in spellings and spellings[name].nargs == "+" else None
+                numbers_seen = (
+                    0 if name in spellings and spellings[name].nargs == "+" and spellings[name].type else None
+                )
                 respelled.append(name + equals + value)
             elif numbers_seen and not _is_number(word):
                 respelled.insert(0, word)
@@ -207,7 +209,7 @@ def _convert(flag: argparse.Action, entry: Entry) -> Any:
     if flag.nargs in (None, 0):
         if len(words) != 1:
             raise argparse.ArgumentTypeError("takes one value, not a list")
-    else:
+    elif flag.type:  # numbers; a text may hold spaces
         words = [part for word in words for part in word.replace(", ", " ").split()]
         if isinstance(flag.nargs, int) and len(words) != flag.nargs:
             raise argparse.ArgumentTypeError(f"takes {flag.nargs} values, not {len(words)}")

@@ -78,6 +78,25 @@ def add_root(parser: Parser, *, workers: str = "decoding processes, capped by th
     add = parser.group("data").add
     add("--root", type=cli.path, metavar="PATH", scope=INPUT_PATH, help="a folder of images, a list file or tar shards")
     add("--num_workers", type=cli.count, default=4, metavar="N", scope=MACHINE, help=workers)
+    add = partial(
+        parser.group("a table as --root (a column is given by its heading, or by its number from 1)").add,
+        metavar="COLUMN",
+    )
+    add("--image_column", help="paths, or ids without a suffix (default: the first with an image's suffix)")
+    add(
+        "--label_column",
+        nargs="+",
+        help="the labels; several for multilabel and regress (default: 'label', or the only other)",
+    )
+    add("--split_column", help="train, val or test (default: 'split', 'subset', 'is_valid' and the like)")
+    add("--group_column", help="such as a patient's id: a held-out split keeps each group whole")
+    add(
+        "--image_root",
+        type=cli.path,
+        metavar="DIR",
+        scope=INPUT_PATH,
+        help="where its paths start (default: beside it, or below)",
+    )
 
 
 def add_val_root(parser: Parser) -> None:
@@ -180,6 +199,52 @@ def add_labels(parser: Parser) -> None:
         help="train on a fixed, class-balanced fraction of the labels",
     )
     add_pool(parser)
+    group = parser.group("task (a flag of another task is an error)")
+    add = group.add
+    add(
+        "--task",
+        type=str.lower,
+        fallback="classify",
+        scope=FIXED,
+        help="classify, multilabel, regress, segment or depth",
+    )
+    add(
+        "--metric",
+        type=str.lower,
+        fallback="acc1",
+        metavar="NAME",
+        help="which one chooses the best checkpoint; each task has its own first",
+    )
+    group.switch(
+        "--balance_classes", default=None, help="weigh the loss so that rare classes or labels count as much as others"
+    )
+    add("--label_separator", metavar="MARK", help="multilabel: between the labels in a cell (default: |, ; or a comma)")
+    add(
+        "--ignore_index",
+        type=cli.integer,
+        metavar="N",
+        help="segment: a mask's value for no class (default: 255, unless masks are of 0 and 255)",
+    )
+    add(
+        "--depth_scale",
+        type=cli.positive,
+        metavar="X",
+        help="depth: stored units in a metre (default: 1000 for integers, 1 for floats)",
+    )
+    add(
+        "--depth_range",
+        type=cli.amount,
+        nargs=2,
+        fallback=[0.001, 1000.0],
+        metavar=("LO", "HI"),
+        help="depth: what is valid, in metres",
+    )
+    add(
+        "--scale_to",
+        choices=["fit", "native"],
+        fallback="fit",
+        help="segment, depth: shrink an image to cover --img_size, or keep its pixels and work in windows",
+    )
 
 
 def add_pool(parser: Parser) -> None:

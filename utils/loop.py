@@ -40,7 +40,10 @@ class BatchSource(Protocol):
 @dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, Any]
-    winner: dict[str, Any] | None = None  # "acc1", and which weights reached it; None where nothing competes
+    winner: dict[str, Any] | None = (
+        None  # the deciding metric, and which weights reached it; None where nothing competes
+    )
+    report: Callable[[], None] = lambda: None  # called if it is the best so far
 
 
 @dataclass(frozen=True)
@@ -290,6 +293,7 @@ class Loop:
             return names
         if verdict is Verdict.NEW_CONTEST and folder.writes and (folder.path / BEST).exists():
             log.info(f"The earlier best is set aside in {folder.set_aside([folder.path / BEST])}")
+        evaluation.report()
         progress.best = evaluation.winner | {"epoch": epoch}
         return [*names, BEST]
 

@@ -48,7 +48,8 @@ def parameter_groups(
 ) -> list[dict[str, Any]]:
     declared = getattr(module, "undecayed", lambda: None)()
     spared = set() if decay_all else undecayed(module) if declared is None else declared
-    own_scales, frozen_until = (getattr(module, name, dict)() for name in ("lr_scales", "frozen_until"))
+    own_scales: dict[str, float] = getattr(module, "lr_scales", dict)()
+    frozen_until: dict[str, float] = getattr(module, "frozen_until", dict)()
     groups: dict[tuple[float, bool, float], dict[str, Any]] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:

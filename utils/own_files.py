@@ -37,7 +37,9 @@ is_own_log = _by_start(LOG_LINE.search)
 is_own_config = _by_start(lambda start: b"#" not in start[:1] and all(key + b": " in start for key in CONFIG_KEYS))
 is_own_metrics = _by_start(re.compile(rb'\{"epoch": \d+, "st').match)
 is_own_table = _by_start(
-    re.compile(rb"(\xef\xbb\xbf)?(class,images,correct,acc1|path(,class_\d,probability_\d)+)\r\n").match
+    re.compile(
+        rb"(\xef\xbb\xbf)?(class,images,correct,acc1|path,split|path(,class_\d,probability_\d|,.*_predicted)+)\r\n"
+    ).match
 )
 
 

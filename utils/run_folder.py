@@ -23,13 +23,14 @@ import numpy as np
 import yaml
 
 from . import own_files
-from .atomic import PARTIAL, atomic_file
+from .atomic import PARTIAL, atomic_file, atomic_files
 from .checkpoint import epoch_in_name, list_checkpoints
 from .errors import JobError
 from .log import by_product, copy_log_to, log
 
 LOCK_WAIT_S = 5  # a job that was just killed may still be exiting
 SET_ASIDE, OVERWRITTEN = "set_aside", ".overwritten"
+REPORT_LIST = ".written"
 IMAGE_RECORD = ".training_images.gz"
 FEATURE_FILES = "features_" + "[0-9a-f]" * 16 + ".*"
 EXPORTS = ("encoder", "encoder_ema", "encoder_best")
@@ -126,7 +127,27 @@ class RunFolder:
             path for path in [self.place_for("per_class.csv", own_files.is_own_table)] if own_files.is_own_table(path)
         ]
         exports = [path for path in self._export_files() if self._has_exported(path.parent)]
-        return exports + pictures + tables
+        return exports + pictures + tables + self._report_files("report")
+
+    def _report_files(self, name: str) -> list[Path]:
+        """A report's folder lists what was written into it."""
+        listing = self.place_for(name, _is_own_report) / REPORT_LIST
+        names = listing.read_text().split() if listing.is_file() else ()
+        return [path for name in names if (path := listing.with_name(Path(name).name)).exists()]
+
+    def write_report(self, name: str, files: Mapping[str, Callable[[Path], object]]) -> None:
+        """Each of `files` writes itself to the path that it is given."""
+        if not self.writes:
+            return
+        with by_product("The report"):
+            folder = self.place_for(name, _is_own_report)
+            stale = [path for path in self._report_files(name) if path.name not in (*files, REPORT_LIST)]
+            with atomic_files(folder) as staging:
+                (staging / REPORT_LIST).write_text("\n".join([*files, REPORT_LIST]))
+                for file, write in files.items():
+                    write(staging / file)
+            for path in stale:
+                path.unlink()
 
     def _has_exported(self, folder: Path) -> bool:
         """A run writes only encoders, and only in pre-training. Anything else here came from tools.export."""
@@ -147,6 +168,8 @@ class RunFolder:
         files = self.own_checkpoints()
         files += [path for path in [self.path / "metrics.jsonl"] if own_files.is_own_metrics(path)]
         files += [*self.results_after(-1), *self.path.glob(FEATURE_FILES), *self.path.glob(IMAGE_RECORD)]
+        files += self._report_files("report_eval")
+        files += [path for path in [self.place_for("split.csv", own_files.is_own_table)] if path.exists()]
         config = self.place_for("config.yaml", own_files.is_own_config)
         if own_files.is_own_config(config):
             files.append(config)
@@ -281,6 +304,10 @@ class RunFolder:
         self._to_board("close")
         if self._lock:
             self._lock.close()
+
+
+def _is_own_report(folder: Path) -> bool:
+    return (folder / REPORT_LIST).is_file()
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -1,7 +1,8 @@
 """CSV output that a spreadsheet opens without running or rewriting any name in it."""
 
+import codecs
 import csv
-import io
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -23,12 +24,14 @@ def as_text(name: str) -> str:
     return f"'{name}" if is_risky else name
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
-    buffer = io.StringIO()
-    writer = csv.writer(buffer)
-    writer.writerow(header)
-    writer.writerows([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
-    text = buffer.getvalue()
-    with atomic_file(path) as file:
-        # Excel reads UTF-8 only after a byte-order mark, which ASCII can do without.
-        file.write_bytes(text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace"))
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> None:
+    with atomic_file(path) as partial:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            cells = itertools.chain([header], rows)
+            csv.writer(file).writerows(
+                [as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in cells
+            )
+        with partial.open("rb") as file:
+            is_ascii = all(block.isascii() for block in iter(lambda: file.read(2**20), b""))
+        if not is_ascii:  # Excel reads UTF-8 only after a byte-order mark, which ASCII can do without
+            partial.write_bytes(codecs.BOM_UTF8 + partial.read_bytes())

@@ -1,0 +1,66 @@
+"""What a command says about the columns of a table, and the headings that are understood without being named."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .errors import DataError
+
+IMAGE_HEADINGS = (
+    "path",
+    "image_path",
+    "file_name",
+    "filename",
+    "file",
+    "image",
+    "image_name",
+    "image_id",
+    "isic_id",
+    "id",
+)
+LABEL_HEADINGS = {"label", "labels", "class", "category", "target", "y", "class_id", "class_name", "classname"}
+COUNTER_HEADINGS = {"id", "index", "idx", "no", "nr", "#", "row", "unnamed:_0"}
+SPLIT_HEADINGS = {"split", "subset", "set", "partition", "is_valid"}
+GROUP_HEADING = re.compile(r"(patient|subject|case|study|lesion|scene|sequence|video|group)_?(id|name)?")
+TRAIN, VAL, TEST = range(3)
+SPLITS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
+SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), VAL)
+IS_VALID = {"false": TRAIN, "0": TRAIN, "no": TRAIN, "true": VAL, "1": VAL, "yes": VAL}
+UNLABELLED = ("-1", "-1.0", "")
+
+
+class LabelError(DataError):
+    """The images of a table are clear, and its labels are not."""
+
+
+class SeveralColumns(LabelError):
+    """Nothing says which of them holds the labels."""
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    image_column: str | None = None
+    label_column: Sequence[str] = ()
+    split_column: str | None = None
+    group_column: str | None = None
+    image_root: str | None = None
+    holds: str = "class"  # what the labels are: class, labels, numbers, mask, depth, or none
+    forgives: type[LabelError] | None = None  # such faults leave the images without labels, and are no error
+
+
+def plain_heading(heading: str) -> str:
+    return "_".join(heading.lower().split())
+
+
+def find_column(wanted: str, flag: str, headings: Sequence[str], width: int) -> int:
+    """By its heading, or by its number from 1."""
+    found = [column for column, heading in enumerate(headings) if plain_heading(heading) == plain_heading(wanted)]
+    if len(found) == 1:
+        return found[0]
+    if not found and wanted.isdecimal() and 1 <= int(wanted) <= width:
+        return int(wanted) - 1
+    has = f"has {', '.join(filter(None, headings))}" if headings else "has no header"
+    problem = "two columns" if found else "no column"
+    raise DataError(
+        f"--{flag} {wanted} names {problem}: the table {has}. Give a heading, or a number from 1 to {width}."
+    )

@@ -1,0 +1,227 @@
+"""Targets other than one class: several labels, numbers, masks and depth."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from .decode import decode
+from .errors import DataError, UnreadableImage, WrongFormat
+from .image_set import ImageSet
+from .index import NO_LABEL, Index
+from .labels import find_ambiguous
+
+COLUMN_MARK = "\x1e"  # between the cells of several label columns
+UNKNOWN = -1  # in a row of labels, and in a mask
+PRESENCE = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "": UNKNOWN, "-1": UNKNOWN, "nan": UNKNOWN}
+FOLDERS = {"mask": ("masks", "mask", "labels", "annotations"), "depth": ("depth", "depths")}
+IN_SHARDS = {"mask": ("mask", "seg", "label"), "depth": ("depth",)}
+MASKS_LOOKED_AT = 1000
+
+
+@dataclass(frozen=True)
+class TargetOptions:
+    label_separator: str | None = None
+    ignore_index: int | None = None  # 255 unless the masks are of 0 and 255
+    num_classes: int | None = None
+    depth_scale: float | None = None
+    depth_range: Sequence[float] = (0.001, 1000.0)
+
+
+@dataclass(frozen=True)
+class TableTargets:
+    names: tuple[str, ...]
+    table: np.ndarray  # (ids, names): 1, 0 or UNKNOWN; or numbers, with NaN for unknown
+    is_by_name: bool = False  # the cells name the labels that apply, so any other does not
+    is_dense = False
+
+    def in_order(self, names: Sequence[str], owner: str) -> "TableTargets":
+        """With the columns of the training data, or of a model."""
+        if len(names) == len(self.names) == 1 and not self.is_by_name:
+            return replace(self, names=tuple(names))
+        odd = set(self.names) - set(names) if self.is_by_name else set(names) - set(self.names)
+        if odd:
+            raise DataError(f"The label {min(odd)!r} is not in both this data and {owner}. Rename or remove it.")
+        absent = np.where((self.table == UNKNOWN).all(1, keepdims=True), UNKNOWN, 0).astype(self.table.dtype)
+        columns = [self.names.index(name) if name in self.names else -1 for name in names]
+        return TableTargets(tuple(names), np.hstack([self.table, absent])[:, columns], self.is_by_name)
+
+
+@dataclass(frozen=True)
+class MaskTargets:
+    source: Index
+    names: tuple[str, ...] = ()
+    ignore_index: int | None = 255
+    is_binary: bool = False  # 255 is the class 1
+    is_dense = True
+
+    def read(self, row: int) -> np.ndarray:
+        """(H, W) class indices, UNKNOWN where a pixel is ignored."""
+        stored = _read_map(self.source, row, "mask")
+        mask = np.where(
+            stored == self.ignore_index, UNKNOWN, np.minimum(stored, 1) if self.is_binary else stored.astype(np.int32)
+        )
+        is_odd = (stored != 0) & (stored != 255) if self.is_binary else (mask >= len(self.names)) | (mask < UNKNOWN)
+        if is_odd.any():
+            raise WrongFormat(
+                f"its mask {self.source.name(row)} has the value {stored[is_odd][0]}, which is none of the "
+                f"{len(self.names)} classes; see --num_classes and --ignore_index"
+            )
+        return mask.astype(np.int16)
+
+
+@dataclass(frozen=True)
+class DepthTargets:
+    source: Index
+    scale: float | None
+    valid_range: Sequence[float]
+    names = ("depth",)
+    is_dense = True
+
+    def read(self, row: int) -> np.ndarray:
+        """(H, W) in metres, 0 where a pixel is not valid."""
+        stored = _read_map(self.source, row, "depth")
+        if stored.dtype == np.uint8 and self.scale is None:
+            raise WrongFormat(f"its depth {self.source.name(row)} has 8 bits, so no usual unit; give --depth_scale")
+        depth = stored.astype(np.float32) / (self.scale or (1 if stored.dtype.kind == "f" else 1000))
+        is_valid = (depth > self.valid_range[0]) & (depth < self.valid_range[1])
+        if stored.dtype == np.uint16:
+            is_valid &= stored != 65535  # sensors' mark for no reading
+        return np.where(is_valid, depth, np.float32(0))
+
+
+def _read_map(source: Index, row: int, what: str) -> np.ndarray:
+    name = source.name(row)
+    try:
+        with source.open(row) as stream:
+            if what == "mask" and stream.read(3) == b"\xff\xd8\xff":
+                raise WrongFormat("JPEG changes its values; save it as PNG")
+            stream.seek(0)
+            pixels = decode(stream, channels=1, keeps_palette=what == "mask").pixels
+    except (UnreadableImage, OSError) as error:
+        kind = WrongFormat if isinstance(error, WrongFormat) else UnreadableImage
+        raise kind(f"its {what} {name}: {getattr(error, 'strerror', None) or error}") from None
+    if pixels.shape[2] > 1 and not (pixels[..., 1:3] == pixels[..., :1]).all():
+        raise WrongFormat(f"its {what} {name} is in colours; save one value for each pixel, or a palette")
+    if what == "mask" and pixels.dtype.kind == "f" and (pixels != pixels.round()).any():
+        raise WrongFormat(f"its mask {name} has values that are not whole; save class indices")
+    return pixels[..., 0]
+
+
+def with_targets(images: ImageSet, kind: str, options: TargetOptions, like: ImageSet | None = None) -> ImageSet:
+    """`like` is the training set, whose names and conventions a validation set takes."""
+    source = images.source
+    if not isinstance(source, Index):
+        raise DataError("A built-in data set has one class for each image. Give --root for another --task.")
+    if kind in FOLDERS:
+        ids = paired_rows(images, kind)
+        if (ids < 0).any():
+            raise DataError(
+                f"{images.name(int(ids.argmin()))} has no {kind}. Put one with its stem into {FOLDERS[kind][0]}/ "
+                f"beside images/, or name it in a table's column, or as KEY.{kind}.png in a shard."
+            )
+        if kind == "depth":
+            targets: object = DepthTargets(source, options.depth_scale, options.depth_range)
+        else:
+            targets = replace(like.targets, source=source) if like else _mask_targets(source, ids, options)
+    else:
+        if not source.tables.label_columns:
+            raise DataError(
+                f"This --task needs a table with a column of {kind}, and {source.base} has none. See --root."
+            )
+        table = _numbers(source) if kind == "numbers" else _several_labels(source, options.label_separator)
+        ids = images.rows if kind == "numbers" else source.columns["label"][images.rows]
+        targets = table.in_order(like.classes, "the training data") if like else table
+    return replace(images, labels=None, numbered=False, classes=targets.names, targets=targets, target_ids=ids)  # type: ignore[attr-defined]
+
+
+def _numbers(source: Index) -> TableTargets:
+    names = tuple(source.tables.label_columns)
+    return TableTargets(names, source.columns["numbers"].reshape(-1, len(names)))
+
+
+def _several_labels(source: Index, separator: str | None) -> TableTargets:
+    texts, headings = source.tables.labels, source.tables.label_columns
+    if len(headings) > 1:
+        cells = [[re.sub(r"[.,]0+$", "", cell.lower()) for cell in text.split(COLUMN_MARK)] for text in texts]
+        for row in cells:
+            for heading, cell in zip(headings, row, strict=True):
+                if cell not in PRESENCE:
+                    raise DataError(
+                        f"The column {heading} holds {cell!r}, not 1, 0 or -1. Name the labels with --label_column."
+                    )
+        return TableTargets(tuple(headings), np.array([[PRESENCE[cell] for cell in row] for row in cells], np.int8))
+    if separator is None:
+        marks = [mark for mark in "|;," if any(mark in text for text in texts)]
+        spaced = next((text for text in texts if " " in text), None)
+        if (len(marks) > 1 and "|" not in marks) or (spaced and not marks):
+            raise DataError(
+                f"{spaced or texts[0]!r} may be one label or several. Give --label_separator, such as ' ' or '|'."
+            )
+        separator = marks[0] if marks else "|"
+    sets = [{name.strip() for name in text.split(separator)} - {""} for text in texts]
+    names = sorted(set().union(*sets) - {"-1"})
+    if ambiguous := find_ambiguous(names):
+        raise DataError(f"In {headings[0]}, {ambiguous[1]}")
+    table, position = np.zeros((len(texts), len(names)), np.int8), {name: column for column, name in enumerate(names)}
+    for number, found in enumerate(sets):
+        if found <= {"-1"}:
+            table[number] = UNKNOWN
+        else:
+            table[number, [position[name] for name in found - {"-1"}]] = 1
+    return TableTargets(tuple(names), table, is_by_name=True)
+
+
+def paired_rows(images: ImageSet, kind: str) -> np.ndarray:
+    """For each image, the source's row of its mask or depth; -1 if there is none."""
+    source = images.source
+    assert isinstance(source, Index)
+    if source.tables.label_columns and source.tables.companions:  # a column of paths, whose rows follow the images'
+        return images.rows + source.image_count
+    pattern = rf"(.*)/(?:{'|'.join(FOLDERS[kind])})/(.*)\.\w+|(.*)\.(?:{'|'.join(IN_SHARDS[kind])})\.\w+"
+    rows: dict[str, int] = {}
+    for row in np.setdiff1d(np.arange(len(source)), images.rows).tolist():
+        if found := re.fullmatch(pattern, source.name(row), re.IGNORECASE):
+            key = found[3] or f"{found[1]}/images/{found[2]}"
+            if rows.setdefault(key.lower(), row) != row:
+                raise DataError(
+                    f"{source.name(rows[key.lower()])} and {source.name(row)} belong to one image. Keep one."
+                )
+    return np.array([rows.get(os.path.splitext(images.name(item))[0].lower(), NO_LABEL) for item in range(len(images))])
+
+
+def _mask_targets(source: Index, rows: np.ndarray, options: TargetOptions) -> MaskTargets:
+    values: set[int] = set()
+    for row in np.unique(rows[np.linspace(0, len(rows) - 1, MASKS_LOOKED_AT).astype(int)]).tolist():
+        try:
+            values.update(np.unique(_read_map(source, row, "mask")).astype(int).tolist())
+        except WrongFormat as error:
+            raise DataError(f"{source.name(int(np.flatnonzero(rows == row)[0]))}: {error}.") from None
+        except UnreadableImage:
+            continue
+    names = class_names(source)
+    if options.ignore_index is None and values <= {0, 255} and (len(names) or options.num_classes or 2) == 2:
+        return MaskTargets(source, names or ("background", "foreground"), None, is_binary=True)
+    ignored = 255 if options.ignore_index is None else options.ignore_index
+    count = len(names) or options.num_classes or max(values - {ignored}, default=0) + 1
+    if not 2 <= count < 2**15:
+        raise DataError(f"The masks' values, up to {max(values, default=0)}, make {count} classes. See --ignore_index.")
+    return MaskTargets(source, names or tuple(map(str, range(count))), ignored)
+
+
+def class_names(source: Index) -> tuple[str, ...]:
+    """From classes.txt, beside the data or its splits: a name on each line."""
+    for folder in (Path(source.base), Path(source.base).parent):
+        is_its_own = folder == Path(source.base) or Path(source.base).name.lower().startswith(("train", "val", "test"))
+        if is_its_own and (file := folder / "classes.txt").is_file():
+            try:
+                lines = [line.strip() for line in file.read_text("utf-8-sig").strip().splitlines()]
+            except UnicodeError:
+                raise DataError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+            if "" in lines or len(set(lines)) < len(lines):
+                raise DataError(f"{file} has an empty or a repeated line. Line N names the mask value N - 1.")
+            return tuple(lines)
+    return ()

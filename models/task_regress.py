@@ -1,0 +1,64 @@
+"""One or more numbers for each image. The head learns them standardised; NaN is unknown."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .errors import ModelError
+from .task import HIGHER, LOWER, Records, Table, Task
+from .task_multilabel import WHOLE_IMAGE
+
+
+class Regress(Task):
+    kind = "numbers"
+    directions: ClassVar = {"rmse": LOWER, "mae": LOWER, "r2": HIGHER}
+    recipe: ClassVar = WHOLE_IMAGE | {"aa": "none"}
+    output_name = "values"
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, names: Sequence[str], state: Mapping[str, Any] | None = None) -> None:
+        super().__init__(names, state)
+        self.register_buffer("mean", torch.tensor(self.state.get("mean", [0.0])), persistent=False)
+        self.register_buffer("std", torch.tensor(self.state.get("std", [1.0])), persistent=False)
+
+    @classmethod
+    def study(cls, targets: np.ndarray, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        if np.isnan(targets).all(0).any():
+            raise ModelError("A label column has no number for any training image. Leave it out of --label_column.")
+        std = np.nanstd(targets, 0, np.float64)
+        return {"mean": np.nanmean(targets, 0, np.float64).tolist(), "std": np.where(std > 0, std, 1).tolist()}
+
+    def is_known(self, targets: Tensor) -> Tensor:
+        return ~targets.isnan()
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs - ((targets - self.mean) / self.std).nan_to_num()).square()
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        return outputs * self.std + self.mean
+
+    def _by_column(self, records: Records) -> np.ndarray:
+        """(columns, 4): known images, RMSE, MAE and R²."""
+        from sklearn import metrics
+
+        rows = []
+        for truth, predicted in zip(
+            records["truth"].T.astype(float), records["predicted"].T.astype(float), strict=True
+        ):
+            pair = truth[~np.isnan(truth)], predicted[~np.isnan(truth)]
+            scores = (metrics.root_mean_squared_error, metrics.mean_absolute_error, metrics.r2_score)
+            rows.append((len(pair[0]), *(score(*pair) if len(pair[0]) > 1 else np.nan for score in scores)))
+        return np.array(rows)
+
+    def metrics(self, records: Records) -> dict[str, float]:
+        return dict(zip(self.directions, np.nanmean(self._by_column(records), 0)[1:].tolist(), strict=True))
+
+    def per_class(self, records: Records) -> Table:
+        rows = zip(self.names, self._by_column(records).tolist(), strict=True)
+        return ("class", "images", "rmse", "mae", "r2"), [
+            (name, int(known), *scores) for name, (known, *scores) in rows
+        ]
