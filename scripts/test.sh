@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bash scripts/install.sh dev
-exec .venv/bin/python -m pytest -q -n 2 --dist loadgroup "$@"
+# One more worker than two cores, since the tests of stalls and of SLURM mostly wait.
+exec .venv/bin/python -m pytest -q -n 3 --dist loadgroup "$@"

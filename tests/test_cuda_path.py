@@ -17,6 +17,7 @@ RUNS = {name: ("pretrain", f"{flags} --knn_images 8") for name, flags in METHODS
     "finetune": ("finetune", f"{NANO} --ema 0.9"),
     "finetune-convnet": ("finetune", "-m test_efficientnet -opt sgd"),
     "lincls": ("lincls", f"{NANO} --pretrained random --head bn_linear --knn"),
+    "lincls-attentive": ("lincls", f"{NANO} --pretrained random --head attentive --balance_classes"),
     "lincls-cached": ("lincls", f"{NANO} --pretrained random --cache_features --lr 0.1 1"),
 }
 PRECISIONS = ("bf16", "fp16")

@@ -37,7 +37,7 @@ def test_a_stalled_read_is_named_and_the_run_saves_and_resumes_exactly(
     flags = f"{tiny} {NANO} --eval_epoch 1 --output_dir {tmp_path}/run --stop_file {tmp_path}/stop --resume auto"
     with monkeypatch.context() as patch:
         stall_at(patch, call)
-        message = refused("pretrain", f"{flags} --stall_minutes 0.06")
+        message = refused("pretrain", f"{flags} --stall_minutes 0.1")
     assert "has stalled" in message and f"s for {awaited}" in message and "The run is saved" in message
     assert "Still waiting: rank 0 has waited" in (tmp_path / "run" / "log.txt").read_text()
     assert (tmp_path / "stop.stalled").exists() and 0 < checkpoint(tmp_path / "run")["step"] <= 4
@@ -47,9 +47,9 @@ def test_a_stalled_read_is_named_and_the_run_saves_and_resumes_exactly(
 
 def test_a_long_listing_is_no_stall(tiny, clothes, tmp_path, monkeypatch):
     entries = data.folders._entries
-    monkeypatch.setattr(data.folders, "_entries", lambda folder: time.sleep(0.4) or entries(folder))
-    root = shutil.copytree(clothes, tmp_path / "data")  # 13 folders: five seconds
-    run("pretrain", f"{tiny} {NANO} --root {root} --stall_minutes 0.06 --output_dir {tmp_path}/run")
+    monkeypatch.setattr(data.folders, "_entries", lambda folder: time.sleep(0.6) or entries(folder))
+    root = shutil.copytree(clothes, tmp_path / "data")  # 13 folders: eight seconds
+    run("pretrain", f"{tiny} {NANO} --root {root} --stall_minutes 0.1 --output_dir {tmp_path}/run")
 
 
 def test_a_named_pipe_is_an_unreadable_image(clothes, tmp_path):
