@@ -78,6 +78,7 @@ def settle_images(settings: Settings, weights: Weights | None, dataset: str = "c
         _offer_weights(settings, weights)
     if settings.model not in VITS and not (is_vit and settings.is_set("patch_size")):
         settings.withdraw("patch_size")  # a ConvNet has none, and a timm name its own
+    settle_bands(settings)
     settings.offer(Source.DATA, **BUILT_IN.get(dataset, {}))
     settings.fall_back(Scope.MODEL_INPUT)
     settings.adjust(img_size=height_and_width(settings.peek("img_size")))
@@ -88,6 +89,7 @@ def settle_images(settings: Settings, weights: Weights | None, dataset: str = "c
         if settings.source(flag) >= Source.CONFIG and len(values) > 1:
             raise JobError(f"--{flag} has {len(values)} values for {channels} channels. Give one, or one for each.")
         settings.adjust(**{flag: [round(sum(values) / len(values), 8)] * channels})
+    pixel_format(settings)  # an export reads no image, and must not store a range that fits none
 
 
 def _offer_weights(settings: Settings, weights: Weights) -> None:
@@ -144,13 +146,26 @@ def chosen_pool(settings: Settings, weights: Weights | None, *, default: str | N
     return settings.pool
 
 
+def settle_bands(settings: Settings) -> None:
+    """--bands gives the number of channels. Those of weights give way to an --img_dim that they do not fit."""
+    if not (bands := settings.peek("bands")):
+        return
+    settings.offer(settings.source("bands"), img_dim=len(bands))
+    channels = settings.peek("img_dim")
+    if channels != len(bands) and {channels, len(bands)} != {1, 3}:
+        if not settings.outranks("img_dim", "bands"):
+            raise JobError(f"--bands names {len(bands)} bands, and --img_dim is {channels}. Leave out --img_dim.")
+        settings.withdraw("bands")
+
+
 def pixel_format(settings: Settings) -> PixelFormat:
-    if settings.value_range is None:
-        return PixelFormat(settings.img_dim)
-    low, high = settings.value_range
-    if low >= high:
-        raise JobError(f"--value_range {low:g} {high:g} is empty. Give the lower end first.")
-    return PixelFormat(settings.img_dim, (low, high))
+    ends, bands = tuple(settings.value_range or ()), tuple(getattr(settings, "bands", None) or ())
+    if len(ends) not in (0, 2, 2 * (count := len(bands) or settings.img_dim)):
+        raise JobError(f"--value_range has {len(ends)} values. Give LO HI once, or for each of the {count} channels.")
+    for low, high in zip(ends[::2], ends[1::2], strict=True):
+        if low >= high:
+            raise JobError(f"--value_range {low:g} {high:g} is empty. Give the lower end first.")
+    return PixelFormat(settings.img_dim, ends or None, bands or None)
 
 
 def centre_view(settings: Settings, mask_cells: int = 0) -> CentreView:

@@ -1,95 +1,112 @@
 """Turns a file into upright pixels with all their bands and bits. The content decides the decoder, not the name."""
 
+import contextlib
 import functools
 import io
 import math
+import struct
 import warnings
-from typing import BinaryIO, NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import BinaryIO
 
 import cv2
 import numpy as np
-import tifffile
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
+from .decoded import CUT_IT, MAX_PIXELS, Decoded, check_size, find_band_axis, image_shape, looks_like_alpha, upright
+from .decoded import MAX_VALUES as MAX_VALUES
 from .errors import UnreadableImage
+from .extra_formats import decode_dicom, decode_heic, is_dicom, is_heic
+from .tiff import ORIENTATION_TAG, Tiff
 
-MAX_PIXELS = 180_000_000
-MAX_VALUES = 4 * MAX_PIXELS  # pixels × bands
 MAX_PICTURE_BYTES = 2**30  # of a format that is read whole, which TIFF and .npy are not
-ORIENTATION_TAG = 274
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 JPEG_END = b"\xff\xd9"
+JPEG_2000_CODESTREAM, JPEG_2000_FILE = b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP  "
 REDUCED = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 2: cv2.IMREAD_REDUCED_GRAYSCALE_2}
 PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "AVIF", "TIFF", "PPM", "JPEG2000")
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # _check_size refuses those
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # 64 MB; editors write histories of several
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # check_size refuses those
 warnings.filterwarnings("ignore", message=".*EXIF data")
 cv2.setNumThreads(0)  # loader processes are the parallelism
-
-
-class Decoded(NamedTuple):
-    pixels: np.ndarray  # (H, W, C), in the file's own type
-    has_alpha: bool = False  # the last channel is transparency
 
 
 def decode(
     stream: BinaryIO, *, channels: int | None = None, enough_side: int | None = None, keeps_palette: bool = False
 ) -> Decoded:
     """`channels` tells a bare array's band axis. A large JPEG may come back smaller, down to `enough_side`."""
-    start = stream.read(8)
-    stream.seek(0)
-    if not start:
-        raise UnreadableImage("the file is empty")
-    try:
-        if start.startswith(b"\x93NUMPY"):
-            decoded = _decode_npy(stream, channels)
-        elif start.startswith(TIFF_STARTS):
-            decoded = _decode_tiff(stream, channels, keeps_palette)
-        elif stream.seek(0, io.SEEK_END) > MAX_PICTURE_BYTES:
-            raise UnreadableImage("it is larger than the limit of 1 GB; cut it into tiles, or save it as a TIFF")
-        else:
-            stream.seek(0)
-            decoded = _decode_picture(stream, enough_side, keeps_palette)
-    except (UnreadableImage, MemoryError):
-        raise
-    except Image.DecompressionBombError:
-        raise UnreadableImage(f"it has more than {MAX_PIXELS // 10**6} megapixels; cut it into tiles") from None
-    except Image.UnidentifiedImageError:
-        raise UnreadableImage("it is not an image, or its header is damaged") from None
-    except Exception as error:  # each library has its own ways to say so
-        raise UnreadableImage(f"it is half-copied or damaged ({error})") from None
+    with as_unreadable():
+        decoded = _decode(stream, channels, enough_side, keeps_palette)
     pixels = decoded.pixels
     if pixels.size == 0 or pixels.dtype.kind not in "buif":
         raise UnreadableImage(f"it holds {pixels.dtype} values of shape {pixels.shape}, which make no image")
     if pixels.dtype == bool:
-        pixels = pixels * np.uint8(255)
-    elif not pixels.dtype.isnative:
-        pixels = pixels.astype(pixels.dtype.newbyteorder("="))
-    return Decoded(pixels, decoded.has_alpha)
+        return replace(decoded, pixels=pixels * np.uint8(255))
+    return decoded if pixels.dtype.isnative else replace(decoded, pixels=pixels.astype(pixels.dtype.newbyteorder("=")))
 
 
-def _check_size(height: int, width: int, bands: int = 1) -> None:
-    if height * width > MAX_PIXELS or height * width * bands > MAX_VALUES:
-        raise UnreadableImage(
-            f"at {width} × {height} × {bands} it is over the limit of {MAX_PIXELS // 10**6} megapixels or "
-            f"{MAX_VALUES // 10**6} million values; cut it into tiles"
-        )
+@contextlib.contextmanager
+def as_unreadable() -> Iterator[None]:
+    """Each library has its own ways to say that it cannot read a file."""
+    try:
+        yield
+    except (UnreadableImage, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise UnreadableImage(f"it has more than {MAX_PIXELS // 10**6} megapixels; {CUT_IT}") from None
+    except Image.UnidentifiedImageError:
+        raise UnreadableImage("it is not an image, or its header is damaged") from None
+    except Exception as error:
+        raise UnreadableImage(f"it is half-copied or damaged ({error})") from None
+
+
+def _decode(stream: BinaryIO, channels: int | None, enough_side: int | None, keeps_palette: bool) -> Decoded:
+    start, size = stream.read(132), stream.seek(0, io.SEEK_END)
+    stream.seek(0)
+    if not start:
+        raise UnreadableImage("the file is empty")
+    if start.startswith(b"\x93NUMPY"):
+        return _decode_npy(stream, channels)
+    if start.startswith(TIFF_STARTS) and not is_dicom(start):  # DICOM's preamble may be a TIFF's header
+        tiff = Tiff(stream, channels, keeps_palette)
+        if not tiff.needs_pillow:
+            return tiff.read()
+        stream.seek(0)
+        try:
+            return _decode_picture(stream, None, keeps_palette)
+        except Image.UnidentifiedImageError:
+            raise UnreadableImage("this form of TIFF is not read; save it as RGB or grey") from None
+    if size > MAX_PICTURE_BYTES:
+        raise UnreadableImage("it is larger than the limit of 1 GB; cut it into tiles, or save it as a TIFF")
+    if is_dicom(start):
+        return decode_dicom(stream)
+    if is_heic(start):
+        return decode_heic(stream)
+    if start.startswith((JPEG_2000_FILE, JPEG_2000_CODESTREAM)):
+        return _decode_jpeg_2000(stream.read(), keeps_palette)
+    return _decode_picture(stream, enough_side, keeps_palette)
 
 
 def _decode_picture(stream: BinaryIO, enough_side: int | None = None, keeps_palette: bool = False) -> Decoded:
     image = Image.open(stream, formats=PILLOW_FORMATS)
-    _check_size(image.height, image.width)
+    check_size(image.height, image.width)
     if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
         orientation = _orientation(image) if "exif" in image.info else 1
         stream.seek(0)
-        return Decoded(_upright(_decode_jpeg(stream.read(), image, enough_side), orientation))
+        return Decoded(upright(_decode_jpeg(stream.read(), image, enough_side), orientation))
     if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B"):
         return _decode_wide_png(stream, image)
+    if image.format == "PPM" and image.mode == "RGB" and image.tile[0].codec_name != "raw":
+        _, white = image.tile[0].args  # type: ignore[misc]
+        if white > 255:
+            return _decode_wide_ppm(stream, white)
     image.load()
     orientation = _orientation(image)  # Pillow has turned a TIFF already, and dropped its tag
     if keeps_palette and image.mode == "P":  # a mask's indices, not their colours
-        return Decoded(_upright(np.atleast_3d(np.asarray(image)), orientation))
+        return Decoded(upright(np.atleast_3d(np.asarray(image)), orientation))
     has_alpha = image.has_transparency_data and not image.mode.startswith(("I", "F"))
     if image.mode == "I" and image.format != "TIFF":  # Pillow's mode for a 16-bit PGM
         pixels = np.asarray(image).astype(np.uint16)
@@ -98,7 +115,8 @@ def _decode_picture(stream: BinaryIO, enough_side: int | None = None, keeps_pale
     else:
         mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + "A" * has_alpha
         pixels = np.asarray(image if image.mode == mode else image.convert(mode))
-    return Decoded(_upright(np.atleast_3d(pixels), orientation), has_alpha)
+    nodata = image.info.get("transparency") if image.mode.startswith("I") else None  # as GDAL marks it in a PNG
+    return Decoded(upright(np.atleast_3d(pixels), orientation), has_alpha, nodata)
 
 
 def _decode_jpeg(content: bytes, header: Image.Image, enough_side: int | None) -> np.ndarray:
@@ -122,38 +140,30 @@ def _decode_wide_png(stream: BinaryIO, header: Image.Image) -> Decoded:
     if pixels is None:
         raise UnreadableImage("it is half-copied or damaged")
     has_alpha = pixels.shape[2] == 4
-    return Decoded(_upright(pixels[..., ([0] if is_grey else [2, 1, 0]) + [3] * has_alpha], orientation), has_alpha)
+    return Decoded(upright(pixels[..., ([0] if is_grey else [2, 1, 0]) + [3] * has_alpha], orientation), has_alpha)
 
 
-def _decode_tiff(stream: BinaryIO, channels: int | None, keeps_palette: bool) -> Decoded:
-    kinds = tifffile.PHOTOMETRIC
-    with tifffile.TiffFile(stream, name="image") as tiff:
-        series = tiff.series[0]
-        page = series.keyframe
-        is_jpeg = page.photometric == kinds.YCBCR and page.compression == tifffile.COMPRESSION.JPEG
-        if not (is_jpeg or page.photometric in (kinds.MINISBLACK, kinds.MINISWHITE, kinds.RGB)):
-            stream.seek(0)
-            return _decode_picture(stream, None, keeps_palette)  # palette, CMYK and the like
-        # tifffile calls an axis Q where the writer just dumped an array: then only the sizes can tell.
-        axes = [(axis, size) for axis, size in zip(series.axes, series.shape, strict=True) if size > 1 or axis in "YX"]
-        shape = tuple(size for _, size in axes)
-        named = next((place for place, (axis, _) in enumerate(axes) if axis not in "YXQ"), None)
-        band_axis = _check_array(shape, channels, named)
-        ends = np.add(page.dataoffsets, page.databytecounts)
-        if ends.max(initial=0) > tiff.filehandle.size:
-            raise UnreadableImage("it is half-copied")
-        pixels = np.atleast_3d(np.moveaxis(series.asarray(maxworkers=1).reshape(shape), band_axis, -1))
-        orientation = int(page.tags.valueof(ORIENTATION_TAG, 1))
-    if pixels.dtype == np.uint8 and page.bitspersample < 8:
-        pixels = pixels * np.uint8(255 // (2**page.bitspersample - 1))
-    if page.photometric == kinds.MINISWHITE and pixels.dtype.kind in "bu":
-        pixels = ~pixels
-    has_alpha = pixels.shape[2] in (2, 4) and tuple(page.extrasamples) in ((1,), (2,))
-    if has_alpha and pixels.dtype != np.uint8:
-        # Writers mark any fourth band as alpha. Real transparency is opaque somewhere; near-infrared hardly is.
-        has_alpha = pixels.dtype == np.uint16 and bool(np.median(pixels[..., -1]) in (0, 65535))
-        has_alpha = has_alpha and bool(pixels[..., -1].max() == 65535)
-    return Decoded(_upright(pixels, orientation), has_alpha)
+def _decode_wide_ppm(stream: BinaryIO, white: int) -> Decoded:
+    """Pillow keeps only 8 bits of these too. Scaled to 16, as it does for grey."""
+    stream.seek(0)
+    pixels = cv2.imdecode(np.frombuffer(stream.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        raise UnreadableImage("it is half-copied or damaged")
+    return Decoded(np.round(pixels[..., ::-1] * (65535 / white)).astype(np.uint16))
+
+
+def _decode_jpeg_2000(content: bytes, keeps_palette: bool) -> Decoded:
+    """Pillow cuts, shifts or refuses all but a few unsigned 8-bit bands, and imagecodecs cannot tell a size first."""
+    size_segment = content.index(JPEG_2000_CODESTREAM) + 8
+    right, bottom, left, top, bands, depth = struct.unpack_from(">4I16xHB", content, size_segment)
+    check_size(bottom - top, right - left, bands)
+    if depth < 8 and bands <= 4:  # the bits less one; the highest bit says signed
+        decoded = _decode_picture(io.BytesIO(content), None, keeps_palette)
+        return replace(decoded, has_alpha=decoded.has_alpha and looks_like_alpha(decoded.pixels[..., -1]))
+    import imagecodecs
+
+    pixels = np.atleast_3d(imagecodecs.jpeg2k_decode(content, planar=False))
+    return Decoded(pixels, bands in (2, 4) and looks_like_alpha(pixels[..., -1]))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -167,7 +177,8 @@ def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
 def _decode_npy(stream: BinaryIO, channels: int | None) -> Decoded:
     header = stream.read(12)  # its length field may hold a newline
     shape, is_fortran, dtype = _npy_header(header + stream.readline(10_000))
-    band_axis = _check_array(shape, channels)
+    band_axis = find_band_axis(shape, channels)
+    check_size(*image_shape(shape, band_axis))
     if dtype.kind not in "buif":
         raise UnreadableImage(f"it holds {dtype} values, which make no image")
     if isinstance(stream, io.BytesIO):
@@ -178,31 +189,8 @@ def _decode_npy(stream: BinaryIO, channels: int | None) -> Decoded:
     return Decoded(pixels.transpose(1, 2, 0) if band_axis == 0 else np.atleast_3d(pixels))
 
 
-def _check_array(shape: tuple[int, ...], channels: int | None, band_axis: int | None = None) -> int:
-    """Refuses what is no image or too large. Returns the axis of the bands, or -1 if there is none."""
-    if len(shape) == 2:
-        _check_size(*shape)
-        return -1
-    if len(shape) != 3:
-        raise UnreadableImage(f"an array of shape {shape} is not one image; save each image as a file of its own")
-    if band_axis is None:
-        band_axis = 2 if shape[2] == channels else 0 if shape[0] == channels or shape[0] < shape[2] else 2
-    height, width = (size for axis, size in enumerate(shape) if axis != band_axis)
-    _check_size(height, width, shape[band_axis])
-    return band_axis
-
-
 def _orientation(image: Image.Image) -> int:
     try:
         return int(image.getexif().get(ORIENTATION_TAG, 1))
     except Exception:  # broken metadata does not spoil the pixels
         return 1
-
-
-def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """Undo EXIF orientations 2 to 8."""
-    if orientation in (5, 6, 7, 8):
-        pixels = pixels.swapaxes(0, 1)
-    if orientation in (2, 3, 6, 7):
-        pixels = pixels[:, ::-1]
-    return pixels[::-1] if orientation in (3, 4, 7, 8) else pixels

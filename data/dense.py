@@ -65,6 +65,7 @@ class DenseView(DenseTransform, JitteredView):
         return Window(top, left, rows, columns, flips < self.hflip)
 
     def pair(self, image: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> Sample:
+        image, target = self.turn(rng, image, target)
         window = self.draw(image.shape, rng)
         image, target = (_cut(array, window) for array in (image, target))
         image = self.resized(np.ascontiguousarray(image), self.size)

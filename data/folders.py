@@ -1,12 +1,17 @@
 """Lists a folder tree: its images, or its tar shards if it has no images."""
 
+import contextlib
 import logging
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
 from .errors import DataError
+from .extra_formats import LIBRARIES, is_dicom, missing_libraries
 from .index import IMAGE_SUFFIXES, IndexBuilder
+from .left_out import PARQUET_NEEDS_PACKING, describe_left_out, readable_suffixes, suffix_of
+from .left_out import UNSUPPORTED_IMAGES as UNSUPPORTED_IMAGES
 from .shards import (
     COMPRESSED_SUFFIXES,
     INCOMPLETE,
@@ -18,13 +23,13 @@ from .shards import (
 )
 
 RUN_FOLDER_FILES = {"log.txt", ".lock"}  # a run's own pictures are not data
-UNSUPPORTED_IMAGES = {".heic", ".heif", ".dcm", ".nii", ".jxl", ".exr", ".dng", ".cr2", ".nef", ".fits", ".svg", ".npz"}
 
 
 def list_folder(root: Path) -> IndexBuilder:
     index = IndexBuilder(root)
     others: list[str] = []  # archives and manifests
     passed_over: Counter[str] = Counter()
+    readable, twins = readable_suffixes(), 0
     pending = [("", frozenset(_identity(folder) for folder in root.resolve().parents))]
     while pending:
         relative, ancestors = pending.pop()
@@ -38,15 +43,23 @@ def list_folder(root: Path) -> IndexBuilder:
             del index.tables.stamps[relative]
             continue
         prefix, images = relative and f"{relative}/", []
+        converted = _converted(files)
         for name in files:
             if is_clutter(name):
                 continue
-            if name.lower().endswith(IMAGE_SUFFIXES):
+            if name in converted:
+                twins += 1
+            elif name.lower().endswith(readable):
                 images.append(prefix + name)
+            elif _is_unnamed_dicom(root / relative, name):
+                if ".dcm" in readable:
+                    images.append(prefix + name)
+                else:
+                    passed_over[".dcm"] += 1
             elif name == MANIFEST or name.lower().endswith((".tar", *COMPRESSED_SUFFIXES)):
                 others.append(prefix + name)
             else:
-                passed_over[os.path.splitext(name)[1].lower()] += 1
+                passed_over[suffix_of(name)] += 1
         if images:
             index.add(images, folder=len(index.tables.folders))
             index.tables.folders.append(relative)
@@ -68,15 +81,39 @@ def list_folder(root: Path) -> IndexBuilder:
     if not len(index):
         for name in others:
             refuse_compressed(root / name)
+        if passed_over[".parquet"]:
+            raise DataError(PARQUET_NEEDS_PACKING.format(root=root))
+        if cures := [cure for suffix, cure in missing_libraries().items() if passed_over[suffix]]:
+            raise DataError(f"The images in {root} need a library. Run: {cures[0]}")
         found = ", ".join(f"{count} {suffix or 'without a suffix'}" for suffix, count in passed_over.most_common(3))
         raise DataError(
             f"{root} holds no images. Looked in all its subfolders for {' '.join(IMAGE_SUFFIXES)} and .tar shards"
             + (f"; the files there are {found}" if found else "")
             + ". Check --root; for a list file, name the file itself."
         )
-    for suffix in sorted(UNSUPPORTED_IMAGES & passed_over.keys()):
-        index.tables.notes.append(f"{passed_over[suffix]} {suffix} files are left out. Convert them to PNG or TIFF.")
+    passed_over.update(suffix_of(name) for name in others if name.lower().endswith(COMPRESSED_SUFFIXES))
+    index.tables.notes += describe_left_out(passed_over)
+    if twins:
+        index.tables.notes.append(f"{twins} DICOM or HEIC files are left out, as each has a converted copy beside it.")
     return index
+
+
+def _converted(files: list[str]) -> set[str]:
+    """The DICOM and HEIC files that share their stem with another image."""
+    extras = [name for name in files if name.lower().endswith(tuple(LIBRARIES))]
+    if not extras:
+        return set()
+    stems = {name.rpartition(".")[0] for name in set(files).difference(extras) if name.lower().endswith(IMAGE_SUFFIXES)}
+    return {name for name in extras if name in stems or name.rpartition(".")[0] in stems}
+
+
+def _is_unnamed_dicom(folder: Path, name: str) -> bool:
+    """Scanners write names such as IM0001 and 1.2.840.5."""
+    if name == "DICOMDIR" or not re.fullmatch(r"(\.\d+)?", suffix_of(name)) or not (folder / name).is_file():
+        return False
+    with contextlib.suppress(OSError), (folder / name).open("rb") as file:
+        return is_dicom(file.read(132))
+    return False
 
 
 def _identity(folder: Path) -> tuple[int, int]:

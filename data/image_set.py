@@ -4,13 +4,16 @@ import errno
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .decode import Decoded, decode
 from .errors import DataError, UnreadableImage
 from .index import Index
+
+if TYPE_CHECKING:
+    from .parquet import ParquetImages
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class ArrayImages:
 
 @dataclass(frozen=True)
 class ImageSet:
-    source: Index | ArrayImages
+    source: "Index | ArrayImages | ParquetImages"
     rows: np.ndarray  # (N,) ascending rows of the source
     labels: np.ndarray | None = None  # (N,)
     classes: tuple[str, ...] = ()
@@ -62,6 +65,7 @@ class ImageSet:
 
     def fingerprint(self) -> str:
         """Changes with the names, their order or their labels, but not when the root is moved."""
+        assert isinstance(self.source, Index | ArrayImages)
         digest = hashlib.sha256(self.source.identity(int(self.rows[0]), int(self.rows[-1])).data)
         digest.update((self.rows - self.rows[0]).data)
         digest.update(b"" if self.labels is None else self.labels.astype(np.int32, copy=False).data)
@@ -75,8 +79,8 @@ class ImageSet:
 
     @property
     def groups(self) -> np.ndarray | None:
-        has_groups = isinstance(self.source, Index) and len(self.source.columns["group"])
-        return self.source.columns["group"][self.rows] if has_groups else None  # type: ignore[union-attr]
+        groups = getattr(self.source, "groups", None)
+        return None if groups is None else groups[self.rows]
 
     def table_targets(self, items: Any = slice(None)) -> np.ndarray:
         return self.targets.table[self.target_ids[items]]  # type: ignore[index]
@@ -87,7 +91,7 @@ class ImageSet:
 
     def sample_sizes(self, *, with_times: bool = False) -> str | None:
         """A digest of the sizes of up to 2,000 of the files, which shows most replacements under the same names."""
-        if isinstance(self.source, ArrayImages):
+        if not isinstance(self.source, Index):
             return None
         found = [self.source.size_and_time(int(self.rows[item])) for item in self.spread(2000)]
         return hashlib.sha256(repr(found if with_times else [size for size, _ in found]).encode()).hexdigest()[:16]

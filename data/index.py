@@ -25,24 +25,11 @@ from .errors import DataChanged, DataError, UnreadableImage
 log = logging.getLogger("selfsight")
 
 IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".avif",
-    ".jp2",
-    ".ppm",
-    ".pgm",
-    ".pbm",
-    ".npy",
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".avif", ".heic", ".heif"),
+    *(".tif", ".tiff", ".btf", ".svs", ".jp2", ".j2k", ".j2c", ".jpf", ".jpx"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".dcm", ".dicom", ".npy"),
 )
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 UNUSED_LISTING_S = 30 * 24 * 3600  # after this, no job can still have it mapped
 STREAMED_FROM_BYTES = 32 * 2**20  # a larger member is not read whole before its header has been checked
 # ends: where each name stops. folder, label: rows of the tables below. shard, offset, size: for tar members.
@@ -111,6 +98,10 @@ class Index:
     @property
     def image_count(self) -> int:
         return len(self) - self.tables.companions
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        return self.columns["group"] if len(self.columns["group"]) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker maps the file again, and does not get a copy."""

@@ -11,17 +11,19 @@ from .pixels import PixelFormat, suggest_range
 log = logging.getLogger("selfsight")
 
 LOOKED_AT = 48
+ONE_EACH = "If each is an image, save it as a file of its own."
 
 
 def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
     """Raises or warns about what it sees. Returns whether the images are plain 8-bit."""
-    spans: dict[np.dtype, list[tuple[float, float, str]]] = {}
-    failure, composited, is_8_bit = "", "", True
+    spans: dict[tuple[np.dtype, int], list[tuple[float, float, str]]] = {}  # by type and band
+    failure, composited, doubt, is_8_bit, has_read = "", "", "", True, False
     for item in images.spread(LOOKED_AT):
         log.debug("inspecting")
-        name = images.shown_name(item)
+        name, enough_side = images.shown_name(item), None if images.is_dense else 64
         try:
-            decoded = images.decode(item, channels=pixel_format.channels, enough_side=None if images.is_dense else 64)
+            decoded = images.decode(item, channels=pixel_format.stored_channels, enough_side=enough_side)
+            doubt = doubt or (decoded.doubt and f"{name}: {decoded.doubt}")
             if images.is_dense:
                 read_fitting_target(images, item, decoded.pixels.shape)
             is_8_bit &= pixel_format.convert(decoded).dtype == np.uint8
@@ -30,17 +32,24 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
         except UnreadableImage as error:
             failure = failure or f"{name}: {error}"
             continue
-        pixels = decoded.pixels
-        if decoded.has_alpha and pixels.shape[2] != pixel_format.channels:
-            composited = f"Transparency, as in {name}, is composited on white. --img_dim {pixels.shape[2]} keeps it."
-            pixels = pixels[..., :-1]
-        spans.setdefault(pixels.dtype, []).append((float(pixels.min()), float(pixels.max()), name))
-    if not spans:
+        has_read = True
+        if pixel_format.composites(decoded):
+            keeping = f"--img_dim {decoded.pixels.shape[2]}"
+            composited = f"Transparency, as in {name}, is composited on white. {keeping} keeps it."
+        for band, (least, most) in enumerate(pixel_format.spans(pixel_format.measurements(decoded))):
+            if least <= most:
+                spans.setdefault((decoded.pixels.dtype, band), []).append((least, most, name))
+    if not has_read:
         raise DataError(f"None of the images tried can be read. The first is {failure}. tools.check_data lists all.")
     if composited:
         log.info(composited)
-    for dtype, found in spans.items():
-        warn_about_range(dtype, found, pixel_format)
+    if doubt:
+        log.warning(f"{doubt}. {ONE_EACH}")
+    for (dtype, band), found in spans.items():
+        warn_about_range(dtype, found, pixel_format, band)
+    deep = sorted({str(dtype) for dtype, _ in spans if dtype != np.uint8 and dtype.kind != "f"})
+    if len(deep) > 1 and not pixel_format.value_range:
+        log.warning(f"The {' and '.join(deep)} images are each scaled from their own type's range. Give --value_range.")
     return is_8_bit
 
 
@@ -53,18 +62,30 @@ def read_fitting_target(images: ImageSet, item: int, shape: tuple[int, ...]) -> 
     return target
 
 
-def warn_about_range(dtype: np.dtype, spans: list[tuple[float, float, str]], pixel_format: PixelFormat) -> None:
+def warn_about_range(
+    dtype: np.dtype, spans: list[tuple[float, float, str]], pixel_format: PixelFormat, band: int = 0
+) -> None:
+    if fault := fault_of_range(dtype, spans, pixel_format, band):
+        log.warning(fault)
+
+
+def fault_of_range(
+    dtype: np.dtype, spans: list[tuple[float, float, str]], pixel_format: PixelFormat, band: int = 0
+) -> str:
     """`spans` holds the least value, the greatest value and the name of some images of one type."""
-    low, high = pixel_format.range_of(dtype)
+    low, high = pixel_format.range_of(dtype, band)
     least, most, width = min(span[0] for span in spans), max(span[1] for span in spans), high - low
-    better = suggest_range(least, most, dtype.kind != "f")
+    better, where = suggest_range(least, most, dtype.kind != "f"), ""
+    if pixel_format.has_range_per_band:
+        better, where = f"{better.partition(' ')[2]} for it in --value_range", f" in channel {band + 1}"
     if 0 < most - least <= width / 4 and max(abs(least), abs(most)) <= width / 4 and (dtype != np.uint8 or most <= 16):
-        log.warning(
-            f"The {dtype} images hold values from {least:.6g} to {most:.6g}, a small part of the range {low:g} to "
-            f"{high:g}, so they will look nearly blank. Consider {better}."
+        return (
+            f"The {dtype} images hold values from {least:.6g} to {most:.6g}{where}, a small part of the range {low:g} "
+            f"to {high:g}, so they will look nearly blank. Consider {better}."
         )
-    elif outside := [span for span in spans if span[0] < low - width / 4 or span[1] > high + width / 4]:
-        log.warning(
-            f"{outside[0][2]} holds values from {outside[0][0]:.6g} to {outside[0][1]:.6g}, far outside the range "
-            f"{low:g} to {high:g}. They are clipped; {better} would keep them."
+    if outside := [span for span in spans if span[0] < low - width / 4 or span[1] > high + width / 4]:
+        return (
+            f"{outside[0][2]} holds values from {outside[0][0]:.6g} to {outside[0][1]:.6g}{where}, far outside the "
+            f"range {low:g} to {high:g}. They are clipped; {better} would keep them."
         )
+    return ""

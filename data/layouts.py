@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from .errors import DataError
+from .extra_formats import missing_libraries
 from .folders import list_folder
 from .image_set import ImageSet, Splits
 from .index import IMAGE_SUFFIXES, NO_LABEL, Index, IndexBuilder, cached_index
 from .labels import are_indices, as_index, find_ambiguous
+from .left_out import PARQUET_NEEDS_PACKING
 from .lists import LIST_SUFFIXES, base_of, read_list
 from .shards import list_tar, refuse_compressed
 from .table_options import LABEL_HEADINGS, TEST, TRAIN, UNLABELLED, VAL, TableOptions
@@ -103,7 +105,9 @@ def _index_of(root: str, flag: str, table: TableOptions) -> Index:
     ):
         raise DataError(f"--{given[0]} is for a table, which {root} is not. Give --root the table, or leave it out.")
     elif path.is_dir() or suffix == ".tar":
-        index = cached_index(path, list_folder if path.is_dir() else list_tar)
+        index = cached_index(path, list_folder if path.is_dir() else list_tar, "".join(missing_libraries()))
+    elif suffix == ".parquet":
+        raise DataError(PARQUET_NEEDS_PACKING.format(root=root))
     elif suffix in IMAGE_SUFFIXES:
         single = IndexBuilder(path.parent)
         single.add([path.name])

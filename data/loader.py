@@ -50,7 +50,9 @@ class BatchMaker:
             rng = sample_rng(self.seed, request.epoch, position)
             for _ in range(MAX_REPLACEMENTS):
                 try:
-                    decoded = self.images.decode(item, channels=self.pixel_format.channels, enough_side=enough_side)
+                    decoded = self.images.decode(
+                        item, channels=self.pixel_format.stored_channels, enough_side=enough_side
+                    )
                     samples.append(self._sample(item, position, self.pixel_format.convert(decoded), rng))
                     items.append(item)
                     break

@@ -69,6 +69,7 @@ class MultiCrop(JitteredView):
 
     def _local_crop(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         size, most = (self.local_size, self.local_size), max(self.crop_min, LEAST_LOCAL_AREA)
+        (image,) = self.turn(rng, image)
         crop = resize(random_crop(image, size, LEAST_LOCAL_AREA, rng, most), size, self.interpolation)
         return self._recolour(flip(crop) if rng.random() < self.hflip else crop, rng, LOCAL_BLUR_CHANCE)
 

@@ -2,13 +2,17 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from .errors import UnreadableImage
 from .image_set import ImageSet
-from .pixels import PixelFormat, full_scale
+from .inspection import fault_of_range
+from .pixels import PixelFormat, full_scale, range_for
+
+NARROW_BAND = 1 / 16  # of the range of all bands; such a band would look blank under it
 
 
 @dataclass
@@ -21,6 +25,8 @@ class Findings:
     moments: np.ndarray | float = 0.0  # (3, C): count, sum and sum of squares of the values from 0 to 1
     digests: list[np.ndarray] = field(default_factory=list)  # each (n, 2): item, hash of its pixels
     unreadable: dict[str, str] = field(default_factory=dict)
+    band_spans: dict[int, np.ndarray] = field(default_factory=dict)  # by the count of bands: (2, C), but not of 8 bits
+    doubts: dict[str, str] = field(default_factory=dict)  # how a file was read: the first such file
 
     def add(self, other: "Findings") -> None:
         self.sizes.update(other.sizes)
@@ -30,6 +36,13 @@ class Findings:
         self.moments = self.moments + other.moments
         self.digests += other.digests
         self.unreadable |= other.unreadable
+        for spans_of_bands in other.band_spans.values():
+            self.add_band_spans(spans_of_bands)
+        self.doubts = other.doubts | self.doubts
+
+    def add_band_spans(self, spans: np.ndarray) -> None:
+        known = self.band_spans.get(spans.shape[1], spans)
+        self.band_spans[spans.shape[1]] = np.stack([np.minimum(known[0], spans[0]), np.maximum(known[1], spans[1])])
 
     def add_spans(self, dtype: np.dtype, spans: list[tuple[float, float, str]]) -> None:
         spans = self.spans.get(dtype, []) + spans
@@ -37,6 +50,7 @@ class Findings:
 
     def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
         count, total, squares = np.asarray(self.moments)
+        count = np.maximum(count, 1)
         return total / count, np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
 
 
@@ -52,17 +66,22 @@ class Surveyor:
         for item in items:
             name = self.images.shown_name(item)
             try:
-                decoded = self.images.decode(item, channels=self.pixel_format.channels)
+                decoded = self.images.decode(item, channels=self.pixel_format.stored_channels)
                 pixels = np.ascontiguousarray(decoded.pixels)
                 found.sizes[pixels.shape[0], pixels.shape[1]] += 1
                 found.kinds[f"{pixels.shape[2]} × {pixels.dtype}{' with transparency' * decoded.has_alpha}"] += 1
-                if np.isfinite(span := (float(pixels.min()), float(pixels.max()))).all():
+                if decoded.doubt:
+                    found.doubts.setdefault(decoded.doubt, name)
+                spans = self.pixel_format.measurements(decoded).band_spans()
+                if np.isfinite(span := (float(spans[0].min()), float(spans[1].max()))).all():
                     found.add_spans(pixels.dtype, [(*span, name)])
+                    if pixels.dtype != np.uint8:
+                        found.add_band_spans(spans)
                 converted = self.pixel_format.convert(decoded)
             except UnreadableImage as error:
                 found.unreadable[name] = str(error)
                 continue
-            found.moments = found.moments + _moments(converted)
+            found.moments = found.moments + _moments(converted, self.pixel_format.measurements(decoded).missing())
             digest = hashlib.sha256(repr(pixels.shape).encode())
             digest.update(pixels.data)
             digests.append((item, int.from_bytes(digest.digest()[:8], signed=True)))
@@ -70,10 +89,13 @@ class Surveyor:
         return found
 
 
-def _moments(image: np.ndarray) -> np.ndarray:
+def _moments(image: np.ndarray, missing: np.ndarray | None) -> np.ndarray:
+    """Nodata is 0 by now, so only the count must leave it out."""
     rows, scale = image.reshape(len(image), -1), full_scale(image)  # long rows sum far faster than 3 channels
     sums = [rows.sum(0, np.float64) / scale, np.einsum("ij,ij->j", rows, rows, dtype=np.float64) / scale**2]
     count = np.full(image.shape[2], image.shape[0] * image.shape[1])
+    if missing is not None:
+        count -= (missing if missing.shape == image.shape else missing.all(2, keepdims=True)).sum((0, 1))
     return np.stack([count, *(part.reshape(-1, image.shape[2]).sum(0) for part in sums)])
 
 
@@ -88,3 +110,25 @@ def guess_channels(images: ImageSet) -> int:
         counts[decoded.pixels.shape[2] - decoded.has_alpha] += 1
     commonest = counts.most_common(1)[0][0] if counts else 3
     return 3 if commonest == 1 and counts[3] else commonest
+
+
+def advise_range(findings: Sequence[Findings], pixel_format: PixelFormat) -> tuple[float, ...] | None:
+    """A range that holds every value of high bit depth, if the types' own would serve them badly."""
+    whole = Findings()
+    for found in findings:
+        whole.add(found)
+    deep = {dtype: spans for dtype, spans in whole.spans.items() if dtype != np.uint8} or whole.spans
+    if not deep:
+        return None
+    is_integer = all(dtype.kind != "f" for dtype in deep)
+    low, high = min(spans[0][0] for spans in deep.values()), max(spans[1][1] for spans in deep.values())
+    if len(whole.band_spans) == 1:
+        lows, highs = next(iter(whole.band_spans.values()))
+        widths = highs - lows
+        if (widths > 0).all() and widths.min() < (high - low) * NARROW_BAND:
+            return tuple(
+                end for span in zip(lows.tolist(), highs.tolist(), strict=True) for end in range_for(*span, is_integer)
+            )
+    plain = PixelFormat(pixel_format.channels)
+    is_poor = len(deep) > 1 or any(fault_of_range(dtype, spans, plain) for dtype, spans in deep.items())
+    return range_for(low, high, is_integer) if is_poor else None

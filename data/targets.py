@@ -100,10 +100,13 @@ def _read_map(source: Index, row: int, what: str) -> np.ndarray:
             if what == "mask" and stream.read(3) == b"\xff\xd8\xff":
                 raise WrongFormat("JPEG changes its values; save it as PNG")
             stream.seek(0)
-            pixels = decode(stream, channels=1, keeps_palette=what == "mask").pixels
+            decoded = decode(stream, channels=1, keeps_palette=what == "mask")
     except (UnreadableImage, OSError) as error:
         kind = WrongFormat if isinstance(error, WrongFormat) else UnreadableImage
         raise kind(f"its {what} {name}: {getattr(error, 'strerror', None) or error}") from None
+    pixels = decoded.pixels
+    if what == "depth" and (missing := decoded.missing()) is not None:
+        pixels = np.where(missing, pixels.dtype.type(0), pixels)
     if pixels.shape[2] > 1 and not (pixels[..., 1:3] == pixels[..., :1]).all():
         raise WrongFormat(f"its {what} {name} is in colours; save one value for each pixel, or a palette")
     if what == "mask" and pixels.dtype.kind == "f" and (pixels != pixels.round()).any():

@@ -61,12 +61,24 @@ class CentreView(Transform):
 class RandomView(Transform):
     crop_min: float = 0.08
     hflip: float = 0.5
+    vflip: float = 0.0
+    rot90: bool = False
 
     @property
     def enough_side(self) -> int:
         return math.ceil(max(self.size) * math.sqrt(4 / 3 / self.crop_min))  # even the smallest crop is not enlarged
 
+    def turn(self, rng: np.random.Generator, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        """All alike, and before the crop, which then has the model's shape. Without the flags it draws nothing."""
+        if self.vflip and rng.random() < self.vflip:
+            arrays = tuple(array[::-1] for array in arrays)
+        if self.rot90:
+            quarters = int(rng.integers(4))
+            arrays = tuple(np.rot90(array, quarters) for array in arrays)
+        return arrays
+
     def crop(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        (image,) = self.turn(rng, image)
         if self.crop_min < 1 or self.crop_mode != "squash":
             image = random_crop(image, self.size, self.crop_min, rng)
         image = resize(image, self.size, self.interpolation)

@@ -44,6 +44,7 @@ class Preparation:
     crop_pct: float = DEFAULT_CROP_PCT
     interpolation: str = "bicubic"
     crop_mode: str = "center"
+    bands: Sequence[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ class Trained:
 
 
 def _pretrained_cfg(model: Trained) -> dict[str, Any]:
-    preparation = {name: value for name, value in asdict(model.preparation).items() if name != "value_range"}
+    preparation = asdict(model.preparation)
+    del preparation["value_range"], preparation["bands"]  # timm has no place for these
     return {
         "input_size": [model.spec.img_dim, *model.spec.img_size],
         "fixed_input_size": "img_size" in timm_arguments(model.spec)[1],

@@ -46,9 +46,11 @@ def draw_reconstructions(method: MaskedMethod, images: Tensor, order: Tensor) ->
                 "contrast here are copied from the original.",
             ]
         columns["reconstruction"] = with_masked_patches(prediction)
-    if images.shape[1] not in (1, 3):
-        notes.append(f"Showing the first {3 if images.shape[1] > 3 else 1} of {images.shape[1]} channels.")
-    return _lay_out(columns, notes)
+    return lay_out(columns, notes + note_on_channels(images.shape[1]))
+
+
+def note_on_channels(channels: int) -> list[str]:
+    return [] if channels in (1, 3) else [f"Showing the first {3 if channels > 3 else 1} of {channels} channels."]
 
 
 def _draw_histograms(method: FastMIM, values: Tensor, ids_masked: Tensor) -> Tensor:
@@ -67,7 +69,8 @@ def _draw_histograms(method: FastMIM, values: Tensor, ids_masked: Tensor) -> Ten
     return F.conv_transpose2d(2 * histograms.square(), strokes[:, None], stride=GLYPH_SIDE)
 
 
-def _lay_out(columns: Mapping[str, Tensor], notes: Sequence[str]) -> np.ndarray:
+def lay_out(columns: Mapping[str, Tensor], notes: Sequence[str]) -> np.ndarray:
+    """Each column is (B, C, H, W), from 0 to 1."""
     shown = [_as_rgb(images) for images in columns.values()]
     width = shown[0].shape[2]
     picture = np.concatenate(shown, axis=2).reshape(-1, len(shown) * width, 3)

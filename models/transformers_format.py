@@ -1,5 +1,6 @@
 """A plain ViT in the transformers library's terms, both ways: its tensors, labels and image processor."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -158,7 +159,10 @@ def describe_processor(io: ModelIO) -> dict[str, Any]:
     """preprocessor_config.json."""
     assert io.img_size and io.crop_pct and io.mean and io.std and io.interpolation
     height, width = (int(side / io.crop_pct) for side in io.img_size)
-    low, high = io.value_range or (0, 255)
+    ends = io.value_range or (0, 255)
+    lows, widths = ends[::2], [high - low for low, high in zip(ends[::2], ends[1::2], strict=True)]
+    # It has one factor for all channels, so mean and std take up what differs between their ranges.
+    ranges = list(zip(itertools.cycle(lows), itertools.cycle(widths), io.mean, io.std, strict=False))
     is_by_short_side = io.crop_mode == "center" and height == width
     return {
         "image_processor_type": "ViTImageProcessor",
@@ -167,9 +171,9 @@ def describe_processor(io: ModelIO) -> dict[str, Any]:
         "crop_size": {"height": io.img_size[0], "width": io.img_size[1]},
         "resample": RESAMPLE[io.interpolation],
         "do_convert_rgb": io.img_dim == 3,
-        "rescale_factor": 1 / (high - low),
-        "image_mean": [mean + low / (high - low) for mean in io.mean],
-        "image_std": list(io.std),
+        "rescale_factor": 1 / widths[0],
+        "image_mean": [mean * (width / widths[0]) + low / widths[0] for low, width, mean, _ in ranges],
+        "image_std": [std * (width / widths[0]) for _, width, _, std in ranges],
     }
 
 

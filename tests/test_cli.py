@@ -36,7 +36,8 @@ def test_no_released_flag_or_default_is_lost():
         assert current[program].keys() == flags.keys()
         for name, old in flags.items():
             new = current[program][name]
-            assert (new["default"], new["values"]) == (old["default"], old["values"]), name
+            assert new["default"] == old["default"], name
+            assert new["values"] == old["values"] or (old["values"], new["values"]) == (2, "+"), name
             assert set(new["spellings"]) >= set(old["spellings"]) and set(new["choices"]) >= set(old["choices"]), name
 
 
@@ -75,6 +76,9 @@ def test_a_path_can_be_left_blank(word):
 def test_the_probes_folder_may_follow_a_list_of_rates():
     settings = parse("--lr 0.1 3 data -e --wd 1e-4 --learning-rate 2 5", main_lincls)
     assert (settings.root, settings.base_lr, settings.eval, settings.weight_decay) == ("data", [2, 5], True, 1e-4)
+    for flags, value in (("--value_range -1e3 5", [-1000, 5]), ("--vflip", 0.5), ("--vflip 1", 1)):
+        settings = parse(f"{flags} data", main_lincls)
+        assert (settings.root, settings.peek(flags.split()[0][2:])) == ("data", value)
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,23 @@
 """Decode every image of a data set and report on it. The status is 1 if any image is unreadable."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from utils import cli, flags
 from utils.errors import JobError
 from utils.launch import run_tool
 from utils.log import log, progress_bar
-from utils.settings import Settings, Source
+from utils.picture_file import require_png, write_picture
+from utils.settings import Settings, Source, show
 
 if TYPE_CHECKING:
     from data.image_set import ImageSet
     from data.pixels import PixelFormat
     from data.survey import Findings
 
-CHUNK_IMAGES = 64
+CHUNK_IMAGES, SAMPLED_IMAGES, SHEET_ROWS = 64, 48, 8
+UNEVEN = 5  # times as many images in one class as in another
 
 
 def build_parser() -> cli.Parser:
@@ -22,41 +25,69 @@ def build_parser() -> cli.Parser:
     flags.add_root(parser)
     flags.add_val_root(parser)
     flags.add_pixel_format(parser)
+    group = parser.group("a sheet of what a model will see")
+    group.add("--sheet", type=cli.path, metavar="FILE.png", help="draw some images after decoding and augmentation")
+    group.switch("--overwrite", help="replace an earlier sheet")
+    group.add("--img_size", type=cli.up_to(2048), nargs="+", default=[224], metavar="N", help="one side, or both")
+    flags.add_evaluation_view(parser)
+    flags.add_random_view(parser)
     return parser
 
 
 def check_data(settings: Settings) -> None:
+    sheet = settings.sheet and require_png(flags.free_output(settings, "sheet"), "sheet")
     import numpy as np
 
     from data.layouts import open_splits
-    from data.survey import guess_channels
+    from data.survey import Surveyor, advise_range, guess_channels
     from data.table_options import SeveralColumns, TableOptions
-    from engine_inputs import pixel_format
+    from engine_inputs import pixel_format, settle_bands
 
     splits = open_splits(
         flags.required(settings, "root"),
         settings.val_root,
         table=settings.section(TableOptions, holds="class", forgives=SeveralColumns),
     )
+    sets = {"train": splits.train, "val": splits.val} if splits.val else {"all": splits.train}
+    settle_bands(settings)
     settings.offer(Source.DATA, img_dim=guess_channels(splits.train))
-    findings = [survey("train" if splits.val else "all", splits.train, pixel_format(settings), settings.num_workers)]
+    settings.fall_back()
+    form = pixel_format(settings)
+
+    # Mean and std hold for one range. A sample mostly foretells it; if not, the images are read once more.
+    if is_open := form.value_range is None:
+        sample = splits.train.select(splits.train.spread(SAMPLED_IMAGES))
+        form = replace(form, value_range=advise_range([Surveyor(sample, form)[range(len(sample))]], form))
+    findings = [_decode_all(title, images, form, settings.num_workers) for title, images in sets.items()]
+    if is_open and (advised := advise_range(findings, form)) != form.value_range:
+        form = replace(form, value_range=advised)
+        findings = [_decode_all(title, images, form, settings.num_workers) for title, images in sets.items()]
+
+    for (title, images), found in zip(sets.items(), findings, strict=True):
+        _report(title, images, form, found)
     if splits.val:
-        findings.append(survey("val", splits.val, pixel_format(settings), settings.num_workers))
-        train, val = (np.concatenate(found.digests) for found in findings)
-        shared, in_train, in_val = np.intersect1d(train[:, 1], val[:, 1], return_indices=True)
-        harm = ", which inflate the accuracy" if len(shared) else ""
-        log.info(f"Duplicates shared by train and val: {len(shared)}{harm}")
-        for first, second in sorted(zip(train[in_train, 0], val[in_val, 0], strict=True)):
-            log.info(f"  {splits.train.name(first)} = {splits.val.name(second)}")
-    if unreadable := sum(len(found.unreadable) for found in findings):
+        _report_duplicates(splits.train, splits.val, findings)
+    unreadable = sum(len(found.unreadable) for found in findings)
+    is_any_readable = len(findings[0].unreadable) < len(splits.train)
+    if sheet and is_any_readable:
+        readable = splits.train.select(np.concatenate(findings[0].digests)[:, 0])
+        write_picture(sheet, draw_sheet(readable, form, settings))
+        log.info(f"What a model will see: {sheet}")
+    if not unreadable:
+        log.info("Every image is readable.")
+    if is_any_readable:
+        log.info(f"Flags for training: {_training_flags(form, findings[0])}")
+    if unreadable:
         raise JobError(f"Unreadable images: {unreadable}, named above. Restore or remove them.")
-    log.info("Every image is readable.")
 
 
 def survey(title: str, images: "ImageSet", pixel_format: "PixelFormat", workers: int) -> "Findings":
-    import numpy as np
+    found = _decode_all(title, images, pixel_format, workers)
+    _report(title, images, pixel_format, found)
+    return found
 
-    from data.inspection import warn_about_range
+
+def _decode_all(title: str, images: "ImageSet", pixel_format: "PixelFormat", workers: int) -> "Findings":
     from data.survey import Findings, Surveyor
     from data.workers import map_in_workers
 
@@ -69,13 +100,16 @@ def survey(title: str, images: "ImageSet", pixel_format: "PixelFormat", workers:
         for chunk, part in zip(chunks, parts, strict=True):
             found.add(part)
             bar.update(len(chunk))
+    return found
+
+
+def _report(title: str, images: "ImageSet", pixel_format: "PixelFormat", found: "Findings") -> None:
+    from data.inspection import ONE_EACH, warn_about_range
 
     if images.labels is None:
         log.info(f"{title}: {len(images)} images without labels. {images.why_unlabelled}")
     else:
-        counts = {name: count for name, count in zip(images.classes, np.bincount(images.labels), strict=False) if count}
-        log.info(f"{title}: {len(images)} images in {len(counts)} classes")
-        log.info("\n".join(f"  {count:8d}  {name}" for name, count in counts.items()))
+        _report_classes(title, images)
     if found.sizes:
         commonest = ", ".join(f"{height} × {width} ({count})" for (height, width), count in found.sizes.most_common(3))
         sides = [min(size) for size in found.sizes]
@@ -83,13 +117,89 @@ def survey(title: str, images: "ImageSet", pixel_format: "PixelFormat", workers:
         log.info(f"  channels: {', '.join(f'{kind} ({count})' for kind, count in found.kinds.most_common())}")
     for dtype, (lowest, highest) in found.spans.items():
         log.info(f"  {dtype} values: {lowest[0]:g} to {highest[1]:g}")
-        warn_about_range(dtype, [lowest, highest], pixel_format)
-    if len(found.unreadable) < len(images):
-        mean, std = (" ".join(f"{value:.4g}" for value in values) for values in found.mean_and_std())
-        log.info(f"  for training: --img_dim {pixel_format.channels} --mean {mean} --std {std}")
+        if not pixel_format.has_range_per_band:
+            warn_about_range(dtype, [lowest, highest], pixel_format)
+    for spans in found.band_spans.values():
+        if 1 < spans.shape[1] <= 32:
+            log.info(f"  by channel: {', '.join(f'{low:g} to {high:g}' for low, high in spans.T)}")
+    for doubt, name in list(found.doubts.items())[:3]:
+        log.warning(f"{name}: {doubt}. {ONE_EACH}")
     for name, reason in found.unreadable.items():
         log.info(f"  unreadable: {name}: {reason}")
-    return found
+
+
+def _report_classes(title: str, images: "ImageSet") -> None:
+    import numpy as np
+
+    assert images.labels is not None
+    counts = {name: count for name, count in zip(images.classes, np.bincount(images.labels), strict=False) if count}
+    log.info(f"{title}: {len(images)} images in {len(counts)} classes")
+    log.info("\n".join(f"  {count:8d}  {name}" for name, count in counts.items()))
+    rare, common = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+    if counts[common] >= UNEVEN * counts[rare]:
+        log.info(
+            f"  The classes are uneven: {common} has {counts[common] / counts[rare]:.0f} times the images of {rare}, "
+            f"and always answering it scores {counts[common] / len(images):.0%}. Fine-tune or probe with "
+            "--balance_classes --metric balanced_acc1."
+        )
+
+
+def _report_duplicates(train: "ImageSet", val: "ImageSet", findings: Sequence["Findings"]) -> None:
+    import numpy as np
+
+    of_train, of_val = (np.concatenate(found.digests) for found in findings)
+    shared, in_train, in_val = np.intersect1d(of_train[:, 1], of_val[:, 1], return_indices=True)
+    harm = ", which inflate the accuracy" if len(shared) else ""
+    log.info(f"Duplicates shared by train and val: {len(shared)}{harm}")
+    for first, second in sorted(zip(of_train[in_train, 0], of_val[in_val, 0], strict=True)):
+        log.info(f"  {train.name(first)} = {val.name(second)}")
+
+
+def _training_flags(pixel_format: "PixelFormat", found: "Findings") -> str:
+    from data.pixels import range_flag
+
+    mean, std = found.mean_and_std()
+    std[std < 1e-6] = 1  # a band of one value, which no flag could divide by
+    words = [f"--img_dim {pixel_format.channels}"]
+    if pixel_format.bands:
+        words.append(f"--bands {show(pixel_format.bands)}")
+    if pixel_format.value_range:
+        words.append(range_flag(pixel_format.value_range))
+    for flag, values in (("--mean", mean), ("--std", std)):
+        words += [flag, *(f"{value:.4g}" for value in values)]
+    return " ".join(words)
+
+
+def draw_sheet(images: "ImageSet", pixel_format: "PixelFormat", settings: Settings) -> Any:
+    """A row for each of some images: all of it, its evaluation view, and what the recipes' augmentations make."""
+    import numpy as np
+
+    from data.auto_augment import parse_policy
+    from data.loader import BatchMaker
+    from data.sampler import Request
+    from data.transforms import AugmentedView, CentreView, JitteredView, RandomView
+    from engine_inputs import height_and_width
+    from models.pictures import lay_out, note_on_channels
+
+    size, grey = tuple(height_and_width(settings.img_size)), [0.5] * pixel_format.channels
+    policy = {
+        "policy": parse_policy("rand-m9-mstd0.5-inc1"),
+        "reprob": 0.25,
+        "mean": grey,
+        "std": np.multiply(grey, 0.5),
+    }
+    views = {
+        "whole, squashed": settings.section(CentreView, size=size, crop_pct=1.0, crop_mode="squash"),
+        "evaluation": settings.section(CentreView, size=size),
+        "masked methods": settings.section(RandomView, size=size),
+        "MoCo, DINOv2": settings.section(JitteredView, size=size),
+        "fine-tuning": settings.section(AugmentedView, size=size, **policy),
+    }
+    columns = {}
+    for seed, (title, view) in enumerate(views.items()):
+        pixels = BatchMaker(images, pixel_format, view, seed)[Request(images.spread(SHEET_ROWS), 0, 0)].batch["images"]
+        columns[title] = pixels if pixels.is_floating_point() else pixels / 255
+    return lay_out(columns, note_on_channels(pixel_format.channels))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -10,7 +10,7 @@ from utils.errors import JobError
 from utils.launch import run_tool
 from utils.log import log
 from utils.own_files import EXPORT_FILES, inputs_of, is_own_export, require_no_input
-from utils.settings import Settings
+from utils.settings import Settings, show
 
 
 def build_parser() -> cli.Parser:
@@ -56,6 +56,8 @@ def export(settings: Settings) -> None:
     log.info(
         f"Wrote the {model.spec.model} {what} to {output}. Read back, it is within {difference:.1e} of its source."
     )
+    if settings.bands:
+        log.info(f"It takes the bands {show(settings.bands)} of a file, counted from 1. Choose those yourself.")
     if is_file:
         log.info(
             f"Its input is (batch, {model.spec.img_dim}, {model.spec.img_size[0]}, {model.spec.img_size[1]}): "

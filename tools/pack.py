@@ -1,12 +1,14 @@
 """Pack a data set into WebDataset tar shards, which --root reads in place."""
 
 import contextlib
+import itertools
 import json
 import math
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from utils import cli, flags
 from utils.atomic import PARTIAL, atomic_file, sync
@@ -16,7 +18,8 @@ from utils.log import log, progress_bar
 from utils.settings import Settings
 
 if TYPE_CHECKING:
-    from data.image_set import ImageSet
+    from data.image_set import ImageSet, Splits
+    from data.packing import ShardWriter
 
 SHARD_IMAGES = 2000
 SHARD_NAMES = "shard-" + "[0-9]" * 6 + ".tar"
@@ -30,13 +33,16 @@ def build_parser() -> cli.Parser:
     add = parser.group("output").add
     add("--short_side", type=cli.positive_count, metavar="N", help="shrink larger images to this short side")
     add("--encoding", choices=["keep", "jpeg", "raw"], default="keep", help="raw needs no decoding, and most space")
+    add("--img_dim", type=cli.up_to(4096), metavar="N", help="channels, where an array's shape does not tell")
+    group = parser.group("large scenes and slides")
+    group.add("--tile", type=cli.up_to(8192, least=8), metavar="N", help="cut images and targets into N × N tiles")
+    group.switch("--skip_empty", help="leave out tiles of one colour, nodata, black or a slide's glass")
     return parser
 
 
 def pack(settings: Settings) -> None:
-    from data.layouts import open_splits
+    from data.index import Index
     from data.shards import INCOMPLETE, MANIFEST
-    from data.table_options import SeveralColumns, TableOptions
     from data.targets import class_names
 
     output, root = Path(flags.required(settings, "output")), Path(flags.required(settings, "root"))
@@ -46,9 +52,9 @@ def pack(settings: Settings) -> None:
         if output.resolve().is_relative_to(source) or source.is_relative_to(output.resolve()):
             raise JobError(f"--output {output} and the data {source} lie inside each other. Choose a folder elsewhere.")
     earlier = own_shards(output)
-    splits = open_splits(
-        str(root), settings.val_root, table=settings.section(TableOptions, holds="class", forgives=SeveralColumns)
-    )
+    if settings.skip_empty and not settings.tile:
+        raise JobError("--skip_empty leaves out tiles. Add --tile N, or leave it out.")
+    splits = open_source(settings)
     if splits.train.labels is None:
         log.info(f"The pack gets no classes. {splits.train.why_unlabelled}")
     parts = {"": splits.train} if splits.val is None else {"train": splits.train, "val": splits.val}
@@ -90,11 +96,22 @@ def pack(settings: Settings) -> None:
         file.write_text(
             json.dumps({"classes": [] if splits.train.numbered else splits.train.classes, "shards": sizes}, indent=1)
         )
-    if names := class_names(splits.train.source):  # type: ignore[arg-type]
+    if isinstance(splits.train.source, Index) and (names := class_names(splits.train.source)):
         with contextlib.suppress(FileExistsError), (output / "classes.txt").open("x", encoding="utf-8") as text:
             text.write("\n".join(names) + "\n")
     (output / INCOMPLETE).unlink()
     log.info(f"Wrote {len(shards)} shards, {sum(sizes.values()) / 1e6:.1f} MB. Train on them with --root {output}")
+
+
+def open_source(settings: Settings) -> "Splits":
+    from data.layouts import open_splits
+    from data.parquet import open_parquet, parquet_files
+    from data.table_options import SeveralColumns, TableOptions
+
+    table = settings.section(TableOptions, holds="class", forgives=SeveralColumns)
+    if parquet_files(Path(settings.root)):
+        return open_parquet(settings.root, settings.val_root, table)
+    return open_splits(settings.root, settings.val_root, table=table)
 
 
 def own_shards(output: Path) -> list[Path]:
@@ -117,38 +134,70 @@ def own_shards(output: Path) -> list[Path]:
     ]
 
 
-def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[Path]:
-    from data.packing import Shard, ShardWriter
+def find_targets(images: "ImageSet") -> dict[str, Any]:
+    """For masks and for depth, each image's row in the source."""
+    from data.parquet import ParquetImages
     from data.targets import FOLDERS, paired_rows
+
+    source: Any = images.source
+    if isinstance(source, ParquetImages):
+        return {source.target_kind: images.rows + source.image_count} if source.target_kind else {}
+    has_others = len(source.tables.folders) > 1 or source.tables.companions
+    return {kind: paired_rows(images, kind) for kind in FOLDERS} if has_others and images.labels is None else {}
+
+
+def plan_shards(images: "ImageSet", settings: Settings) -> tuple["ShardWriter", list[range]]:
+    """The writer, and what goes into each shard. A small set still uses every worker."""
+    from data.packing import ShardWriter
+    from data.tiling import TileWriter
+
+    workers, sources = max(settings.num_workers, 1), {"images": images, "companions": find_targets(images)}
+    if not settings.tile:
+        size = min(SHARD_IMAGES, math.ceil(len(images) / workers))
+        every = range(len(images))
+        return settings.section(ShardWriter, **sources), [every[start : start + size] for start in every[::size]]
+    writer = settings.section(TileWriter, parts=(), **sources)
+    parts = tuple(writer.find_parts(SHARD_IMAGES // 8))
+    size, starts, held = min(SHARD_IMAGES, sum(part.tiles for part in parts) / workers), [0], 0
+    for number, part in enumerate(parts):
+        if held >= size:
+            starts, held = [*starts, number], 0
+        held += part.tiles
+    return replace(writer, parts=parts), [range(*ends) for ends in itertools.pairwise([*starts, len(parts)])]
+
+
+def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[Path]:
+    from data.packing import Counting, Shard
     from data.workers import map_in_workers
 
     folder.mkdir(exist_ok=True)
-    per_worker = math.ceil(len(images) / max(settings.num_workers, 1))
-    size = min(SHARD_IMAGES, per_worker)  # a small set still uses every worker
-    starts = range(0, len(images), size)
-    shards = [
-        Shard(folder / f"shard-{n:06d}.tar", range(at, min(at + size, len(images)))) for n, at in enumerate(starts)
-    ]
-    has_others = len(images.source.tables.folders) > 1 or images.source.tables.companions  # type: ignore[union-attr]
-    companions = {kind: paired_rows(images, kind) for kind in FOLDERS} if has_others and images.labels is None else {}
-    left_out = 0
+    writer, ranges = plan_shards(images, settings)
+    shards = [Shard(folder / f"shard-{number:06d}.tar", items) for number, items in enumerate(ranges)]
+    left_out: set[str] = set()
+    samples = empty = 0
     with (
-        map_in_workers(
-            settings.section(ShardWriter, images=images, companions=companions), shards, workers=settings.num_workers
-        ) as results,
-        progress_bar(len(images), f"packing {folder.name}") as bar,
+        map_in_workers(Counting(writer), shards, workers=settings.num_workers) as results,
+        progress_bar(ranges[-1].stop, f"packing {folder.name}") as bar,
     ):
-        for shard, (unreadable, refusal) in zip(shards, results, strict=True):
-            if refusal:
-                raise JobError(refusal)
-            for name, reason in unreadable.items():
-                log.warning(f"Unreadable image, left out: {name}: {reason}")
+        for shard, tally in zip(shards, results, strict=True):
+            if tally.written.refusal:
+                raise JobError(tally.written.refusal)
+            for name, reason in tally.written.unreadable.items():
+                if name not in left_out:
+                    log.warning(
+                        f"Unreadable image, left out{' from there on' if settings.tile else ''}: {name}: {reason}"
+                    )
+                left_out.add(name)
             sync(shard.path)
-            left_out += len(unreadable)
+            samples, empty = samples + tally.samples, empty + tally.empty
             bar.update(len(shard.items))
-    if left_out == len(images):
+    if empty and not samples:
+        raise JobError(f"All {empty} tiles count as empty. Leave out --skip_empty.")
+    if not samples:
         raise JobError(f"None of the {len(images)} images could be read, for the reasons above. Check --root.")
-    log.info(f"{folder}: {len(images) - left_out} images" + (f", without {left_out} unreadable" if left_out else ""))
+    counts = [f"{samples} tiles of {len(images)} images" if settings.tile else f"{samples} images"]
+    counts += [f"without {count} {what}" for what, count in (("empty", empty), ("unreadable", len(left_out))) if count]
+    log.info(f"{folder}: {', '.join(counts)}")
     return [shard.path for shard in shards]
 
 

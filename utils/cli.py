@@ -164,9 +164,9 @@ class Parser(argparse.ArgumentParser):
                     name = "--" + name[2:].replace("-", "_")
                 elif name not in spellings and any(known.startswith(name) for known in spellings):
                     raise JobError(self._describe_unknown(name))  # argparse would take it as an abbreviation
-                numbers_seen = (
-                    0 if name in spellings and spellings[name].nargs == "+" and spellings[name].type else None
-                )
+                flag = spellings.get(name)
+                # A flag whose number is optional is complete as it stands.
+                numbers_seen = {"+": 0, "?": 1}.get(str(flag.nargs)) if flag and flag.type else None
                 respelled.append(name + equals + value)
             elif numbers_seen and not _is_number(word):
                 respelled.insert(0, word)
@@ -206,9 +206,11 @@ def _convert(flag: argparse.Action, entry: Entry) -> Any:
     words = entry.words
     if isinstance(flag, argparse._AppendAction) and callable(flag.type):
         return [flag.type(word) for word in words]
-    if flag.nargs in (None, 0):
+    if flag.nargs in (None, 0, "?"):
         if len(words) != 1:
             raise argparse.ArgumentTypeError("takes one value, not a list")
+        if flag.nargs == "?" and words[0].lower() in TRUTH and not _is_number(words[0]):
+            return flag.const if TRUTH[words[0].lower()] else None
     elif flag.type:  # numbers; a text may hold spaces
         words = [part for word in words for part in word.replace(", ", " ").split()]
         if isinstance(flag.nargs, int) and len(words) != flag.nargs:
@@ -220,4 +222,4 @@ def _convert(flag: argparse.Action, entry: Entry) -> Any:
     values = [flag.type(word) if callable(flag.type) else word for word in words]
     if flag.choices and values[0] not in flag.choices:
         raise argparse.ArgumentTypeError(f"{words[0]!r} is not one of {', '.join(flag.choices)}")
-    return values if flag.nargs else values[0]
+    return values[0] if flag.nargs in (None, "?") else values

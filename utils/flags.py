@@ -61,16 +61,16 @@ def add_output(parser: Parser, what: str) -> None:
     parser.group("output").switch("--overwrite", help="replace an earlier result")
 
 
-def free_output(settings: Settings) -> Path:
-    output = Path(required(settings, "output"))
+def free_output(settings: Settings, flag: str = "output") -> Path:
+    output = Path(required(settings, flag))
     if output.exists() and not settings.overwrite and (output.is_file() or any(output.iterdir())):
-        raise JobError(f"{output} already exists. Choose another --output, or add --overwrite.")
-    require_no_input([output], inputs_of(settings), "Choose another --output.")
+        raise JobError(f"{output} already exists. Choose another --{flag}, or add --overwrite.")
+    require_no_input([output], inputs_of(settings), f"Choose another --{flag}.")
     if output.is_file() and not is_own_result(output):
         raise JobError(
-            f"{output} is no result of selfsight's, so --overwrite leaves it. Remove it, or choose another --output."
+            f"{output} is no result of selfsight's, so --overwrite leaves it. Remove it, or choose another --{flag}."
         )
-    require_writable(output if output.is_dir() else output.parent, "--output")
+    require_writable(output if output.is_dir() else output.parent, f"--{flag}")
     return output
 
 
@@ -110,10 +110,19 @@ def add_pixel_format(parser: Parser) -> None:
     add(
         "--value_range",
         type=cli.real,
-        nargs=2,
-        metavar=("LO", "HI"),
+        nargs="+",
+        metavar="LO HI",
         scope=MODEL_INPUT,
-        help="stored values that map to 0 and 1 (default: all that an integer type holds; 0 1 for floats)",
+        help="stored values that map to 0 and 1, for all channels or for each in turn "
+        "(default: all that an integer type holds; 0 1 for floats)",
+    )
+    add(
+        "--bands",
+        type=cli.up_to(65535),
+        nargs="+",
+        metavar="N",
+        scope=MODEL_SHAPE,
+        help="take these of a file's bands, counted from 1, in this order (default: all)",
     )
 
 
@@ -176,6 +185,27 @@ def add_evaluation_view(parser: Parser) -> None:
         help="fit an image to --img_size by cutting off its longer side, or by changing its aspect ratio",
     )
     add("--interpolation", choices=["bicubic", "bilinear", "nearest"], default="bicubic", help="resizing filter")
+
+
+def add_random_view(parser: Parser) -> None:
+    group = parser.group("augmentation")
+    group.add(
+        "--crop_min",
+        type=cli.positive_fraction,
+        fallback=0.08,
+        metavar="X",
+        help="least fraction of the area in a random crop. At 1 no crop is random, and --crop_mode fits the image",
+    )
+    group.add("--hflip", type=cli.fraction, default=0.5, metavar="X", help="chance of a left-right flip")
+    group.add(
+        "--vflip",
+        type=cli.fraction,
+        nargs="?",
+        const=0.5,
+        metavar="X",
+        help="chance of an up-down flip; 0.5 if X is left out (default: none)",
+    )
+    group.switch("--rot90", default=None, help="turn each view by a random multiple of 90 degrees")
 
 
 def add_device(parser: Parser) -> None:
@@ -275,15 +305,7 @@ def add_training(parser: Parser, *, several_rates: bool = False) -> None:
     parser.group("model").add(
         "--drop_path", type=cli.below_one, fallback=0.0, metavar="X", help="chance that a block is skipped in training"
     )
-    add = parser.group("augmentation").add
-    add(
-        "--crop_min",
-        type=cli.positive_fraction,
-        fallback=0.08,
-        metavar="X",
-        help="least fraction of the area in a random crop. At 1 no crop is random, and --crop_mode fits the image",
-    )
-    add("--hflip", type=cli.fraction, default=0.5, metavar="X", help="chance of a left-right flip")
+    add_random_view(parser)
     _add_optimisation(parser, several_rates)
     _add_hardware(parser)
     _add_ranks(parser)

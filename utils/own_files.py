@@ -61,8 +61,8 @@ def is_own_export(folder: Path) -> bool:
 
 
 def is_own_result(file: Path) -> bool:
-    """Of a tool: predictions, features or an ONNX model."""
-    if is_own_table(file):
+    """Of a tool: predictions, features, a picture or an ONNX model."""
+    if is_own_table(file) or b"tEXtSoftware\0selfsight" in (_start(file, 128) or b""):
         return True
     if file.is_file() and zipfile.is_zipfile(file):
         with zipfile.ZipFile(file) as archive:

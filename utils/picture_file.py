@@ -1,0 +1,26 @@
+"""A tool's picture, marked so that --overwrite can tell it from the user's own."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .atomic import atomic_file
+from .errors import JobError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+def require_png(path: Path, flag: str) -> Path:
+    if path.suffix.lower() != ".png" or path.is_dir():
+        raise JobError(f"--{flag} {path} must be a file that ends in .png.")
+    return path
+
+
+def write_picture(path: Path, pixels: "np.ndarray") -> None:
+    from PIL import Image, PngImagePlugin
+
+    mark = PngImagePlugin.PngInfo()
+    mark.add_text("Software", "selfsight")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_file(path) as file:
+        Image.fromarray(pixels).save(file, "PNG", pnginfo=mark)
