@@ -5,6 +5,7 @@ import difflib
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 
 from .config_file import Entry, find_config, read_config
 from .errors import JobError
+from .official_commands import OUR_NAME, translate
 from .settings import Declared, Scope, Settings, show
 
 # What each script's built-in recipes give, for --help. scripts.make_flags_page writes it, since they need torch.
@@ -43,6 +45,13 @@ positive = number(float, "a number above 0", lambda value: value > 0)
 fraction = share = number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
 positive_fraction = positive_share = number(float, "a number above 0 and at most 1", lambda value: 0 < value <= 1)
 below_one = number(float, "a number of at least 0 and below 1", lambda value: 0 <= value < 1)
+
+
+class OpenChoices(list[str]):
+    """Those of a table that a plugin may add to, after the command is parsed. The table's owner checks the value."""
+
+    def __contains__(self, value: object) -> bool:
+        return True
 
 
 def up_to(most: int, *, least: int = 1) -> Callable[[str], int]:
@@ -119,7 +128,7 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        self.aliases = aliases or {}
+        self.aliases, self.script = aliases or {}, script
         self.groups: dict[str, Group] = {}
         self.flags: dict[str, argparse.Action] = {}
         self.defaults: dict[str, Any] = {}
@@ -132,12 +141,23 @@ class Parser(argparse.ArgumentParser):
             self.groups[title] = Group(self, title)
         return self.groups[title]
 
+    def add_positional(self, name: str, **options: Any) -> None:
+        """Any number of words."""
+        self.add_argument(name, nargs="*", **options)
+        self.defaults[name] = None
+        self.usage = f"%(prog)s {options['metavar']}... [flags]"
+
     def error(self, message: str) -> NoReturn:
         raise JobError(f"{message}. See --help.")
 
     def parse(self, argv: Sequence[str] | None = None) -> Settings:
         words = list(sys.argv[1:] if argv is None else argv)
-        parsed, unknown = self.parse_known_args(self._respell(words))
+        names = {spelling.lstrip("-") for spelling in self._spellings()}
+        if official := translate(words, self.script, names):
+            raise JobError(official.describe(self.prog))
+        respelled = self._respell(words)
+        self._refuse_unknown(respelled)
+        parsed, unknown = self.parse_known_args(respelled)
         if unknown:
             raise JobError(self._describe_unknown(unknown[0]))
         given = vars(parsed)
@@ -162,8 +182,6 @@ class Parser(argparse.ArgumentParser):
                 name, equals, value = word.partition("=")
                 if name.startswith("--"):
                     name = "--" + name[2:].replace("-", "_")
-                elif name not in spellings and any(known.startswith(name) for known in spellings):
-                    raise JobError(self._describe_unknown(name))  # argparse would take it as an abbreviation
                 flag = spellings.get(name)
                 # A flag whose number is optional is complete as it stands.
                 numbers_seen = {"+": 0, "?": 1}.get(str(flag.nargs)) if flag and flag.type else None
@@ -176,10 +194,24 @@ class Parser(argparse.ArgumentParser):
                 respelled.append(f" {word}" if word.startswith("-") and "e" in word.lower() else word)
         return respelled
 
+    def _refuse_unknown(self, words: list[str]) -> None:
+        """All at once, and before argparse can take one for an abbreviation."""
+        names = dict.fromkeys(word.partition("=")[0] for word in words if re.match(r"--?[A-Za-z][\w-]*(=|$)", word))
+        known = self._option_string_actions
+
+        def is_known(name: str) -> bool:
+            has_its_value_attached = name[:2] in known and not any(other.startswith(name) for other in known)
+            return name in known or has_its_value_attached  # as -j8 has
+
+        if unknown := [name for name in names if not is_known(name)]:
+            raise JobError("\n".join(map(self._describe_unknown, unknown)))
+
     def _describe_unknown(self, word: str) -> str:
         if not word.startswith("-"):
             return f"{word!r} belongs to no flag. See --help."
         name = word.partition("=")[0]
+        if (ours := OUR_NAME.get(name.lstrip("-"))) in self.flags:
+            return f"{self.prog} has no flag {name}. Here it is --{ours}: {self.flags[ours].help}."
         if others := [f"main_{script}.py" for script, flags in self._by_script.items() if name[2:] in flags]:
             return f"{self.prog} has no flag {name}, which is one of {others[0]}. See --help."
         nearest = difflib.get_close_matches(name, list(self._spellings()), n=1)
@@ -188,10 +220,17 @@ class Parser(argparse.ArgumentParser):
     def _read(self, config: str) -> dict[str, Any]:
         flags = {spelling.lstrip("-"): flag for spelling, flag in self._spellings().items() if flag.dest != "config"}
         values: dict[str, Any] = {}
-        for entry in read_config(find_config(config)):
-            flag = flags.get(entry.key.lstrip("-").replace("-", "_"))
-            if flag is None:
-                raise JobError(f"{entry.place}: {self._describe_unknown('--' + entry.key.lstrip('-'))}")
+        entries = [
+            (entry, flags.get(entry.key.lstrip("-").replace("-", "_"))) for entry in read_config(find_config(config))
+        ]
+        if unknown := [entry for entry, flag in entries if flag is None]:
+            raise JobError(
+                "\n".join(
+                    f"{entry.place}: {self._describe_unknown('--' + entry.key.lstrip('-'))}" for entry in unknown[:20]
+                )
+            )
+        for entry, flag in entries:
+            assert flag
             if flag.dest in values:
                 raise JobError(f"{entry.place}: {flag.dest} is set a second time. Keep one of the two.")
             try:
