@@ -1,6 +1,7 @@
 """From settings to what goes into a model: weights, data, and the shape and scale of the images."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from data.builtin import BUILT_IN, is_download_folder, open_built_in
@@ -227,4 +228,10 @@ def load_for_tool(settings: Settings) -> Trained:
     weights = read_weights(settings.pretrained)
     settle_model(settings, weights)
     settle_images(settings, weights)
-    return load_trained(settings, weights, pool=weights.pool)
+    if "pool" not in settings or settings.peek("pool") is None:
+        return load_trained(settings, weights, pool=weights.pool)
+    pool = chosen_pool(settings, weights, default=None, average="norm_avg")
+    if weights.pool == "avg" != pool:
+        raise JobError(f"{weights.source} has a final norm only for the mean of its patches. Leave out --pool.")
+    trained = load_trained(settings, weights, pool=pool)
+    return replace(trained, pools_as_trained=pool == (weights.pool or "token") or trained.head is not None)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import math
+import re
 import struct
 import warnings
 from collections.abc import Iterator
@@ -39,7 +40,15 @@ def decode(
 ) -> Decoded:
     """`channels` tells a bare array's band axis. A large JPEG may come back smaller, down to `enough_side`."""
     with as_unreadable():
-        decoded = _decode(stream, channels, enough_side, keeps_palette)
+        return _checked(_decode(stream, channels, enough_side, keeps_palette))
+
+
+def from_array(array: np.ndarray, channels: int | None = None) -> Decoded:
+    band_axis = find_band_axis(array.shape, channels)
+    return _checked(Decoded(array.transpose(1, 2, 0) if band_axis == 0 else np.atleast_3d(array)))
+
+
+def _checked(decoded: Decoded) -> Decoded:
     pixels = decoded.pixels
     if pixels.size == 0 or pixels.dtype.kind not in "buif":
         raise UnreadableImage(f"it holds {pixels.dtype} values of shape {pixels.shape}, which make no image")
@@ -100,15 +109,21 @@ def _decode_picture(stream: BinaryIO, enough_side: int | None = None, keeps_pale
     if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B"):
         return _decode_wide_png(stream, image)
     if image.format == "PPM" and image.mode == "RGB" and image.tile[0].codec_name != "raw":
-        _, white = image.tile[0].args  # type: ignore[misc]
+        white = int(image.tile[0].args[-1])  # type: ignore[index]
         if white > 255:
             return _decode_wide_ppm(stream, white)
+    return from_pillow(image, keeps_palette)
+
+
+def from_pillow(image: Image.Image, keeps_palette: bool = False) -> Decoded:
+    if any(re.search(r"(RGB\w?|LA);16", str(tile.args)) for tile in getattr(image, "tile", ())):
+        raise UnreadableImage("Pillow keeps only 8 of its 16 bits; give its path")
     image.load()
     orientation = _orientation(image)  # Pillow has turned a TIFF already, and dropped its tag
     if keeps_palette and image.mode == "P":  # a mask's indices, not their colours
         return Decoded(upright(np.atleast_3d(np.asarray(image)), orientation))
     has_alpha = image.has_transparency_data and not image.mode.startswith(("I", "F"))
-    if image.mode == "I" and image.format != "TIFF":  # Pillow's mode for a 16-bit PGM
+    if image.mode == "I" and image.format in ("PPM", "PNG"):  # Pillow's mode for a 16-bit PGM
         pixels = np.asarray(image).astype(np.uint16)
     elif image.mode.startswith(("I", "F")):
         pixels = np.asarray(image)
@@ -177,16 +192,14 @@ def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
 def _decode_npy(stream: BinaryIO, channels: int | None) -> Decoded:
     header = stream.read(12)  # its length field may hold a newline
     shape, is_fortran, dtype = _npy_header(header + stream.readline(10_000))
-    band_axis = find_band_axis(shape, channels)
-    check_size(*image_shape(shape, band_axis))
+    check_size(*image_shape(shape, find_band_axis(shape, channels)))
     if dtype.kind not in "buif":
         raise UnreadableImage(f"it holds {dtype} values, which make no image")
     if isinstance(stream, io.BytesIO):
         values = np.frombuffer(stream.getvalue(), dtype, math.prod(shape), stream.tell())  # no copy
     else:
         values = np.frombuffer(stream.read(math.prod(shape) * dtype.itemsize), dtype)
-    pixels = values.reshape(shape, order="F" if is_fortran else "C")
-    return Decoded(pixels.transpose(1, 2, 0) if band_axis == 0 else np.atleast_3d(pixels))
+    return from_array(values.reshape(shape, order="F" if is_fortran else "C"), channels)
 
 
 def _orientation(image: Image.Image) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .decode import Decoded, decode
 from .errors import DataError, UnreadableImage
+from .given import GivenImages
 from .index import Index
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class ArrayImages:
 
 @dataclass(frozen=True)
 class ImageSet:
-    source: "Index | ArrayImages | ParquetImages"
+    source: "Index | ArrayImages | GivenImages | ParquetImages"
     rows: np.ndarray  # (N,) ascending rows of the source
     labels: np.ndarray | None = None  # (N,)
     classes: tuple[str, ...] = ()
@@ -55,6 +56,8 @@ class ImageSet:
         row = int(self.rows[item])
         if isinstance(self.source, ArrayImages):
             return Decoded(self.source.pixels[row])
+        if isinstance(self.source, GivenImages):
+            return self.source.decode(row, channels)
         try:
             with self.source.open(row) as stream:
                 return decode(stream, channels=channels, enough_side=enough_side)

@@ -40,6 +40,8 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
             if least <= most:
                 spans.setdefault((decoded.pixels.dtype, band), []).append((least, most, name))
     if not has_read:
+        if len(images) == 1:
+            raise DataError(f"{failure}.")
         raise DataError(f"None of the images tried can be read. The first is {failure}. tools.check_data lists all.")
     if composited:
         log.info(composited)

@@ -96,6 +96,12 @@ def _stack(arrays: list[np.ndarray]) -> Tensor:
     return stacked.permute(0, 3, 1, 2) if stacked.ndim == 4 else stacked
 
 
+def load_grid(maker: BatchMaker, items: np.ndarray) -> Tensor | None:
+    """(*items.shape, C, H, W), for a picture. None if one of them cannot be read."""
+    batch, unreadable = maker[Request(items.ravel(), 0, 0)]
+    return None if unreadable else batch["images"].unflatten(0, items.shape)
+
+
 def on_device(results: Iterator[Loaded], device: torch.device, ahead: int = 1) -> Iterator[Loaded]:
     """On a GPU, copies run `ahead` batches early on a stream of their own, beside the computation."""
     if device.type != "cuda":

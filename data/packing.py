@@ -20,6 +20,7 @@ from .dense import resize_by_nearest
 from .errors import DataError, UnreadableImage
 from .extra_formats import is_dicom
 from .geometry import resize_to_cover
+from .given import GivenImages
 from .image_set import ArrayImages, ImageSet
 from .index import IMAGE_SUFFIXES
 from .pixels import PixelFormat
@@ -100,7 +101,7 @@ class ShardWriter:
         yield True
 
     def _open(self, row: int) -> BinaryIO:
-        assert not isinstance(self.images.source, ArrayImages)
+        assert not isinstance(self.images.source, ArrayImages | GivenImages)
         try:
             return self.images.source.open(row)
         except (FileNotFoundError, PermissionError) as error:

@@ -56,6 +56,7 @@ class Trained:
     held_out_of: str | None = None
     task: Mapping[str, Any] | None = None  # see ModelIO
     head: nn.Module | None = None  # if it lies outside the encoder
+    pools_as_trained: bool = True  # else its classifier's outputs mean nothing
 
     @property
     def has_head(self) -> bool:

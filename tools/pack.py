@@ -158,7 +158,7 @@ def plan_shards(images: "ImageSet", settings: Settings) -> tuple["ShardWriter", 
         return settings.section(ShardWriter, **sources), [every[start : start + size] for start in every[::size]]
     writer = settings.section(TileWriter, parts=(), **sources)
     parts = tuple(writer.find_parts(SHARD_IMAGES // 8))
-    size, starts, held = min(SHARD_IMAGES, sum(part.tiles for part in parts) / workers), [0], 0
+    size, starts, held = min(SHARD_IMAGES, math.ceil(sum(part.tiles for part in parts) / workers)), [0], 0
     for number, part in enumerate(parts):
         if held >= size:
             starts, held = [*starts, number], 0

@@ -15,7 +15,6 @@ from utils.spreadsheet import write_csv
 
 if TYPE_CHECKING:
     from data.image_set import ImageSet
-    from models.export import Trained
 
 TOP_CLASSES = 5
 MAP_LIST = "predictions.csv"
@@ -29,12 +28,8 @@ def build_parser() -> cli.Parser:
     flags.add_output(
         parser, "FILE.npz for features, FILE.csv for classes, labels or numbers, a folder for masks or depth"
     )
-    flags.add_encoder(parser)
-    flags.add_evaluation_view(parser)
+    flags.add_inference(parser)
     flags.add_device(parser)
-    parser.group("hardware").add(
-        "--batch_size", type=cli.positive_count, default=64, metavar="N", help="images at a time"
-    )
     return parser
 
 
@@ -49,24 +44,25 @@ def predict(settings: Settings) -> None:
 
     from data.layouts import open_everything
     from data.table_options import TableOptions
+    from engine_inference import TrainedModel
     from engine_inputs import load_for_tool
+    from utils.device import DeviceOptions, choose_compute
+    from utils.ranks import Place
 
     images = open_everything(
         flags.required(settings, "root"), settings.section(TableOptions, holds="none", forgives=None)
     )
-    trained = load_for_tool(settings)
-    task = trained.build_task()
+    model = TrainedModel(load_for_tool(settings), settings, choose_compute(settings.section(DeviceOptions), Place()))
+    task = model.objective.task
     if (suffix != ".npz" and task.is_dense == (suffix == ".csv")) or (
         suffix not in (".npz", ".csv") and not task.is_dense
     ):
         wanted = "a folder, for masks or depth" if task.is_dense else ".csv, for predictions"
         raise JobError(f"--output {output} must end in .npz, for features, or be {wanted}.")
-    if suffix != ".npz" and not trained.has_head:
-        raise JobError(
-            f"{settings.pretrained} has no classifier. Fine-tune or probe it, or write features to an .npz file."
-        )
+    if suffix != ".npz":
+        model.require_head()
     output.parent.mkdir(parents=True, exist_ok=True)
-    results = run_model(trained, images, settings, embeds=suffix == ".npz")
+    results = _with_progress(model.run(images, embeds=suffix == ".npz", workers=settings.num_workers), len(images))
     if task.is_dense and suffix != ".npz":
         count = write_maps(output, results, images, len(task.names) if task.kind == "mask" else 0)
     else:
@@ -91,42 +87,11 @@ def predict(settings: Settings) -> None:
     log.info(f"Wrote {count} images to {output}{left_out}")
 
 
-def run_model(
-    trained: "Trained", images: "ImageSet", settings: Settings, *, embeds: bool
-) -> Iterator[tuple[list[int], Any]]:
-    """Each batch's items, and its features or predictions on the CPU."""
-    import torch
-
-    from data.dense import WholeView
-    from data.inspection import inspect_images
-    from data.loader import BatchMaker, single_pass
-    from engine_inputs import centre_view, dense_options, pixel_format
-    from utils.device import DeviceOptions, choose_compute
-    from utils.ranks import Place
-    from utils.validation import NOT_FINITE
-
-    inspect_images(images, pixel_format(settings))
-    compute = choose_compute(settings.section(DeviceOptions), Place())
-    model: Any = trained.objective().to(compute.device)
-    is_dense = model.task.is_dense and not embeds
-    view = settings.section(WholeView, **dense_options(settings, trained.task)) if is_dense else centre_view(settings)
-    maker, size = BatchMaker(images, pixel_format(settings), view), 1 if is_dense else settings.batch_size
-    options = {"batch_size": size, "workers": settings.num_workers, "device": compute.device}
-    with single_pass(maker, range(len(images)), **options) as batches, progress_bar(len(images), "predicting") as bar:
-        for batch, unreadable in batches:
-            for name, reason in unreadable.items():
-                log.warning(f"Unreadable image, left out: {name}: {reason}")
-            if not batch:
-                continue
-            with torch.no_grad(), compute.autocast():
-                shape = batch["shape"][0].tolist() if is_dense else None
-                outputs = (
-                    model.embed(batch["images"]).float() if embeds else model.outputs(batch, view.size, shape)[:, 0]
-                )
-            if not outputs.isfinite().all():
-                raise JobError(NOT_FINITE)
-            yield batch["items"].tolist(), (outputs if embeds else model.task.predict(outputs)).to("cpu", copy=True)
-            bar.update(len(batch["items"]))
+def _with_progress(results: Iterable[tuple[list[int], Any]], total: int) -> Iterator[tuple[list[int], Any]]:
+    with progress_bar(total, "predicting") as bar:
+        for items, values in results:
+            yield items, values
+            bar.update(len(items))
 
 
 def write_maps(output: Path, results: Iterable[tuple[list[int], Any]], images: "ImageSet", classes: int) -> int:

@@ -1,5 +1,10 @@
 """Errors that end a job with one message and no traceback."""
 
+NOT_FINITE = (
+    "The model's outputs are not finite. Use --precision fp32 or bf16; if that does not help, the weights have "
+    "diverged, so use an earlier checkpoint."
+)
+
 
 class JobError(Exception):
     """Something that the user can mend. The text names the cause and the cure."""

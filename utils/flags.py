@@ -187,6 +187,16 @@ def add_evaluation_view(parser: Parser) -> None:
     add("--interpolation", choices=["bicubic", "bilinear", "nearest"], default="bicubic", help="resizing filter")
 
 
+def add_inference(parser: Parser) -> None:
+    """For whatever runs a trained model over images."""
+    add_encoder(parser)
+    add_evaluation_view(parser)
+    add_pool(parser)
+    parser.group("hardware").add(
+        "--batch_size", type=cli.positive_count, default=64, metavar="N", help="images at a time"
+    )
+
+
 def add_random_view(parser: Parser) -> None:
     group = parser.group("augmentation")
     group.add(
@@ -353,6 +363,7 @@ def _add_run(parser: Parser) -> None:
     group.add("--seed", type=cli.up_to(2**64 - 1, least=0), default=42, metavar="N", help="source of all randomness")
     group.add("--eval_epoch", type=cli.positive_count, metavar="N", help="evaluate every N epochs, and after the last")
     group.switch("--tfboard", help="write TensorBoard events")
+    group.switch("--wandb", default=None, help="also log to Weights & Biases, in $WANDB_PROJECT or else selfsight")
 
 
 def _add_optimisation(parser: Parser, several_rates: bool) -> None:
@@ -378,7 +389,14 @@ def _add_optimisation(parser: Parser, several_rates: bool) -> None:
     add("--max_epoch", type=cli.up_to(1_000_000), metavar="N", help="epochs to train")
     add("--wp_epoch", type=cli.amount, metavar="X", help="epochs of warm-up; at most a tenth of a shortened recipe")
     add("--start_epoch", type=cli.count, default=0, metavar="N", help="begin the schedule at this epoch")
-    add("--optimizer", "-opt", type=_optimizer_name, choices=list(OPTIMIZERS), scope=FIXED, help="the update rule")
+    add(
+        "--optimizer",
+        "-opt",
+        type=_optimizer_name,
+        choices=cli.OpenChoices(OPTIMIZERS),
+        scope=FIXED,
+        help="the update rule",
+    )
     add("--momentum", type=cli.below_one, metavar="X", help=f"of sgd, lars and muon (default: {_momentum_defaults()})")
     add(
         "--betas",

@@ -3,11 +3,13 @@
 import importlib.util
 import sys
 from pathlib import Path
+from typing import Any
 
 from .errors import JobError
 
 
-def import_plugin(path: str) -> None:
+def import_plugin(path: str, builtins: dict[str, Any] | None = None) -> None:
+    """`builtins` can give it another way to import."""
     file = Path(path)
     if not (file.is_file() and file.suffix == ".py"):
         raise JobError(f"--plugin {path} is no Python file. Give the path of a FILE.py.")
@@ -15,4 +17,6 @@ def import_plugin(path: str) -> None:
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     sys.modules[name] = importlib.util.module_from_spec(spec)  # timm and pickle look for it there
+    if builtins:
+        vars(sys.modules[name])["__builtins__"] = builtins
     spec.loader.exec_module(sys.modules[name])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from .errors import JobError
 from .log import log
 from .micro_batches import fewest_micro_batches
 from .optimizer_table import OPTIMIZER_FLAGS, OPTIMIZERS
@@ -13,6 +14,11 @@ from .settings import Settings, Source
 def apply_recipe(settings: Settings, recipe: Mapping[str, Any], ranks: int, accumulate_to: int) -> None:
     """Unless a source says otherwise, micro-batches accumulate to an effective batch of `accumulate_to`."""
     settings.offer(Source.RECIPE, **recipe)
+    if settings.optimizer not in OPTIMIZERS:
+        raise JobError(
+            f"There is no --optimizer {settings.optimizer}. Use one of {', '.join(OPTIMIZERS)}, or give the --plugin "
+            "that has it."
+        )
     optimizer_defaults = OPTIMIZERS[settings.optimizer].defaults
     settings.refuse(OPTIMIZER_FLAGS - optimizer_defaults.keys(), because_of="optimizer")
     settings.offer(Source.RECIPE, **optimizer_defaults)

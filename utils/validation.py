@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .best import score_of
-from .errors import JobError
+from .errors import NOT_FINITE, JobError
 from .job import Job
 from .log import by_product, log
 from .loop import Evaluation, Progress
@@ -27,10 +27,6 @@ Task = Any  # of models.task
 Records = dict[str, np.ndarray]
 PREVIEWS = 6
 TITLES = {"acc1": "Acc@1", "acc5": "Acc@5"}
-NOT_FINITE = (
-    "The model's outputs are not finite. Use --precision fp32 or bf16; if that does not help, the weights have "
-    "diverged, so use an earlier checkpoint."
-)
 
 
 def percent(part: float | Tensor, total: float | Tensor) -> float:
