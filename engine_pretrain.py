@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from data.image_set import ImageSet, Splits
-from data.loader import BatchMaker
+from data.loader import BatchMaker, load_grid
 from data.sampler import Request
 from data.transforms import Transform
 from data.views import find_view
@@ -21,6 +22,7 @@ from engine_setup import Run
 from models.containers import Weights, add_what_the_name_tells
 from models.encoders import EncoderSpec, build_encoder, family
 from models.export import Preparation, Trained, write_timm
+from models.feature_pictures import draw_features, nearest_neighbours
 from models.knn import feature_spread
 from models.loading import load_encoder, load_method
 from models.masking import MaskedMethod
@@ -32,7 +34,7 @@ from utils.atomic import atomic_files
 from utils.checkpoint import Checkpoint, require_finite
 from utils.distributed import World
 from utils.dry_run import Extras
-from utils.errors import JobError
+from utils.errors import NOT_FINITE, JobError
 from utils.log import log
 from utils.loop import Evaluation, Progress
 from utils.own_files import export_config
@@ -41,9 +43,8 @@ from utils.settings import Settings, Source
 from utils.settings import show as show_value
 from utils.supply import until_stopped
 from utils.trainer import Trainer
-from utils.validation import NOT_FINITE
 
-PICTURE_ROWS = 8
+PICTURE_ROWS, NEIGHBOURS = 8, 4
 SPREAD_IMAGES = 1024
 COLLAPSED_SPREAD = 0.01
 
@@ -152,8 +153,8 @@ def training_view(method: Method, spec: EncoderSpec, settings: Settings) -> Tran
 def evaluate_weights(run: Run, method: Method, monitor: "Monitor") -> None:
     """--eval: the pictures and the k-NN accuracy, without training."""
     run.claim_folder()
-    picture = monitor.draw(method.to(run.job.compute.device).eval(), "eval", 0)
-    run.record_evaluation(monitor.measure(method, "of these weights"))
+    run.record_evaluation(monitor.measure(method.to(run.job.compute.device).eval(), "of these weights"))
+    picture = monitor.draw(method, "eval", 0)
     if run.settings.show and picture:
         show(picture)
 
@@ -184,6 +185,7 @@ class Monitor:
     def __post_init__(self) -> None:
         self.job = self.passes.job
         self.bank: ImageSet | None = None
+        self._encoded: tuple[ImageSet, torch.Tensor] | None = None  # by the latest `measure`, for the pictures
         train, val = self.splits.train, self.splits.val
         if not self.knn_images:
             return
@@ -243,6 +245,7 @@ class Monitor:
             return {}
         if not np.isfinite(features).all():
             raise JobError(NOT_FINITE)
+        self._encoded = self.queries.select(passes.collect(queries, "items")), torch.from_numpy(features)
         metrics = {"feature_spread": feature_spread(torch.from_numpy(features))}
         line = f"feature spread {metrics['feature_spread']:.4f} {when}"
         if self.bank:
@@ -260,8 +263,10 @@ class Monitor:
 
     def draw(self, method: Method, name: str, step: int) -> Path | None:
         """The same images under the same masks each time, so that epochs can be compared."""
-        if not (isinstance(method, MaskedMethod) and self.job.world.is_main):
+        if not self.job.world.is_main:
             return None
+        if not isinstance(method, MaskedMethod):
+            return self._draw_features(method, name, step)
         images = self.splits.val or self.splits.train
         maker = BatchMaker(images, self.passes.pixel_format, replace(self.passes.view, mask_cells=method.mask_cells))
         loading = (maker[request].batch for request in [Request(images.spread(PICTURE_ROWS), 0, 0)])
@@ -271,6 +276,21 @@ class Monitor:
         device = self.job.compute.device
         picture = draw_reconstructions(method, batch["images"].to(device), batch["order"].to(device))
         return self.job.folder.write_picture(picture, name, step)
+
+    def _draw_features(self, method: Method, name: str, step: int) -> Path | None:
+        images, features = self._encoded or (self.splits.val or self.splits.train, None)
+        items = torch.from_numpy(images.spread(PICTURE_ROWS))[:, None]
+        if features is not None:
+            items = torch.hstack([items, nearest_neighbours(features, items[:, 0], NEIGHBOURS)])
+        loading = map(
+            partial(load_grid, BatchMaker(images, self.passes.pixel_format, self.passes.view)), [items.numpy()]
+        )
+        grid = next(until_stopped(loading, self.job.stop, "the images of the pictures"), None)
+        if grid is None:
+            return None
+        return self.job.folder.write_picture(
+            draw_features(method.result, method.normalise, grid, len(images)), name, step
+        )
 
     def _keep_best(self, method: Method, metrics: dict[str, float], epoch: int) -> None:
         if not (self.starts_from_weights and "knn_acc1" in metrics and self.job.world.is_main):

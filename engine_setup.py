@@ -48,6 +48,7 @@ from utils.recipe import apply_recipe, peak_lr
 from utils.run_folder import EXPORTS, IMAGE_RECORD, RunFolder, read_metrics
 from utils.schedule import Schedule
 from utils.settings import Settings, SettingsError
+from utils.tracking import require_wandb
 from utils.trainer import Trainer, TrainerOptions
 
 Evaluator = Callable[[Trainer, Progress], Evaluation]
@@ -101,6 +102,8 @@ def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["R
         if resumed and settings.eval:
             weights, resumed = interpret(settings.resume, resumed, {}), None
         weights = None if resumed else weights or _starting_weights(settings, world)
+        if getattr(settings, "wandb", None) and not settings.eval:
+            require_wandb()
         settle_dataset(settings)
         settle_model(settings, weights)
         settle_images(settings, weights, settings.dataset)
@@ -386,6 +389,8 @@ class Run:
         # A repeat of this run on another machine should count its own cores.
         self.job.folder.write_config(saved if "num_workers" in settings.given else saved | {"num_workers": None})
         run_id = resumed["run_id"] if resumed else uuid.uuid4().hex
+        if getattr(settings, "wandb", None):
+            self.job.folder.open_wandb(run_id, saved)
         description = {"script": self.script, "run_id": run_id, "settings": saved, **description}
         description["recipe_edition"] = engine_resume.recipe_edition(resumed)
         self.resumed = self.weights = resumed = None  # gigabytes that the model now holds itself

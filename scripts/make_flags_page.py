@@ -18,7 +18,8 @@ from utils.settings import Source, show
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "flags.md"
 MARK = "<!-- The rest is written by: python -m scripts.make_flags_page -->\n"
 SCRIPTS = ("main_pretrain", "main_finetune", "main_lincls")
-PROGRAMS = (*SCRIPTS, "tools.export", "tools.predict", "tools.pack", "tools.check_data")
+TOOLS = ("export", "predict", "pack", "check_data", "compare", "visualize")
+PROGRAMS = (*SCRIPTS, *(f"tools.{name}" for name in TOOLS))
 
 
 def parsers() -> dict[str, Parser]:

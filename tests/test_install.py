@@ -9,6 +9,18 @@ import venv
 import pytest
 from running import ROOT, finish, metrics
 
+BESIDE_THE_USERS_MODULES = """
+import numpy as np
+import utils
+
+import selfsight
+from selfsight.models.conv_stem import ConvStem
+
+assert selfsight.load("weights/sample/vit_nano/encoder").embed(np.zeros((28, 28), np.uint8)).shape == (1, 96)
+import data, models
+assert utils.OWNER == data.OWNER == models.OWNER == "user"
+"""
+
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_commands_run_and_add_no_top_level_names(source, tmp_path):
@@ -35,7 +47,9 @@ def test_installed_commands_run_and_add_no_top_level_names(source, tmp_path):
     flags = "--config quickstart --max_epoch 1 --batch_size 500 --knn_images 0 --num_workers 1"
     finish([home / "bin" / "selfsight-pretrain", *flags.split()], cwd=tmp_path)
     assert metrics(tmp_path / "weights" / "sample" / "vit_nano")[-1]["step"] == 12
-    for name in ("finetune", "lincls", "export", "predict", "pack", "check_data"):
+    for name in ("finetune", "lincls", "export", "predict", "pack", "check_data", "compare", "visualize"):
         assert f"usage: selfsight-{name}" in finish([home / "bin" / f"selfsight-{name}", "--help"], cwd=tmp_path)
     if source == "wheel":
-        finish([home / "bin" / "python", "-c", "from selfsight.models.conv_stem import ConvStem"], cwd=tmp_path)
+        for name in ("utils", "data", "models"):
+            (tmp_path / f"{name}.py").write_text("OWNER = 'user'")
+        finish([home / "bin" / "python", "-c", BESIDE_THE_USERS_MODULES], cwd=tmp_path)

@@ -100,7 +100,7 @@ def test_a_run_resumed_in_mid_epoch_is_bit_identical_and_feeds_both_other_script
         3
     ]
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
-    assert (tmp_path / "whole" / "pictures").exists() == (not variant.startswith(("moco", "di")))
+    assert (tmp_path / "whole" / "pictures" / "epoch_0002.png").exists()
     if "moco" in variant:
         assert metrics(tmp_path / "whole")[-1]["negatives"] == 15
     if variant in METHODS:

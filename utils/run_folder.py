@@ -27,6 +27,8 @@ from .atomic import PARTIAL, atomic_file, atomic_files
 from .checkpoint import epoch_in_name, list_checkpoints
 from .errors import JobError
 from .log import by_product, copy_log_to, log
+from .results import read_metrics as read_metrics
+from .tracking import Tracker
 
 LOCK_WAIT_S = 5  # a job that was just killed may still be exiting
 SET_ASIDE, OVERWRITTEN = "set_aside", ".overwritten"
@@ -48,6 +50,7 @@ class RunFolder:
         self.exports: tuple[str, ...] = ()  # the folders that this run will write encoders to
         self._lock: IO[str] | None = None
         self._board: Any = None
+        self._tracker: Tracker | None = None
 
     def lock(self) -> None:
         """A POSIX lock: it ends with its process, however that dies, and loader workers do not inherit it."""
@@ -268,6 +271,10 @@ class RunFolder:
             with by_product("TensorBoard's events"):
                 self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=first_step)
 
+    def open_wandb(self, run_id: str, settings: Mapping[str, Any]) -> None:
+        if self.writes:
+            self._tracker = Tracker(self.path, run_id, settings)
+
     def _to_board(self, method: str, *arguments: Any, **options: Any) -> None:
         board, self._board = self._board, None  # and so it stays, if this write fails
         if board:
@@ -276,12 +283,16 @@ class RunFolder:
                 self._board = board
 
     def plot(self, group: str, values: Mapping[str, Any], step: int) -> None:
-        for name, value in values.items():
-            if isinstance(value, float):
-                self._to_board("add_scalar", f"{group}/{name}", value, step)
+        scalars = {f"{group}/{name}": value for name, value in values.items() if isinstance(value, float)}
+        for name, value in scalars.items():
+            self._to_board("add_scalar", name, value, step)
+        if self._tracker:
+            self._tracker.add(scalars, step)
 
     def plot_picture(self, picture: np.ndarray, step: int) -> None:
         self._to_board("add_image", "reconstructions", picture, step, dataformats="HWC")
+        if self._tracker:
+            self._tracker.add_picture(picture, step)
 
     def add_metrics(self, line: Mapping[str, Any]) -> None:
         if self.writes:
@@ -304,21 +315,12 @@ class RunFolder:
         self._to_board("close")
         if self._lock:
             self._lock.close()
+        if self._tracker:
+            self._tracker.close()
 
 
 def _is_own_report(folder: Path) -> bool:
     return (folder / REPORT_LIST).is_file()
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    lines = []
-    file = folder / "metrics.jsonl"
-    for text in file.read_text(errors="replace").splitlines() if file.exists() else ():
-        try:
-            lines.append(json.loads(text))
-        except ValueError:
-            continue
-    return lines
 
 
 def _own_version() -> str:

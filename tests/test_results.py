@@ -1,0 +1,101 @@
+"""tools.compare, tools.visualize and --wandb."""
+
+import csv
+import re
+import shutil
+import statistics
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from running import NANO, checkpoint, finish, metrics, plan, refused, run
+from sklearn.decomposition import PCA
+from sklearn.neighbors import NearestNeighbors
+
+from models.feature_pictures import pca_colours
+
+
+def test_seeds_share_a_row_and_other_runs_do_not(pretrained, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    probe = f"{tiny} --pretrained {pretrained}/encoder --cache_features --base_lr 5"
+    names = {"s1": "--seed 1", "s2": "--seed 2 --print_freq 3", "=a|$b$": "--seed 1 --base_lr 0.5"}
+    for name, flags in names.items():
+        run("lincls", f"{probe} {flags} --output_dir '{name}'")
+    run("lincls", f"{probe} --seed 3 --output_dir s3", stop=6)
+    run("lincls", f"{probe} --eval --pretrained s1/checkpoint_last.pth --output_dir s2")
+    runs = "s1 s2 s1/ '=a|$b$' s3"
+    rows = list(csv.DictReader(run("compare", f"{runs} --format csv --output curves.png").splitlines()))
+    assert list(rows[0]) == [
+        "run",
+        "seeds",
+        "epochs",
+        "acc1",
+        "acc1_std",
+        "train_minutes",
+        "train_minutes_std",
+        "base_lr",
+    ]
+    assert [(row["run"], row["seeds"], row["epochs"], row["base_lr"]) for row in rows] == [
+        ("s{1,2}", "2", "2", "5.0"),
+        ("'=a|$b$", "1", "2", "0.5"),
+        ("s3", "1", "1 of 2", "5.0"),
+    ]
+    best = [checkpoint(name, "best")["best"] for name in ("s1", "s2")]
+    scores = [found["acc1"] for found in best]
+    assert [float(rows[0][key]) for key in ("acc1", "acc1_std")] == pytest.approx(
+        [statistics.mean(scores), statistics.stdev(scores)], 1e-5
+    )
+    seconds = sum(64 / line["images_per_s"] for line in metrics("=a|$b$"))
+    assert float(rows[1]["train_minutes"]) == pytest.approx(seconds / 60, 1e-4)
+    loss = metrics("s1")[best[0]["epoch"] - 1]["val_loss"]
+    assert f"{loss:.4g}" in run("compare", "s1 --metric val_loss")
+    assert r"| =a\|\$b\$ | 1 |" in run("compare", f"{runs} --format markdown")
+    assert (np.asarray(Image.open("curves.png")) == (31, 119, 180)).all(2).any()  # the first line's colour
+
+    assert "knn_acc1" in run("compare", f"s1 {pretrained} --output curves.png --overwrite")
+    assert "They have acc1" in refused("compare", "s1 --metric miou")
+    assert "no run folder" in refused("compare", f"s1 {pretrained}/encoder")
+
+
+def test_neighbours_are_those_of_the_features(pretrained, clothes, tmp_path):
+    root = shutil.copytree(clothes / "val", tmp_path / "data")
+    (root / "bag" / "0.png").write_bytes(b"")
+    flags = f"--pretrained {pretrained}/encoder --root {root} --num_workers 0"
+    run("predict", f"{flags} --output {tmp_path}/features.npz")
+    printed = run("visualize", f"{flags} --output {tmp_path}/learnt.png --rows 3 --neighbours 2")
+    saved = np.load(tmp_path / "features.npz")
+    nearest = NearestNeighbors(n_neighbors=2, metric="cosine").fit(saved["features"]).kneighbors()[1]
+    for query in (0, 12, 24):
+        assert f"{saved['paths'][query]}: {', '.join(saved['paths'][nearest[query]])}\n" in printed
+    assert Image.open(tmp_path / "learnt.png").width == 4 * 164
+    assert "ends in .png" in refused("visualize", f"{flags} --output {tmp_path}/learnt.pdf")
+
+
+def test_the_colours_are_the_principal_components():
+    maps = torch.randn(3, 6, 5, 7, generator=torch.Generator().manual_seed(0)) * torch.arange(1.0, 7)[:, None, None]
+    expected = PCA(3).fit_transform(maps.permute(0, 2, 3, 1).flatten(0, 2).numpy())
+    found = pca_colours(maps).permute(0, 2, 3, 1).flatten(0, 2).numpy()
+    for ours, theirs in zip(found.T, expected.T, strict=True):
+        is_unclipped = (ours > 0) & (ours < 1)
+        assert abs(np.corrcoef(ours[is_unclipped], theirs[is_unclipped])[0, 1]) > 0.9999 and is_unclipped.mean() > 0.9
+
+
+def test_a_requeued_job_goes_on_with_one_wandb_run(tiny, tmp_path, monkeypatch):
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    for name, value in offline.items():
+        monkeypatch.setenv(name, value)
+    flags = f"{tiny} {NANO} --wandb --print_freq 1 --resume auto --output_dir {tmp_path}/run --num_workers 1"
+    printed = finish([sys.executable, *plan(("pretrain", flags, {"stop": 3}), ("pretrain", flags))])
+    assert "wandb has failed" not in printed
+    files = sorted(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
+    assert {file.name for file in files} == {f"run-{checkpoint(tmp_path / 'run')['run_id']}.wandb"}
+    assert [len(re.findall(rb"train/loss", file.read_bytes())) > 0 for file in files] == [True, True]
+    assert b"epoch/knn_acc1" in files[-1].read_bytes() and list(files[-1].parent.glob("files/media/images/*.png"))
+
+    monkeypatch.setenv("WANDB_PROJECT", "no/such:name")
+    assert "The run goes on without it" in finish([sys.executable, *plan(("pretrain", f"{flags} --max_epoch 3"))])
+    assert metrics(tmp_path / "run")[-1]["epoch"] == 3
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert "pip install wandb" in refused("pretrain", flags)

@@ -1,0 +1,152 @@
+"""Compare runs: their results, time and differing settings, with mean and std over seeds; and their curves."""
+
+import csv
+import itertools
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from utils import cli, flags
+from utils.errors import JobError
+from utils.launch import run_tool
+from utils.log import printable
+from utils.picture_file import require_png, write_picture
+from utils.results import NO_RESULTS, Result, differing_settings, group_by_seed, mean_and_std, read_result
+from utils.settings import Scope, Settings, show
+from utils.spreadsheet import as_text
+
+Groups = Sequence[Sequence[Result]]
+BOOKKEEPING = ("tfboard", "wandb", "keep_checkpoints")
+
+
+def build_parser() -> cli.Parser:
+    parser = cli.Parser(__doc__, "python -m tools.compare runs/a runs/b runs/c --output curves.png")
+    parser.add_positional("runs", metavar="RUN", help="run folders")
+    flags.add_output(parser, "FILE.png, for the curves")
+    add = parser.group("output").add
+    add("--format", choices=["text", "csv", "markdown"], default="text", help="of the table, which is printed")
+    add("--metric", nargs="+", metavar="NAME", help="keys of metrics.jsonl (default: each run's deciding one)")
+    return parser
+
+
+def compare(settings: Settings) -> None:
+    if not settings.runs:
+        raise JobError("Name the run folders, before any flag. See --help.")
+    output = settings.output and require_png(flags.free_output(settings), "output")
+    folders = {Path(run).resolve(): Path(run) for run in settings.runs}.values()
+    # runs/* also matches logs and pictures.
+    results = [read_result(folder) for folder in [path for path in folders if not path.is_file()] or folders]
+    metrics = settings.metric or list(dict.fromkeys(result.metric for result in results))
+    for metric in metrics:
+        if not any(result.curve(metric) for result in results) and settings.metric:
+            known = {key for result in results for line in result.lines for key in line} - NO_RESULTS
+            raise JobError(f"No run has the --metric {metric}. They have {', '.join(sorted(known))}.")
+    differing = differing_settings(results, _without_effect())
+    groups = group_by_seed(results, differing)
+    if output:
+        write_picture(output, draw_curves(groups, metrics))
+    header, rows = tabulate(groups, metrics, differing, is_for_reading=settings.format != "csv")
+    {"text": print_text, "csv": print_csv, "markdown": print_markdown}[settings.format](header, rows)
+
+
+def _without_effect() -> list[str]:
+    """The flags that say where and how fast a run goes. Precision may change its result."""
+    parser = cli.Parser("", "")
+    flags.add_training(parser)
+    return [name for name in parser.parse([]).in_scope(Scope.MACHINE) if name != "precision"] + list(BOOKKEEPING)
+
+
+def name_of(group: Sequence[Result]) -> str:
+    names = [str(result.folder) for result in group]
+    shared = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False))
+    start = "".join(letters[0] for letters in shared)
+    return names[0] if len(names) == 1 else f"{start}{{{','.join(name.removeprefix(start) for name in names)}}}"
+
+
+def tabulate(
+    groups: Groups, metrics: Sequence[str], differing: Sequence[str], *, is_for_reading: bool
+) -> tuple[list[str], list[list[Any]]]:
+    """For reading, mean and std share a cell."""
+    measured = [*metrics, "train_minutes"]
+    spread = measured if is_for_reading else [name + part for name in measured for part in ("", "_std")]
+    rows = []
+    for group in groups:
+        first, planned = group[0], group[0].settings["max_epoch"]
+        values = [[result.score(metric) for result in group] for metric in metrics]
+        row: list[Any] = [
+            name_of(group),
+            len(group),
+            first.epochs if first.epochs >= planned else f"{first.epochs} of {planned}",
+        ]
+        values.append([result.seconds / 60 for result in group])
+        for mean, std in map(mean_and_std, values):
+            if is_for_reading:
+                row.append("" if mean is None else f"{mean:.4g}" + ("" if std is None else f" ± {std:.2g}"))
+            else:
+                row += [None if value is None else float(f"{value:.6g}") for value in (mean, std)]
+        for value in map(first.settings.get, differing):
+            value = value[0] if isinstance(value, list) and len(value) == 1 else value
+            row.append(value if type(value) in (int, float) else "" if value is None else show(value))
+        rows.append(row)
+    return ["run", "seeds", "epochs", *spread, *differing], rows
+
+
+def _cells(header: list[str], rows: list[list[Any]]) -> list[list[str]]:
+    return [[printable(show(cell)) for cell in row] for row in (header, *rows)]
+
+
+def print_text(header: list[str], rows: list[list[Any]]) -> None:
+    cells = _cells(header, rows)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_markdown(header: list[str], rows: list[list[Any]]) -> None:
+    marks = r"[\\`*|<>\[\]~$&]|(?<![^\W_])_|_(?![^\W_])"  # an underscore within a word means nothing
+    top, *cells = ([re.sub(marks, r"\\\g<0>", cell) for cell in row] for row in _cells(header, rows))
+    for row in (top, ["---"] * len(top), *cells):
+        print(f"| {' | '.join(row)} |")
+
+
+def print_csv(header: list[str], rows: list[list[Any]]) -> None:
+    safe = ([as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in (header, *rows))
+    csv.writer(sys.stdout, lineterminator="\n").writerows(safe)
+
+
+def draw_curves(groups: Groups, metrics: Sequence[str]) -> Any:
+    """A panel for the loss and for each metric. A band spans the seeds."""
+    import numpy as np
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    panels = list(dict.fromkeys(["loss", *metrics]))
+    figure = Figure((max(5 * len(panels), 8), 4 + 0.25 * len(groups)), dpi=120, layout="constrained")
+    lines = {}
+    for axes, metric in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        axes.set(xlabel="epoch", ylabel=metric)
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.grid(alpha=0.3)
+        for number, group in enumerate(groups):
+            curves = [result.curve(metric) for result in group]
+            epochs = [epoch for epoch in curves[0] if all(epoch in curve for curve in curves)]
+            values = np.array([[curve[epoch] for epoch in epochs] for curve in curves])
+            style = {"color": f"C{number}", "linestyle": ("-", "--", ":")[number // 10 % 3], "marker": "."}
+            (lines[number],) = axes.plot(epochs, values.mean(0), **style)
+            axes.fill_between(epochs, values.min(0), values.max(0), color=f"C{number}", alpha=0.2, linewidth=0)
+    legend = figure.legend(lines.values(), ["run"] * len(groups), loc="outside lower left", frameon=False)
+    for text, group in zip(legend.get_texts(), groups, strict=True):
+        text.set(text=printable(name_of(group)), parse_math=False)
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_tool(build_parser(), compare, argv)
+
+
+if __name__ == "__main__":
+    main()

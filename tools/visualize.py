@@ -1,0 +1,69 @@
+"""Draw what an encoder has learnt: a PCA map of each image's patch features, and its nearest neighbours."""
+
+from collections.abc import Sequence
+
+from utils import cli, flags
+from utils.errors import JobError
+from utils.launch import run_tool
+from utils.log import log, progress_bar
+from utils.picture_file import require_png, write_picture
+from utils.settings import Settings
+
+
+def build_parser() -> cli.Parser:
+    parser = cli.Parser(__doc__, "python -m tools.visualize --pretrained RUN/encoder --root IMAGES --output learnt.png")
+    flags.add_root(parser)
+    flags.add_output(parser, "FILE.png")
+    add = parser.group("output").add
+    add("--rows", type=cli.up_to(64), default=8, metavar="N", help="images to show, evenly spaced over the set")
+    add("--neighbours", type=cli.up_to(16, least=0), default=5, metavar="N", help="for each of them")
+    add("--knn_images", type=cli.positive_count, default=2000, metavar="N", help="search at most so many images")
+    flags.add_inference(parser)
+    flags.add_device(parser)
+    return parser
+
+
+def visualize(settings: Settings) -> None:
+    output = require_png(flags.free_output(settings), "output")
+    import numpy as np
+    import torch
+
+    from data.layouts import open_everything
+    from data.loader import BatchMaker, load_grid
+    from data.table_options import TableOptions
+    from engine_inference import TrainedModel
+    from engine_inputs import centre_view, load_for_tool, pixel_format
+    from models.feature_pictures import draw_features, nearest_neighbours
+    from utils.device import DeviceOptions, choose_compute
+    from utils.ranks import Place
+
+    table = settings.section(TableOptions, holds="none", forgives=None)
+    images = open_everything(flags.required(settings, "root"), table)
+    images = images.select(images.spread(max(settings.knn_images if settings.neighbours else 0, settings.rows)))
+    trained = load_for_tool(settings)
+    model = TrainedModel(trained, settings, choose_compute(settings.section(DeviceOptions), Place()))
+    readable, features = [], []
+    with progress_bar(len(images), "encoding") as bar:
+        for items, values in model.run(images, embeds=True, workers=settings.num_workers):
+            readable += items
+            features.append(values)
+            bar.update(len(items))
+    images = images.select(np.array(readable))
+
+    queries = torch.from_numpy(images.spread(settings.rows))
+    shown = torch.column_stack([queries, nearest_neighbours(torch.cat(features), queries, settings.neighbours)])
+    grid = load_grid(BatchMaker(images, pixel_format(settings), centre_view(settings)), shown.numpy())
+    if grid is None:
+        raise JobError(f"Some images of {settings.root} have changed meanwhile. Run this again.")
+    write_picture(output, draw_features(trained.encoder, model.objective.normalise, grid, len(images)))
+    for row in shown.tolist():
+        log.info(f"{images.shown_name(row[0])}: {', '.join(map(images.shown_name, row[1:]))}".rstrip(": "))
+    log.info(f"Wrote {output}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_tool(build_parser(), visualize, argv)
+
+
+if __name__ == "__main__":
+    main()

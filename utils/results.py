@@ -1,0 +1,121 @@
+"""Reads runs back from their folders, and groups those that differ only in their seed."""
+
+import json
+import statistics
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .errors import JobError
+from .own_files import is_own_config, is_own_metrics
+
+LOWER_IS_BETTER = ("rmse", "mae", "abs_rel", "loss", "val_loss")
+NO_RESULTS = {"epoch", "step", "lr", "grad_norm", "images_per_s", "data_wait", "val_images", "best_lr"}
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    settings: dict[str, Any]
+    lines: list[dict[str, Any]]  # of metrics.jsonl, without those of --eval
+
+    @property
+    def script(self) -> str:
+        return "pretrain" if "method" in self.settings else "lincls" if "head" in self.settings else "finetune"
+
+    @property
+    def epochs(self) -> int:
+        return self.lines[-1]["epoch"]
+
+    @property
+    def metric(self) -> str:
+        """The one that chose its best checkpoint; in pre-training, the monitor's."""
+        if self.script != "pretrain":
+            return self.settings.get("metric", "acc1")
+        return "knn_acc1" if self.curve("knn_acc1") else "loss"
+
+    def curve(self, metric: str) -> dict[int, float]:
+        """By epoch; the better of the online and the EMA weights."""
+        keys = (metric,) if self.script == "pretrain" else (metric, f"ema_{metric}")
+        values = {
+            line["epoch"]: [line[key] for key in keys if isinstance(line.get(key), int | float)] for line in self.lines
+        }
+        return {epoch: self._better(metric)(found) for epoch, found in values.items() if found}
+
+    def score(self, metric: str) -> float | None:
+        """Of the weights that the run leaves: the last in pre-training, and else the best checkpoint's."""
+        if self.script == "pretrain":
+            return next(reversed(self.curve(metric).values()), None)
+        scored = [
+            (line, prefix)
+            for line in self.lines
+            for prefix in ("", "ema_")
+            if line.get(prefix + self.metric) is not None
+        ]
+        if not scored:
+            return None
+        line, prefix = self._better(self.metric)(scored, key=lambda found: found[0][found[1] + self.metric])
+        return line.get(prefix + metric, line.get(metric))
+
+    @staticmethod
+    def _better(metric: str) -> Any:
+        return min if metric.removeprefix("ema_") in LOWER_IS_BETTER else max
+
+    @property
+    def seconds(self) -> float:
+        """In training steps, over all restarts; without evaluations."""
+        batch = self.settings["batch_size"] * self.settings["grad_accumulate"]
+        trained = [line for line in self.lines if line.get("images_per_s")]
+        return sum(line["step"] / line["epoch"] * batch / line["images_per_s"] for line in trained)
+
+
+def read_result(folder: Path) -> Result:
+    configs = [path for path in (folder / "selfsight_config.yaml", folder / "config.yaml") if is_own_config(path)]
+    if not configs:
+        raise JobError(f"{folder} is no run folder: it has no config.yaml of selfsight's. Give a run's --output_dir.")
+    lines = (
+        [line for line in read_metrics(folder) if not line.get("eval")]
+        if is_own_metrics(folder / "metrics.jsonl")
+        else []
+    )
+    if not lines:
+        raise JobError(f"{folder} has finished no epoch yet. Wait for one, or leave it out.")
+    return Result(folder, yaml.safe_load(configs[0].read_bytes()), lines)
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    lines = []
+    file = folder / "metrics.jsonl"
+    for text in file.read_text(errors="replace").splitlines() if file.exists() else ():
+        try:
+            lines.append(json.loads(text))
+        except ValueError:
+            continue
+    return lines
+
+
+def differing_settings(results: Sequence[Result], ignored: Collection[str]) -> list[str]:
+    names = dict.fromkeys(name for result in results for name in result.settings if name not in (*ignored, "seed"))
+    return [name for name in names if len({repr(result.settings.get(name) or None) for result in results}) > 1]
+
+
+def group_by_seed(results: Sequence[Result], differing: Sequence[str]) -> list[list[Result]]:
+    """A run that has not got as far as its fellows stands alone, and so does a repeat of one seed."""
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        key = repr([result.script, result.epochs, *(result.settings.get(name) or None for name in differing)])
+        while any(other.settings["seed"] == result.settings["seed"] for other in groups.get(key, ())):
+            key += "again"
+        groups.setdefault(key, []).append(result)
+    return list(groups.values())
+
+
+def mean_and_std(values: Sequence[float | None]) -> tuple[float | None, float | None]:
+    """The sample's std, which one value does not have."""
+    known = [value for value in values if value is not None]
+    if len(known) < len(values):
+        return None, None
+    return statistics.fmean(known), statistics.stdev(known) if len(known) > 1 else None
