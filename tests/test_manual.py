@@ -2,10 +2,15 @@
 
 import re
 
+import numpy as np
 import pytest
-from running import NANO, ROOT, assert_same_losses, metrics, run, torchrun
+import timm
+import torch
+from running import NANO, ROOT, assert_same_losses, assert_same_run, metrics, refused, run, torchrun
 
 from models.methods import METHODS
+from models.tasks import TASKS
+from utils.optimizer_table import OPTIMIZERS
 
 
 def example(page, start):
@@ -15,7 +20,7 @@ def example(page, start):
 
 @pytest.fixture
 def rotation(tmp_path):
-    (tmp_path / "rotation.py").write_text(example("architecture.md", "class Rotation"))
+    (tmp_path / "rotation.py").write_text(example("extending.md", "class Rotation"))
     yield tmp_path / "rotation.py"
     METHODS.pop("rotation", None)
 
@@ -31,3 +36,51 @@ def test_the_rotation_method_trains_alone_and_under_fsdp(rotation, tiny, tmp_pat
 
 
 MEAN_POOLING = "-m test_vit2 --patch_size 8 --decoder_dim 32 --decoder_depth 1"  # DDP must not wait for its fc_norm
+
+
+def test_a_model_a_task_and_an_optimiser_of_the_users_own(clothes, tiny, tmp_path, request):
+    request.addfinalizer(lambda: (TASKS.pop("count", None), OPTIMIZERS.pop("rmsprop", None)))
+    plugins = ""
+    for name, start in (("wide", "def resnet_wide8"), ("count", "class Count"), ("rmsprop", "def rmsprop")):
+        (tmp_path / f"{name}.py").write_text(example("extending.md", start))
+        plugins += f" --plugin {tmp_path}/{name}.py"
+    paths = sorted(clothes.glob("train/*/*.png"))
+    (tmp_path / "counts.csv").write_text(
+        "path,count\n" + "".join(f"{path},{n // 13}\n" for n, path in enumerate(paths))
+    )
+    flags = f"{tiny} --root {tmp_path}/counts.csv -m resnet_wide8 --task count --optimizer rmsprop --base_lr 1e-3"
+    assert "There is no --optimizer rmsprop" in refused("finetune", f"{tiny} -opt rmsprop --output_dir {tmp_path}/a")
+    run("finetune", f"{flags} {plugins} --output_dir {tmp_path}/whole")
+    for faults in ({"stop": 2}, {}):
+        run("finetune", f"{flags} {plugins} --output_dir {tmp_path}/broken --resume auto", **faults)
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+    weights = f"--pretrained {tmp_path}/whole/checkpoint_best.pth"
+    run("predict", f"{weights} {plugins} --root {clothes}/val --output {tmp_path}/predicted.csv --num_workers 0")
+    assert (np.loadtxt(tmp_path / "predicted.csv", delimiter=",", skiprows=1, usecols=1) > 0).all()
+    run("export", f"{weights} {plugins} --output {tmp_path}/export")
+
+
+def test_an_encoder_reaches_torchvision_and_transformers(tmp_path, monkeypatch):
+    source = timm.create_model("resnet18", num_classes=0, zero_init_last=False).eval()
+    torch.save(source.state_dict(), tmp_path / "weights.pth")
+    run("export", f"--pretrained {tmp_path}/weights.pth -m resnet18 --output {tmp_path}/runs/own/encoder")
+    monkeypatch.chdir(tmp_path)
+    images, routes = torch.randn(1, 3, 64, 64), {"FasterRCNN": {}, "TimmBackbone": {}}
+    for start, names in routes.items():
+        exec(example("python.md", start), names)
+    expected = source.forward_features(images)
+    torch.testing.assert_close(routes["FasterRCNN"]["backbone"].body(images)["3"], expected)
+    torch.testing.assert_close(routes["TimmBackbone"]["backbone"].eval()(images).feature_maps[-1], expected)
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], (
+                    page.name,
+                    anchor,
+                )
