@@ -13,6 +13,6 @@ weight_decay: 0.04
 weight_decay_end: 0.4
 max_epoch: 200
 wp_epoch: 20
-batch_size: 2048
-grad_accumulate: 1
+batch_size: 512
+grad_accumulate: 4
 max_batch_per_gpu: 64

@@ -45,11 +45,11 @@ class Tables:
     classes: list[str] = field(default_factory=list)  # names for numbered labels, where a pack recorded them
     shards: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # for the log
+    stamps: dict[str, list[int]] = field(default_factory=dict)  # the listing holds while these paths are unchanged
     label_columns: list[str] = field(default_factory=list)  # a table's headings
     companions: int = 0  # so many last rows are no images, but masks and the like
     why_unlabelled: str = ""
     group_hint: str = ""  # the heading of a column that looks like groups
-    stamps: dict[str, list[int]] = field(default_factory=dict)  # the listing holds while these paths are unchanged
 
 
 class IndexBuilder:

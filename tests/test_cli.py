@@ -148,6 +148,8 @@ def test_every_recipe_parses_and_builds_its_model(path):
     script = next((name for name in ("finetune", "lincls") if name in path.stem), "pretrain")
     script = {"few_labels": "finetune", "small_segment": "lincls", "small_depth": "lincls"}.get(path.stem, script)
     settings = parse(f"--config {path.stem}", importlib.import_module(f"main_{script}"))
+    if settings.pretrained == "hf-hub:facebook/dinov2-small":  # as its weights would say
+        settings.replace(model="vit_small_patch14_dinov2")
     settle_model(settings, None)
     settle_images(settings, None, settings.dataset)
     if published := re.fullmatch(r"\w+_(\d+)ep", path.stem):

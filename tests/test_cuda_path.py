@@ -108,7 +108,7 @@ def test_a_stop_saves_the_step_that_was_queued_ahead_too(on_one_gpu):
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "lamb", "lars", "muon"])
 def test_a_step_that_the_device_skips_changes_nothing(optimizer, on_one_gpu):
     folder, results = on_one_gpu
-    assert results[f"skip-{optimizer}"]["status"] == 0, results[f"skip-{optimizer}"]["printed"]
+    assert "The run ended in 2 steps" in results[f"skip-{optimizer}"]["printed"]
     assert [line["skipped_steps"] for line in metrics(folder / f"skip-{optimizer}")] == [1, 2]
     before, after = (checkpoint(folder / f"skip-{optimizer}", epoch) for epoch in ("0001", "0002"))
     for state in (*before["optimizer"].values(), *after["optimizer"].values()):

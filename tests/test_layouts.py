@@ -100,8 +100,8 @@ def test_links_clutter_and_a_read_only_folder(tmp_path):
 
 
 def test_no_images(tmp_path):
-    make(tmp_path, "scan.dcm")
-    with pytest.raises(DataError, match=r"no images.*\.jpg.*\.tar.*1 \.dcm"):
+    make(tmp_path, "scan.exr")
+    with pytest.raises(DataError, match=r"no images.*\.jpg.*\.tar.*1 \.exr"):
         open_splits(str(tmp_path))
 
 

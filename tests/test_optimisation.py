@@ -164,7 +164,8 @@ def test_the_losses_are_timms(loss):
 def test_weight_decay_spares_what_timm_spares_and_no_other_matrix(model):
     with torch.device("meta"):
         encoder = timm.create_model(model)
-    named = getattr(encoder, "no_weight_decay", set)()
+    parts = encoder.named_modules()  # XCiT's attention names its own temperature
+    named = [f"{at}.{name}".lstrip(".") for at, part in parts for name in getattr(part, "no_weight_decay", set)()]
     spared = undecayed(torch.nn.ModuleDict({"encoder": encoder}))
     for name, parameter in encoder.named_parameters():
         is_listed = any(name == listed or name.startswith(f"{listed.rstrip('.*')}.") for listed in named)

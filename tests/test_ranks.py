@@ -57,6 +57,8 @@ def test_every_method_and_script_resumes_exactly_on_two_ranks(tiny, tmp_path):
     runs["finetune"] = ("finetune", f"{NANO} --ema 0.8 --base_lr 0.02 --max_grad_norm 0.5")
     runs["sharded"] = ("finetune", f"{runs['finetune'][1]} --fsdp")
     for name in ("dinov2", "distill"):
+        # Adam would turn the rounding of a gradient near zero into a whole step, and hide a real difference.
+        runs[name] = ("pretrain", f"{runs[name][1]} -opt sgd --base_lr 0.2")
         runs[f"{name}-sharded"] = ("pretrain", f"{runs[name][1]} --fsdp")
     runs["batch-norm"] = ("finetune", "-m resnet10t --ema 0.8")
     runs["probe"] = ("lincls", f"{NANO} --pretrained random --lr 0.1 1 --cache_features")
@@ -77,7 +79,7 @@ def test_every_method_and_script_resumes_exactly_on_two_ranks(tiny, tmp_path):
     for name in ("dinov2", "distill"):
         assert_same_losses(tmp_path / name, tmp_path / f"{name}-sharded")
         torch.testing.assert_close(
-            *(checkpoint(tmp_path / one)["model"] for one in (name, f"{name}-sharded")), atol=1e-4, rtol=0
+            *(checkpoint(tmp_path / one)["model"] for one in (name, f"{name}-sharded")), atol=1e-5, rtol=0
         )
     plain, sharded = (metrics(tmp_path / name)[-1] for name in ("finetune", "sharded"))
     assert sharded["ema_val_loss"] == pytest.approx(plain["ema_val_loss"], abs=1e-4)

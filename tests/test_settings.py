@@ -19,13 +19,13 @@ from engine_setup import start_run
 from models.model_io import ModelFlags
 from scripts.make_flags_page import parsers
 from utils.preemption import StopRequest
-from utils.settings import Scope, Settings, SettingsError, Source
+from utils.settings import Scope, Settings, SettingsError, Source, show
 
 RELEASED = json.loads((ROOT / "tests" / "released_settings.json").read_text())
 # Where a published recipe has been corrected to its authors' values.
 CORRECTED = {"pretrain_moco_resnet50_100ep": {"interpolation": "bilinear"}}
 PARSERS = parsers()
-FLAGS = {flag for parser in PARSERS.values() for flag in parser.flags}
+FLAGS = {flag for parser in PARSERS.values() for flag in parser.defaults}
 SOURCE_FILES = [
     *ROOT.glob("*.py"),
     *(path for name in ("models", "data", "utils", "tools", "benchmarks") for path in (ROOT / name).glob("*.py")),
@@ -106,7 +106,7 @@ def test_no_setting_is_misspelt_in_the_source():
 
 
 def test_every_field_of_a_section_is_a_flag_with_the_same_default():
-    checked = 0
+    checked, unpacked = 0, {"size", "policy", "images", "companions"}  # these come through **
     for path in SOURCE_FILES:
         tree = ast.parse(path.read_text())
         homes = {
@@ -119,12 +119,13 @@ def test_every_field_of_a_section_is_a_flag_with_the_same_default():
             if isinstance(call, ast.Call) and getattr(call.func, "attr", "") == "section" and call.args[0].id in homes:
                 kind = getattr(importlib.import_module(homes[call.args[0].id]), call.args[0].id)
                 for field in dataclasses.fields(kind):
-                    if field.name in {keyword.arg for keyword in call.keywords} | {"mask_cells", "has_sparse_channel"}:
+                    passed = {keyword.arg for keyword in call.keywords} | {"mask_cells", "has_sparse_channel"}
+                    if field.name in passed or (None in passed and field.name in unpacked):
                         continue
                     assert field.name in FLAGS, (kind, field.name)
                     default = next(p for p in PARSERS.values() if field.name in p.flags).parse([]).default(field.name)
                     if default and field.default and field.default is not dataclasses.MISSING:
-                        assert field.default == default, (kind, field.name)
+                        assert show(field.default) == show(default), (kind, field.name)
                     checked += 1
     assert checked > 50
 

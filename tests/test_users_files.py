@@ -130,7 +130,7 @@ def test_a_pack_replaces_only_its_own_and_only_once_it_is_whole(clothes, tmp_pat
     run("pack", flags)
     whole = digest(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(ShardWriter, "_add_sample", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
+        patch.setattr(ShardWriter, "add", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
         assert "could not be written" in refused("pack", f"{flags} --root {clothes}")
     assert digest(tmp_path) == whole and len(open_splits(str(tmp_path)).train) == 25
     run("pack", f"{flags} --root {clothes}")

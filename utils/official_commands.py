@@ -82,13 +82,13 @@ class Translation:
 
 def translate(words: Sequence[str], script: str, ours: Collection[str]) -> Translation | None:
     """None unless the command is one of theirs. `ours` are the names that the script takes, in any spelling."""
-    given = _read(words)
-    strange = given.keys() - set(ours)
+    typed = _read(words)
+    strange = typed.keys() - set(ours)
     origin = next((name for name, signs in SIGNS.items() if signs & strange), "")
-    if (origin, script) not in DEFAULTS or "config" in given or ("root" in given and origin != "MoCo v3"):
+    if (origin, script) not in DEFAULTS or "config" in typed or ("root" in typed and origin != "MoCo v3"):
         return None
     values, remarks = _read(DEFAULTS[origin, script].split()), []
-    for name, value in given.items():
+    for name, value in typed.items():
         if name == "resume_from":
             values["resume" if script == "pretrain" else "pretrained"] = value
         elif name not in NEEDLESS:
@@ -96,9 +96,9 @@ def translate(words: Sequence[str], script: str, ours: Collection[str]) -> Trans
     _convert_models_and_switches(values)
     try:
         if origin == "MAE":
-            remarks += _convert_mae(values, given)
+            remarks += _convert_mae(values, typed)
         elif origin == "MoCo v3":
-            remarks += _convert_moco(values, given)
+            remarks += _convert_moco(values, typed)
         elif "ada" in values:
             beta = values.pop("ada")
             values |= {"betas": ["0.9", *beta]} if float(beta[0]) else {}
@@ -116,17 +116,17 @@ def translate(words: Sequence[str], script: str, ours: Collection[str]) -> Trans
 
 def _read(words: Sequence[str]) -> dict[str, list[str]]:
     """The empty name holds a word that belongs to no flag."""
-    given: dict[str, list[str]] = {}
+    typed: dict[str, list[str]] = {}
     name = ""
     for word in words:
         if found := re.fullmatch(r"--?([A-Za-z][\w-]*)(?:=(.*))?", word, re.DOTALL):
             name = found[1].replace("-", "_")
-            given[name] = [] if found[2] is None else [found[2]]
-        elif name and name not in SWITCHES and (not given[name] or re.fullmatch(r"[\d.]+", word)):
-            given[name].append(word)
+            typed[name] = [] if found[2] is None else [found[2]]
+        elif name and name not in SWITCHES and (not typed[name] or re.fullmatch(r"[\d.]+", word)):
+            typed[name].append(word)
         else:
-            given[""] = [word]
-    return given
+            typed[""] = [word]
+    return typed
 
 
 def _convert_models_and_switches(values: dict[str, list[str]]) -> None:
@@ -138,10 +138,10 @@ def _convert_models_and_switches(values: dict[str, list[str]]) -> None:
             del values["sbn"]
 
 
-def _convert_mae(values: dict[str, list[str]], given: dict[str, list[str]]) -> list[str]:
+def _convert_mae(values: dict[str, list[str]], typed: dict[str, list[str]]) -> list[str]:
     """Its batch is that of one GPU, and its --lr is absolute."""
-    if "nodes" in given or "ngpus" in given or "job_dir" in given:  # submitit's
-        gpus, known = int(given.get("nodes", ["2"])[0]) * int(given.get("ngpus", ["8"])[0]), True
+    if "nodes" in typed or "ngpus" in typed or "job_dir" in typed:  # submitit's
+        gpus, known = int(typed.get("nodes", ["2"])[0]) * int(typed.get("ngpus", ["8"])[0]), True
     else:
         launched = os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS")
         gpus, known = int(launched or 1), bool(launched)
@@ -150,10 +150,10 @@ def _convert_mae(values: dict[str, list[str]], given: dict[str, list[str]]) -> l
     remarks = [f"--batch_size counts all GPUs here: {each} on each of {gpus}."]
     if not known:
         remarks[0] += " Multiply it by the GPUs that you will use."
-    if "lr" in given:
+    if "lr" in typed:
         effective = each * gpus * int(values["grad_accumulate"][0])
-        values["base_lr"] = [f"{float(given['lr'][0]) * 256 / effective:.6g}"]
-        remarks.append(f"--base_lr gives --lr {given['lr'][0]} at the effective batch of {effective}.")
+        values["base_lr"] = [f"{float(typed['lr'][0]) * 256 / effective:.6g}"]
+        remarks.append(f"--base_lr gives --lr {typed['lr'][0]} at the effective batch of {effective}.")
     for name, pool in (("global_pool", "avg"), ("cls_token", "token")):
         if values.pop(name, None) is not None:
             values["pool"] = [pool]
@@ -163,17 +163,17 @@ def _convert_mae(values: dict[str, list[str]], given: dict[str, list[str]]) -> l
     return remarks
 
 
-def _convert_moco(values: dict[str, list[str]], given: dict[str, list[str]]) -> list[str]:
+def _convert_moco(values: dict[str, list[str]], typed: dict[str, list[str]]) -> list[str]:
     remarks = []
     if values["optimizer"] == ["adamw"]:
         values["decay_all"] = []
         values.pop("momentum", None)
-    if "multiprocessing_distributed" in given:
-        nodes = max(int(given.get("world_size", ["1"])[0]), 1)
+    if "multiprocessing_distributed" in typed:
+        nodes = max(int(typed.get("world_size", ["1"])[0]), 1)
         remarks.append(f"Start it with torchrun --nnodes={nodes} --nproc_per_node=GPUS.")
-    if "moco_m_cos" not in given:
+    if "moco_m_cos" not in typed:
         remarks.append("The momentum always rises to 1 here, as with --moco-m-cos.")
-    if values["model"][0] in ("vit_small", "vit_base") and "stop_grad_conv1" not in given:
+    if values["model"][0] in ("vit_small", "vit_base") and "stop_grad_conv1" not in typed:
         remarks.append("The patch projection is always frozen here, as with --stop-grad-conv1.")
     values.pop("num_workers", None)  # theirs are a node's; ours follow from the cores
     return remarks
