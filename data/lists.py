@@ -283,15 +283,17 @@ class _ListReader:
             delimiter = self._find_delimiter(first)
         cells = [cell.strip() for cell in next(_split([first], delimiter))]
         path = next((column for column, cell in enumerate(cells) if _is_image(cell)), None)
+        above = []
         for number, text in enumerate(heading, 1):
             row = text.split() if delimiter == SPACE else next(_split([text], delimiter), [])
             if not _is_blank(row):
-                self.headings = [cell.strip() for cell in row]
+                above.append([cell.strip() for cell in row])
                 is_file = path is not None and len(row) > path and re.search(r"\.\w+$", row[path])
                 if is_file and (self.path.parent / row[path or 0]).is_file():
                     raise self.error(
                         number, f"{row[path or 0]} is not a kind of image that selfsight reads. Remove it."
                     )
+        self.headings = _choose_header(above, path)
         if not has_ids and (sum(map(bool, self.headings)) < 2 or delimiter == NO_DELIMITER):
             self.headings = []  # a title, or nothing that tells columns apart
         if delimiter == SPACE and len(self.headings) > 2:
@@ -371,6 +373,15 @@ class _ListReader:
                 line, f"{extra[0]!r} is in a column that earlier lines lack. Give each line the same ones.", LabelError
             )
         return used
+
+
+def _choose_header(rows: list[list[str]], path: int | None) -> list[str]:
+    """Of the rows above the first image, the last, unless that only gives the units of the one before."""
+    if len(rows) > 1 and path is not None and path < len(rows[-2]) == len(rows[-1]) and all(rows[-2][path:]):
+        is_named = [plain_heading(row[path]) in IMAGE_HEADINGS for row in rows[-2:]]
+        if is_named == [True, False] or not re.search(r"\w", rows[-1][path]):
+            return rows[-2]
+    return rows[-1] if rows else []
 
 
 def _used(form: Form) -> list[int]:

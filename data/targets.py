@@ -12,11 +12,12 @@ from .decode import decode
 from .errors import DataError, UnreadableImage, WrongFormat
 from .image_set import ImageSet
 from .index import NO_LABEL, Index
-from .labels import find_ambiguous
+from .labels import as_index, find_ambiguous
 
 COLUMN_MARK = "\x1e"  # between the cells of several label columns
 UNKNOWN = -1  # in a row of labels, and in a mask
-PRESENCE = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "": UNKNOWN, "-1": UNKNOWN, "nan": UNKNOWN}
+PRESENCE = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
+PRESENCE |= dict.fromkeys(("", "-1", "nan", "na", "n/a", "#n/a"), UNKNOWN)
 FOLDERS = {"mask": ("masks", "mask", "labels", "annotations"), "depth": ("depth", "depths")}
 IN_SHARDS = {"mask": ("mask", "seg", "label"), "depth": ("depth",)}
 MASKS_LOOKED_AT = 1000
@@ -146,10 +147,16 @@ def _numbers(source: Index) -> TableTargets:
     return TableTargets(names, source.columns["numbers"].reshape(-1, len(names)))
 
 
+def _plain_number(cell: str) -> str:
+    """1 for 1.0 and 1e+00."""
+    number = as_index(cell := re.sub(r"[.,]0+$", "", cell.replace("\u2212", "-")))
+    return cell if number is None else str(number)
+
+
 def _several_labels(source: Index, separator: str | None) -> TableTargets:
     texts, headings = source.tables.labels, source.tables.label_columns
-    if len(headings) > 1:
-        cells = [[re.sub(r"[.,]0+$", "", cell.lower()) for cell in text.split(COLUMN_MARK)] for text in texts]
+    cells = [[_plain_number(cell.lower()) for cell in text.split(COLUMN_MARK)] for text in texts]
+    if len(headings) > 1 or (separator is None and all(row[0] in PRESENCE for row in cells) and any(texts)):
         for row in cells:
             for heading, cell in zip(headings, row, strict=True):
                 if cell not in PRESENCE:
@@ -167,6 +174,8 @@ def _several_labels(source: Index, separator: str | None) -> TableTargets:
         separator = marks[0] if marks else "|"
     sets = [{name.strip() for name in text.split(separator)} - {""} for text in texts]
     names = sorted(set().union(*sets) - {"-1"})
+    if not names:
+        raise DataError(f"The column {headings[0]} has no labels. Name another with --label_column.")
     if ambiguous := find_ambiguous(names):
         raise DataError(f"In {headings[0]}, {ambiguous[1]}")
     table, position = np.zeros((len(texts), len(names)), np.int8), {name: column for column, name in enumerate(names)}

@@ -200,3 +200,16 @@ def test_knn_within_a_labelled_validation_set(tiny, clothes, tmp_path):
         f"{tiny} {NANO} --root {clothes}/val/bag --val_root {clothes}/train --batch_size 4 --output_dir {tmp_path}",
     )
     assert metrics(tmp_path)[0]["knn_acc1"] > 20
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "values"),
+    [
+        ("path,Edema,Mass\n,-,-\na0.png,1e+00,n/a\na1.png,0.0,1", ("Edema", "Mass"), [[1, -1], [0, 1]]),
+        ("Findings,,\nimage,Edema,Mass\nname,0/1,0/1\na0.png,1,0", ("Edema", "Mass"), [[1, 0]]),
+        ("path,Edema\na0.png,1\na1.png,0\na2.png,", ("Edema",), [[1], [0], [-1]]),
+    ],
+)
+def test_columns_of_findings_keep_their_names(text, names, values, tmp_path):
+    images = table(tmp_path, text, holds="labels").train
+    assert (images.classes, images.table_targets().tolist()) == (names, values)
