@@ -11,14 +11,14 @@ __all__ = ["load"]
 _FOLDERS = ("data", "models", "utils")
 
 
-def load(source: str | os.PathLike[str], *, device: Any = None, plugin: str | None = None, **flags: Any) -> Any:
+def load(source: str | os.PathLike[str], *, device: Any = None, plugin: Any = (), **flags: Any) -> Any:
     """A model with `.embed(images)`, `.predict(images)`, `.classes` and `.model`, the torch module.
 
     `source` is anything that --pretrained takes. `flags` are those of tools.predict that describe the model and its
-    input, such as `img_size=448` or `pool="avg"`. `device` is a GPU if there is one.
+    input, such as `img_size=448` or `pool="avg"`. `device` is a GPU if there is one; `plugin`, one file or several.
     """
-    if plugin:
-        importlib.import_module(f"{__name__}.utils.plugins").import_plugin(plugin, _builtins())
+    for file in [plugin] if isinstance(plugin, str | os.PathLike) else plugin or ():
+        importlib.import_module(f"{__name__}.utils.plugins").import_plugin(file, _builtins())
     return _engine("engine_inference").load(os.fspath(source), device, flags)
 
 

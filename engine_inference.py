@@ -55,6 +55,8 @@ class TrainedModel:
         given = GivenImages(images)
         if not given.images:
             raise DataError("There are no images. Give a path, a Pillow image, an array, or a list of those.")
+        if not self._settings.value_range:
+            given.require_plain_values()
         every = ImageSet(given, np.arange(len(given.images)))
         return [values for _, values in self.run(every, embeds=embeds, workers=0, skips_unreadable=False)]
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from .decode import as_unreadable, decode, from_array, from_pillow
 from .decoded import Decoded
-from .errors import UnreadableImage
+from .errors import DataError, UnreadableImage
 
 
 class GivenImages:
@@ -24,6 +24,18 @@ class GivenImages:
     def name(self, row: int) -> str:
         image = self.images[row]
         return os.fsdecode(image) if isinstance(image, str | os.PathLike) else f"image {row}"
+
+    def require_plain_values(self) -> None:
+        """For a model without a value range, these two usual slips would pass for images."""
+        for row, image in enumerate(self.images):
+            kind = str(getattr(image, "dtype", "")).removeprefix("torch.")
+            if kind in ("int32", "int64"):
+                raise DataError(f"image {row} holds {kind} values, whose white is unknown. Convert it to uint8.")
+            if "float" in kind and (image < -0.1).any():
+                raise DataError(
+                    f"image {row} has values below 0, as a normalised one has. Give values from 0 to 1, or give it "
+                    "to .model, which takes normalised images."
+                )
 
     def decode(self, row: int, channels: int | None) -> Decoded:
         image = self.images[row]

@@ -169,7 +169,7 @@ def _from_checkpoint(source: str, checkpoint: Mapping[str, Any]) -> Weights:
     name = _first(timm_config(settings["model"]).classifier)
     if script == "lincls":
         weights.encoder[f"{name}.weight"], weights.encoder[f"{name}.bias"] = fold_head(state, winner.get("head", 0))
-    if weights.task and "std" in weights.task["state"]:  # so that every export gives numbers in their own units
+    if weights.task and weights.task["name"] == "regress":  # so that every export gives numbers in their own units
         mean, std = (torch.tensor(weights.task["state"][key]) for key in ("mean", "std"))
         weight, bias = (weights.encoder[f"{name}.{part}"] for part in ("weight", "bias"))
         weights.encoder |= {

@@ -68,7 +68,7 @@ def family(model: str) -> str:
     if not timm.is_model(model):
         nearest = difflib.get_close_matches(model, [*VITS, *timm.list_models()], n=3)
         advice = f"Did you mean {' or '.join(nearest)}?" if nearest else f"Use {', '.join(VITS)} or a timm name."
-        raise ModelError(f"There is no model {model!r}. {advice}")
+        raise ModelError(f"There is no model {model!r}. {advice} One of your own needs its --plugin.")
     modules = {"vision_transformer": "vit", "resnet": "resnet", "convnext": "convnext"}
     return next((name for module, name in modules.items() if is_model_in_modules(model, [module])), "other")
 
@@ -120,11 +120,14 @@ def timm_arguments(spec: EncoderSpec) -> tuple[str, dict[str, Any]]:
     if spec.model not in VITS:
         return split_model_name_tag(spec.model)[0], arguments
     size = VITS[spec.model]
-    return size.architecture, {"patch_size": 16} | arguments | {
-        "embed_dim": size.width,
-        "depth": size.depth,
-        "num_heads": size.heads,
-    }
+    shape = {"embed_dim": size.width, "depth": size.depth, "num_heads": size.heads}
+    for name, value in shape.items():
+        if arguments.get(name, value) != value:
+            raise ModelError(
+                f"{spec.model} has a {name} of {value}, and --model_args gives {arguments[name]}. For a shape of your "
+                f"own, use --model {size.architecture}."
+            )
+    return size.architecture, {"patch_size": 16} | arguments | shape
 
 
 def has_conv_stem(model: str) -> bool:

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+import selfsight
 import timm
 import torch
 from running import NANO, ROOT, assert_same_losses, assert_same_run, metrics, refused, run, torchrun
@@ -55,8 +56,9 @@ def test_a_model_a_task_and_an_optimiser_of_the_users_own(clothes, tiny, tmp_pat
         run("finetune", f"{flags} {plugins} --output_dir {tmp_path}/broken --resume auto", **faults)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
     weights = f"--pretrained {tmp_path}/whole/checkpoint_best.pth"
-    run("predict", f"{weights} {plugins} --root {clothes}/val --output {tmp_path}/predicted.csv --num_workers 0")
-    assert (np.loadtxt(tmp_path / "predicted.csv", delimiter=",", skiprows=1, usecols=1) > 0).all()
+    reported = np.loadtxt(tmp_path / "whole" / "report" / "predictions.csv", str, delimiter=",", skiprows=1)
+    model = selfsight.load(weights.split()[1], plugin=plugins.split()[1::2])
+    assert model.predict(reported[:, 0])[:, 0] == pytest.approx(reported[:, 3].astype(float), rel=1e-4)
     run("export", f"{weights} {plugins} --output {tmp_path}/export")
 
 

@@ -63,8 +63,10 @@ CASES = {
     "spark fine-tuning": (
         "finetune",
         "--exp_name x --exp_dir OUT --data_path D --model resnet50 --resume_from W.pth --lr_scale 0.7",
-        {"pretrained": "W.pth", "layer_decay": 0.7, "output_dir": "OUT"},
+        {"pretrained": "W.pth", "layer_decay": 0.7, "output_dir": "OUT", "batch_size": 1024, "grad_accumulate": 2},
     ),
+    "spark's zeros": ("pretrain", "--data_path D --ep 4 --wd 0.05 --wde 0", {"weight_decay_end": 0.05}),
+    "huge": ("pretrain", "--data_path D --model mae_vit_huge_patch14", {"model": "vit_h", "patch_size": 14}),
 }
 
 

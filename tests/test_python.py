@@ -88,6 +88,9 @@ def test_faults_are_exceptions(pretrained, paths, tmp_path):
         (lambda: model.embed([]), "no images"),
         (lambda: model.embed(None), "NoneType"),
         (lambda: model.embed(np.full((8, 8), 200.0)), "far outside 0 to 1"),
+        (lambda: model.embed(np.full((8, 8), 200)), "int64 values"),
+        (lambda: model.embed(torch.full((2, 1, 8, 8), -0.8)), "normalised"),
+        (lambda: selfsight.load(pretrained / "encoder", model_args={"depth": 1}), "has a depth of 4"),
         (lambda: model.embed(np.zeros((5, 8, 8), np.uint8)), "5 channels"),
     ):
         with pytest.raises(Exception, match=words):

@@ -126,7 +126,7 @@ def draw_curves(groups: Groups, metrics: Sequence[str]) -> Any:
     figure = Figure((max(5 * len(panels), 8), 4 + 0.25 * len(groups)), dpi=120, layout="constrained")
     lines = {}
     for axes, metric in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-        axes.set(xlabel="epoch", ylabel=metric)
+        axes.set(xlabel="epoch", ylabel="training loss" if metric == "loss" else metric)
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.grid(alpha=0.3)
         for number, group in enumerate(groups):

@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 # Their flag: ours. No flag means another thing in another of the three.
 RENAMED = {
@@ -62,7 +63,8 @@ DEFAULTS = {
     ("MAE", "lincls"): "--head bn_linear --model vit_large_patch16 --pool token --batch_size 512 --grad_accumulate 1 "
     "--base_lr 0.1 --max_epoch 90 --wp_epoch 10 --seed 0",
     ("MoCo v3", "pretrain"): "--method moco --model resnet50 --batch_size 4096 --grad_accumulate 1 --optimizer lars "
-    "--base_lr 0.6 --weight_decay 1e-6 --max_epoch 100 --wp_epoch 10 --moco_t 1.0 --crop_min 0.08 --sbn",
+    "--base_lr 0.6 --weight_decay 1e-6 --max_epoch 100 --wp_epoch 10 --moco_t 1.0 --crop_min 0.08 --sbn "
+    "--interpolation bilinear",
     ("SparK", "pretrain"): "--method spark --model resnet50 --batch_size 4096 --grad_accumulate 1 --base_lr 2e-4 "
     "--max_epoch 1600 --wp_epoch 40 --sbn",
     ("SparK", "finetune"): "",
@@ -99,9 +101,8 @@ def translate(words: Sequence[str], script: str, ours: Collection[str]) -> Trans
             remarks += _convert_mae(values, typed)
         elif origin == "MoCo v3":
             remarks += _convert_moco(values, typed)
-        elif "ada" in values:
-            beta = values.pop("ada")
-            values |= {"betas": ["0.9", *beta]} if float(beta[0]) else {}
+        else:
+            _convert_spark(values, script)
     except (ValueError, IndexError, ZeroDivisionError):
         return None  # it would not run there either
     if values.get("resume") and values["resume"] != [""]:
@@ -131,6 +132,7 @@ def _read(words: Sequence[str]) -> dict[str, list[str]]:
 
 def _convert_models_and_switches(values: dict[str, list[str]]) -> None:
     if model := values.get("model"):
+        values |= {"patch_size": ["14"]} if model[0].endswith("vit_huge_patch14") else {}
         values["model"] = [MODELS.get(model[0].removeprefix("mae_"), model[0])]
     if sbn := values.get("sbn"):
         values["sbn"] = []
@@ -154,6 +156,7 @@ def _convert_mae(values: dict[str, list[str]], typed: dict[str, list[str]]) -> l
         effective = each * gpus * int(values["grad_accumulate"][0])
         values["base_lr"] = [f"{float(typed['lr'][0]) * 256 / effective:.6g}"]
         remarks.append(f"--base_lr gives --lr {typed['lr'][0]} at the effective batch of {effective}.")
+        remarks[-1] += "" if known else " Divide it by the GPUs."
     for name, pool in (("global_pool", "avg"), ("cls_token", "token")):
         if values.pop(name, None) is not None:
             values["pool"] = [pool]
@@ -175,5 +178,20 @@ def _convert_moco(values: dict[str, list[str]], typed: dict[str, list[str]]) -> 
         remarks.append("The momentum always rises to 1 here, as with --moco-m-cos.")
     if values["model"][0] in ("vit_small", "vit_base") and "stop_grad_conv1" not in typed:
         remarks.append("The patch projection is always frozen here, as with --stop-grad-conv1.")
-    values.pop("num_workers", None)  # theirs are a node's; ours follow from the cores
+    if values.pop("num_workers", None):
+        remarks.append("-j is left out: it counts a node's workers, which here follow from its cores.")
     return remarks
+
+
+def _convert_spark(values: dict[str, list[str]], script: str) -> None:
+    """There, 0 stands for a flag that is not given."""
+    if (beta := values.pop("ada", None)) and float(beta[0]):
+        values["betas"] = ["0.9", *beta]
+    if float(values.get("weight_decay_end", ["1"])[0]) == 0:
+        values["weight_decay_end"] = values.get("weight_decay", ["0.04"])
+    if script == "finetune":  # its defaults go by the model, as these recipes do
+        recipes = (Path(__file__).parents[1] / "configs").glob("finetune_*ep.yaml")
+        values["config"] = [path.stem for path in recipes if [path.stem[9:].rpartition("_")[0]] == values.get("model")]
+        values["config"] = values["config"][:1] or [""]
+        if "batch_size" in values:
+            values["grad_accumulate"] = ["1"]

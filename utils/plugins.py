@@ -17,6 +17,8 @@ def import_plugin(path: str, builtins: dict[str, Any] | None = None) -> None:
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     sys.modules[name] = importlib.util.module_from_spec(spec)  # timm and pickle look for it there
+    if (folder := str(file.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # for the modules beside it, which must not hide ours
     if builtins:
         vars(sys.modules[name])["__builtins__"] = builtins
     spec.loader.exec_module(sys.modules[name])

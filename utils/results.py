@@ -75,7 +75,9 @@ class Result:
 def read_result(folder: Path) -> Result:
     configs = [path for path in (folder / "selfsight_config.yaml", folder / "config.yaml") if is_own_config(path)]
     if not configs:
-        raise JobError(f"{folder} is no run folder: it has no config.yaml of selfsight's. Give a run's --output_dir.")
+        raise JobError(
+            f"{folder} is no run folder: it has no config.yaml of selfsight's. Give each run's own, as in runs/*."
+        )
     lines = (
         [line for line in read_metrics(folder) if not line.get("eval")]
         if is_own_metrics(folder / "metrics.jsonl")
@@ -99,7 +101,11 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 def differing_settings(results: Sequence[Result], ignored: Collection[str]) -> list[str]:
     names = dict.fromkeys(name for result in results for name in result.settings if name not in (*ignored, "seed"))
-    return [name for name in names if len({repr(result.settings.get(name) or None) for result in results}) > 1]
+    # Two scripts differ in nearly all, which tells nothing.
+    by_script = [[result for result in results if result.script == script] for script in {r.script for r in results}]
+    return [
+        name for name in names if any(len({repr(r.settings.get(name) or None) for r in own}) > 1 for own in by_script)
+    ]
 
 
 def group_by_seed(results: Sequence[Result], differing: Sequence[str]) -> list[list[Result]]:
