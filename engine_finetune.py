@@ -4,6 +4,7 @@ import contextlib
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,13 @@ from data.errors import UnreadableImage
 from data.image_set import ImageSet
 from data.index import Index
 from data.labels import other_task
+from data.split_checks import (
+    warn_about_one_sided_labels,
+    warn_about_shared_files,
+    warn_about_shared_groups,
+    warn_about_training_images,
+)
+from data.targets import require_same_classes
 from data.transforms import AugmentedView, Transform
 from engine_inputs import chosen_pool, dense_options, encoder_spec, load_trained, open_data
 from engine_passes import Passes
@@ -59,6 +67,9 @@ def settle_task(run: Run) -> type[Task]:
     is_off = [flag for flag in others if settings.peek(flag) in (0, "none")]  # as a recipe for any task may have them
     settings.withdraw(*is_off)
     settings.refuse(others, because_of="task")
+    is_bundled = settings.source("crop_min") == Source.CONFIG and not Path(settings.config).exists()
+    if is_bundled and "crop_min" in kind.recipe and settings.outranks("task", "crop_min"):
+        settings.adjust(crop_min=kind.recipe["crop_min"])  # that recipe's crops were meant for classes
     if kind.kind != "class":
         settings.offer(Source.RECIPE, metric=next(iter(kind.directions)))
     if settings.peek("metric") not in (None, *kind.directions):
@@ -166,14 +177,11 @@ def open_labelled(run: Run) -> LabelledData:
         train, val = _hold_out(run, train)
     else:
         val = _require_labels(splits.val)
-        if (
-            train.groups is not None
-            and val.groups is not None
-            and (shared := len(np.intersect1d(train.groups, val.groups)))
-        ):
-            log.warning(
-                f"{shared} groups have images in both the training and the validation set, which flatters the scores."
-            )
+        warn_about_shared_groups(train, val)
+    if run.job.world.is_main:
+        warn_about_shared_files(train, val)
+    if kind.kind == "labels":
+        warn_about_one_sided_labels(val, "validation")
     train = train.fraction(settings.label_fraction)
     description = run.check_data(train, val, held_out_of)
     settings.offer(Source.DATA, num_classes=len(train.classes))
@@ -281,10 +289,14 @@ def evaluate_only(run: Run) -> None:
     if splits.val is None and weights.held_out_of == val.fingerprint():
         val = val.hold_out()[1]
         log.info("These weights were trained on the same data, so only the tenth that was held out is evaluated.")
+    elif weights.held_out_of and job.world.is_main:
+        warn_about_training_images(val, Path(weights.source).parent / "split.csv")
     if val.labels is not None:
         val = _in_classes_of_head(val, weights, classes)
     elif not val.is_dense:
         val = replace(val, targets=val.targets.in_order(weights.classes, "the model"))
+    elif find_task(own).kind == "mask":
+        require_same_classes(val, weights.classes or (), "the model")
     run.inspect(val)
     pool = weights.pool if val.is_dense else chosen_pool(settings, weights, default=None, average="avg")
     model = load_trained(settings, weights, pool=pool).objective()

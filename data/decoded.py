@@ -9,6 +9,7 @@ from .errors import UnreadableImage
 
 MAX_PIXELS = 180_000_000
 MAX_VALUES = 4 * MAX_PIXELS  # pixels × bands
+HUGE = 1e30  # no measurement, but a mark
 CUT_IT = "cut it into tiles, which tools.pack --tile does for a TIFF"
 
 
@@ -28,6 +29,8 @@ class Decoded:
         if self.nodata is None:
             return None
         if self.pixels.dtype.kind == "f":
+            if abs(self.nodata) >= HUGE:  # the type's last value, of which a tag may have too few digits
+                return ~(np.abs(self.pixels) < min(HUGE, float(np.finfo(self.pixels.dtype).max)))
             with np.errstate(over="ignore"):
                 return (self.pixels == self.pixels.dtype.type(self.nodata)) | np.isnan(self.pixels)
         marked = self.pixels == self.nodata

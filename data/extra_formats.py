@@ -8,7 +8,7 @@ import numpy as np
 from .decoded import Decoded, check_size
 from .errors import UnreadableImage, WrongFormat
 
-LIBRARIES = {".dcm": "pydicom", ".dicom": "pydicom", ".heic": "pillow_heif", ".heif": "pillow_heif"}
+LIBRARIES = {".dcm": "pydicom", ".dicom": "pydicom", ".ima": "pydicom", ".heic": "pillow_heif", ".heif": "pillow_heif"}
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 
 
@@ -65,7 +65,9 @@ def decode_dicom(stream: BinaryIO) -> Decoded:
         if stored.dtype.kind == "f":
             raise UnreadableImage("it says that its lowest value is white, and floats have no highest")
         values = (-1 if scan.PixelRepresentation else 2**scan.BitsStored - 1) - stored
-    values = _narrowest(apply_modality_lut(values, scan), stored.dtype, scan)
+    groups = (*scan.get("PerFrameFunctionalGroupsSequence", ()), *scan.get("SharedFunctionalGroupsSequence", ()))
+    rescale = next((item for group in groups for item in group.get("PixelValueTransformationSequence", ())), scan)
+    values = _narrowest(apply_modality_lut(values, rescale), stored.dtype, rescale)
     if (padding := scan.get("PixelPaddingValue")) is None or values.dtype == np.uint8:
         return Decoded(values[..., None])
     ends = sorted((padding, scan.get("PixelPaddingRangeLimit", padding)))

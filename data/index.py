@@ -27,7 +27,7 @@ log = logging.getLogger("selfsight")
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".avif", ".heic", ".heif"),
     *(".tif", ".tiff", ".btf", ".svs", ".jp2", ".j2k", ".j2c", ".jpf", ".jpx"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".dcm", ".dicom", ".npy"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".dcm", ".dicom", ".ima", ".npy"),
 )
 CACHE_VERSION = 4
 UNUSED_LISTING_S = 30 * 24 * 3600  # after this, no job can still have it mapped

@@ -11,7 +11,6 @@ from .pixels import PixelFormat, suggest_range
 log = logging.getLogger("selfsight")
 
 LOOKED_AT = 48
-ONE_EACH = "If each is an image, save it as a file of its own."
 
 
 def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
@@ -23,7 +22,8 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
         name, enough_side = images.shown_name(item), None if images.is_dense else 64
         try:
             decoded = images.decode(item, channels=pixel_format.stored_channels, enough_side=enough_side)
-            doubt = doubt or (decoded.doubt and f"{name}: {decoded.doubt}")
+            if not doubt and pixel_format.doubt_about(decoded):
+                doubt = f"{name}: {decoded.doubt}"
             if images.is_dense:
                 read_fitting_target(images, item, decoded.pixels.shape)
             is_8_bit &= pixel_format.convert(decoded).dtype == np.uint8
@@ -46,7 +46,7 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
     if composited:
         log.info(composited)
     if doubt:
-        log.warning(f"{doubt}. {ONE_EACH}")
+        log.warning(doubt)
     for (dtype, band), found in spans.items():
         warn_about_range(dtype, found, pixel_format, band)
     deep = sorted({str(dtype) for dtype, _ in spans if dtype != np.uint8 and dtype.kind != "f"})

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import unicodedata
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -48,6 +49,7 @@ SPACE, NO_DELIMITER = " ", "\x1f"
 
 _SUFFIX = rf"\S\.(?:{'|'.join(suffix[1:] for suffix in IMAGE_SUFFIXES)})"
 PATH_THEN_DELIMITER = re.compile(rf'{_SUFFIX}[ \xa0]*"?[ \xa0]*([,;\t|])', re.IGNORECASE)
+GROUP_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|sub|case)[_-]?\d+)/", re.IGNORECASE)
 PATH_AT_END = re.compile(rf'{_SUFFIX}\s*"?\s*$', re.IGNORECASE)
 PATH_THEN_LABEL = re.compile(rf'\s*"?(.*{_SUFFIX})"?(?:\s+"?(.*?)"?)?\s*$', re.IGNORECASE)
 
@@ -166,6 +168,7 @@ class _ListReader:
         self.label_rows: dict[str, int] = {}
         self.label_lines: list[int] = []  # where each label first stands
         self.headings: list[str] = []
+        self.hashes = array("q")  # of the paths
         self.numbers: list[NumberColumn] = []
         self.companions = IndexBuilder(index.base)  # a column's masks or depth
 
@@ -197,6 +200,8 @@ class _ListReader:
                 )
             if paths := _as_paths(columns[form.path]):
                 locator = locator or Locator(self.index, self.path, paths[:20])
+                if self.options.holds == "labels":
+                    self.hashes.extend(map(hash, paths))
                 self.index.add(locator.locate(paths), **self._values(columns, form, numbers))
         self._finish(form)
 
@@ -220,14 +225,21 @@ class _ListReader:
         if form.group is not None:
             if "" in columns[form.group]:
                 raise self.error(lines[columns[form.group].index("")], "its group is empty. Give each line one.")
-            digests = {name: _group_digest(name) for name in set(columns[form.group])}
-            values["group"] = list(map(digests.__getitem__, columns[form.group]))
+            groups = columns[form.group]
+            if form.group == form.path:
+                groups = list(map(_group_in_path, _as_paths(groups)))
+            digests = {name: _group_digest(name) for name in set(groups)}
+            values["group"] = list(map(digests.__getitem__, groups))
         return values
 
     def _finish(self, form: Form) -> None:
         tables = self.index.tables
         tables.label_columns = [self.headings[c] if c < len(self.headings) else f"column {c + 1}" for c in form.labels]
         tables.labels = [unicodedata.normalize("NFC", label) for label in self.label_rows]
+        if len(np.unique(hashes := np.frombuffer(self.hashes, np.int64))) < len(hashes):
+            order = np.argsort(hashes)
+            name = self.index.finish().name(int(order[np.argmin(np.diff(hashes[order]) != 0)]))
+            raise DataError(f"{self.path} has {name} on several lines. Put all labels of an image on one, as in a|b.")
         for reader in self.numbers:
             reader.finish()
         if len(self.companions):
@@ -315,6 +327,8 @@ class _ListReader:
         )
         likely_groups = [column for column, name in enumerate(names) if GROUP_HEADING.fullmatch(name)]
         self.index.tables.group_hint = next((self.headings[column] for column in likely_groups if group is None), "")
+        if group is None and not likely_groups and GROUP_FOLDER.search(cells[path]):
+            self.index.tables.group_hint = self.headings[path] if self.headings else str(path + 1)
         counters = {column for column, name in enumerate(names) if name in COUNTER_HEADINGS or not (name or column)}
         filled = {column for column, cell in enumerate(cells) if cell}
         others = (
@@ -390,6 +404,11 @@ def _used(form: Form) -> list[int]:
 
 def _as_paths(cells: list[str]) -> list[str]:
     return "\n".join(cells).replace("\\", "/").split("\n") if cells else []
+
+
+def _group_in_path(path: str) -> str:
+    found = GROUP_FOLDER.search(path)
+    return found[1] if found else path.rpartition("/")[0]
 
 
 def _group_digest(name: str) -> int:

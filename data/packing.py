@@ -45,6 +45,7 @@ class Tally(NamedTuple):
     written: Written
     samples: int
     empty: int  # tiles that were left out
+    doubts: dict[str, str]  # how a file was read: the first such file
 
 
 @dataclass(frozen=True)
@@ -61,26 +62,29 @@ class ShardWriter:
         return self.write(shard).written
 
     def write(self, shard: Shard) -> Tally:
-        unreadable, refusal, is_kept = {}, "", []
+        unreadable, refusal, samples, empty = {}, "", 0, 0
+        doubts: dict[str, str] = {}
         try:
             with tarfile.open(shard.path, "w", format=tarfile.USTAR_FORMAT) as archive:
                 for number in shard.items:
                     try:
                         for sample in self.add(archive, number):
-                            is_kept.append(sample)
+                            samples, empty = samples + (sample is not None), empty + (sample is None)
+                            if sample and sample.doubt:
+                                doubts.setdefault(sample.doubt, self.images.shown_name(self.item_of(number)))
                     except UnreadableImage as error:
                         unreadable[self.images.shown_name(self.item_of(number))] = str(error)
         except DataError as error:
             refusal = str(error)
         except OSError as error:
             refusal = f"{shard.path} could not be written: {error}. Free some space and run this again."
-        return Tally(Written(unreadable, refusal), sum(is_kept), is_kept.count(False))
+        return Tally(Written(unreadable, refusal), samples, empty, doubts)
 
     def item_of(self, number: int) -> int:
         return number
 
-    def add(self, archive: tarfile.TarFile, number: int) -> Iterator[bool]:
-        """For each sample, whether it was written."""
+    def add(self, archive: tarfile.TarFile, number: int) -> Iterator[Decoded | None]:
+        """Each sample once it is written; None for one that is left out as empty."""
         name, row = Path(self.images.name(number)), int(self.images.rows[number])
         decoded = self.images.decode(number, channels=self.img_dim)  # even if it is kept: it must be whole
         with self._open(row) as stream:
@@ -98,7 +102,7 @@ class ShardWriter:
                 with self._open(int(rows[number])) as stream:
                     members |= self._encode_target(kind, decode(stream, channels=1, keeps_palette=True))
         add_members(archive, self._key(number), members)
-        yield True
+        yield decoded
 
     def _open(self, row: int) -> BinaryIO:
         assert not isinstance(self.images.source, ArrayImages | GivenImages)
@@ -203,7 +207,7 @@ def _exactly(decoded: Decoded, compressed: bool) -> dict[str, bytes]:
             photometric="rgb" if bands - decoded.has_alpha == 3 else "minisblack",
             planarconfig="contig" if bands > 1 else None,
             extrasamples=["unassalpha"] if decoded.has_alpha else None,
-            extratags=[(NODATA_TAG, "s", 0, repr(float(decoded.nodata or 0)))] if has_nodata else [],
+            extratags=[(NODATA_TAG, "s", 0, f"{decoded.nodata:.17g}")] if has_nodata else [],
         )
         return {"tif": stream.getvalue()}
     np.save(stream, pixels)

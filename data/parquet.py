@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -121,6 +122,9 @@ def _by_split(root: Path) -> dict[int, list[Path]]:
     if not parts:
         raise DataError(f"{root} holds no Parquet file with images. Give both --root and --val_root as Parquet.")
     for files in parts.values():
+        counted = re.search(r"-of-(\d+)", files[0].name)
+        if counted and root.is_dir() and len(files) < int(counted[1]):
+            log.warning(f"{root} has only {len(files)} of the {int(counted[1])} files like {files[0].name}.")
         if len(folders := sorted({file.parent for file in files})) > 1:
             raise DataError(f"{root} holds several data sets, in {folders[0]} and {folders[1]}. Give --root one.")
     return parts

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from .decoded import Decoded
+from .decoded import HUGE, Decoded
 from .errors import UnreadableImage, WrongFormat
 
 
@@ -68,6 +68,10 @@ class PixelFormat:
     def composites(self, decoded: Decoded) -> bool:
         return decoded.has_alpha and not self.bands and decoded.pixels.shape[2] != self.channels
 
+    def doubt_about(self, decoded: Decoded) -> str:
+        """None is left about a last band that is kept."""
+        return "" if decoded.has_alpha and not self.composites(decoded) else decoded.doubt
+
     def measurements(self, decoded: Decoded) -> Decoded:
         """The bands that --value_range is about."""
         if self.composites(decoded):
@@ -127,9 +131,10 @@ class PixelFormat:
         (least, most), (low, high) = span, ends
         if least > most:
             return
-        if not np.isfinite(span).all():
+        if not (np.abs(span) < HUGE).all():
             raise UnreadableImage(
-                "it holds values that are not finite (NaN or infinity); replace them, or give a TIFF a nodata tag"
+                "it holds values that are not finite (NaN, infinity or above 1e30); replace them, or give a TIFF a "
+                "nodata tag"
             )
         # A range that the user chose is a window, and may cut off peaks. It must still meet the image.
         reach = (most, least) if self.value_range else (least, most)

@@ -8,6 +8,7 @@ import numpy as np
 
 from .decode import TIFF_STARTS, as_unreadable, decode
 from .decoded import Decoded
+from .extra_formats import is_dicom
 from .tiff import Tiff
 
 WINDOW_BYTES = 2**27
@@ -39,7 +40,8 @@ class Scene:
 
 
 def windowed_tiff(stream: BinaryIO, channels: int | None = None, keeps_palette: bool = False) -> Tiff | None:
-    is_tiff = stream.read(4) in TIFF_STARTS
+    start = stream.read(132)
+    is_tiff = start.startswith(TIFF_STARTS) and not is_dicom(start)
     stream.seek(0)
     with as_unreadable():
         tiff = Tiff(stream, channels, keeps_palette) if is_tiff else None

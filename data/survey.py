@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from .decoded import HUGE
 from .errors import UnreadableImage
 from .image_set import ImageSet
-from .inspection import fault_of_range
+from .inspection import fault_of_range, read_fitting_target
 from .pixels import PixelFormat, full_scale, range_for
 
 NARROW_BAND = 1 / 16  # of the range of all bands; such a band would look blank under it
@@ -70,13 +71,15 @@ class Surveyor:
                 pixels = np.ascontiguousarray(decoded.pixels)
                 found.sizes[pixels.shape[0], pixels.shape[1]] += 1
                 found.kinds[f"{pixels.shape[2]} × {pixels.dtype}{' with transparency' * decoded.has_alpha}"] += 1
-                if decoded.doubt:
+                if self.pixel_format.doubt_about(decoded):
                     found.doubts.setdefault(decoded.doubt, name)
                 spans = self.pixel_format.measurements(decoded).band_spans()
-                if np.isfinite(span := (float(spans[0].min()), float(spans[1].max()))).all():
+                if (np.abs(span := (float(spans[0].min()), float(spans[1].max()))) < HUGE).all():
                     found.add_spans(pixels.dtype, [(*span, name)])
                     if pixels.dtype != np.uint8:
                         found.add_band_spans(spans)
+                if self.images.is_dense:
+                    read_fitting_target(self.images, item, pixels.shape)
                 converted = self.pixel_format.convert(decoded)
             except UnreadableImage as error:
                 found.unreadable[name] = str(error)

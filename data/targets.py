@@ -1,5 +1,7 @@
 """Targets other than one class: several labels, numbers, masks and depth."""
 
+import contextlib
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -13,6 +15,8 @@ from .errors import DataError, UnreadableImage, WrongFormat
 from .image_set import ImageSet
 from .index import NO_LABEL, Index
 from .labels import as_index, find_ambiguous
+
+log = logging.getLogger("selfsight")
 
 COLUMN_MARK = "\x1e"  # between the cells of several label columns
 UNKNOWN = -1  # in a row of labels, and in a mask
@@ -131,6 +135,8 @@ def with_targets(images: ImageSet, kind: str, options: TargetOptions, like: Imag
             targets: object = DepthTargets(source, options.depth_scale, options.depth_range)
         else:
             targets = replace(like.targets, source=source) if like else _mask_targets(source, ids, options)
+            if like:
+                require_same_classes(images, like.classes, "the training data")
     else:
         if not source.tables.label_columns:
             raise DataError(
@@ -140,6 +146,16 @@ def with_targets(images: ImageSet, kind: str, options: TargetOptions, like: Imag
         ids = images.rows if kind == "numbers" else source.columns["label"][images.rows]
         targets = table.in_order(like.classes, "the training data") if like else table
     return replace(images, labels=None, numbered=False, classes=targets.names, targets=targets, target_ids=ids)  # type: ignore[attr-defined]
+
+
+def require_same_classes(images: ImageSet, names: Sequence[str], owner: str) -> None:
+    """A mask's values would mean other things."""
+    own = class_names(images.source) if isinstance(images.source, Index) else ()
+    if own and list(own) != list(names) and set(own) & set(names):
+        raise DataError(
+            f"The classes.txt of {images.name(0)} differs from the classes of {owner} ({', '.join(names[:3])}, ...). "
+            "Number the masks alike."
+        )
 
 
 def _numbers(source: Index) -> TableTargets:
@@ -169,7 +185,8 @@ def _several_labels(source: Index, separator: str | None) -> TableTargets:
         spaced = next((text for text in texts if " " in text), None)
         if (len(marks) > 1 and "|" not in marks) or (spaced and not marks):
             raise DataError(
-                f"{spaced or texts[0]!r} may be one label or several. Give --label_separator, such as ' ' or '|'."
+                f"In {headings[0]}, {spaced or texts[0]!r} may be one label or several. "
+                "Give --label_separator, such as ' ' or '|'."
             )
         separator = marks[0] if marks else "|"
     sets = [{name.strip() for name in text.split(separator)} - {""} for text in texts]
@@ -205,19 +222,42 @@ def paired_rows(images: ImageSet, kind: str) -> np.ndarray:
     return np.array([rows.get(os.path.splitext(images.name(item))[0].lower(), NO_LABEL) for item in range(len(images))])
 
 
+def dense_targets(images: ImageSet) -> dict[str, np.ndarray]:
+    """`paired_rows` for each of mask and depth that some image of an unlabelled set has."""
+    source = images.source
+    if not isinstance(source, Index) or images.labels is not None:
+        return {}
+    has_others = len(source.tables.folders) > 1 or source.tables.companions
+    found = {kind: paired_rows(images, kind) for kind in FOLDERS if has_others}
+    return {kind: rows for kind, rows in found.items() if (rows >= 0).any()}
+
+
 def _mask_targets(source: Index, rows: np.ndarray, options: TargetOptions) -> MaskTargets:
-    values: set[int] = set()
+    by_row: dict[int, set[int]] = {}
     for row in np.unique(rows[np.linspace(0, len(rows) - 1, MASKS_LOOKED_AT).astype(int)]).tolist():
         try:
-            values.update(np.unique(_read_map(source, row, "mask")).astype(int).tolist())
+            by_row[row] = set(np.unique(_read_map(source, row, "mask")).astype(int).tolist())
         except WrongFormat as error:
             raise DataError(f"{source.name(int(np.flatnonzero(rows == row)[0]))}: {error}.") from None
         except UnreadableImage:
             continue
-    names = class_names(source)
-    if options.ignore_index is None and values <= {0, 255} and (len(names) or options.num_classes or 2) == 2:
+    names, values = class_names(source), set().union(*by_row.values())
+    may_be_binary = options.ignore_index is None and (len(names) or options.num_classes or 2) == 2
+    odd = [row for row, own in by_row.items() if own - {0, 255}]
+    if may_be_binary and 0 < len(odd) < sum(own == {0, 255} for own in by_row.values()):
+        raise DataError(
+            f"Most masks have only 0 and 255, and {source.name(odd[0])} has {min(by_row[odd[0]] - {0, 255})} too. If "
+            "it was blurred or resized, mend it; if 255 is no class, give --ignore_index 255."
+        )
+    if may_be_binary and values <= {0, 255}:
         return MaskTargets(source, names or ("background", "foreground"), None, is_binary=True)
     ignored = 255 if options.ignore_index is None else options.ignore_index
+    with contextlib.suppress(UnreadableImage, OSError), source.open(int(rows[0])) as stream:
+        if options.ignore_index is None and (nodata := decode(stream, channels=1).nodata) in values - {ignored}:
+            log.warning(
+                f"The masks call {nodata:g} nodata, and it counts as a class. If it is none, "
+                f"give --ignore_index {nodata:g}."
+            )
     count = len(names) or options.num_classes or max(values - {ignored}, default=0) + 1
     if not 2 <= count < 2**15:
         raise DataError(f"The masks' values, up to {max(values, default=0)}, make {count} classes. See --ignore_index.")

@@ -3,6 +3,7 @@
 import math
 from typing import Any, BinaryIO
 
+import cv2
 import numpy as np
 import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
@@ -10,11 +11,13 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 from .decoded import Decoded, check_size, find_band_axis, image_shape, looks_like_alpha, upright
 from .errors import UnreadableImage
 
-ORIENTATION_TAG, NODATA_TAG = 274, 42113
+ORIENTATION_TAG, MODEL_SCALE_TAG, NODATA_TAG = 274, 33550, 42113
 FAX_AND_OLD_JPEG = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4, COMPRESSION.OJPEG)
 GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 CONVERTED_BY_PILLOW = (PHOTOMETRIC.SEPARATED, PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB)
 STACKS = {"Z": "slices", "T": "time points"}
+ONE_EACH = "If each is an image, save it as a file of its own."
+INFRARED_OR_ALPHA = "its last band is taken for transparency. If it is infrared, give --img_dim or --bands."
 
 
 class Tiff:
@@ -37,6 +40,8 @@ class Tiff:
         self.shape = image_shape(self.stored_shape, self.band_axis)
         self.orientation = int(page.tags.valueof(ORIENTATION_TAG, 1))
         self.bits = page.bitspersample if isinstance(page.bitspersample, int) else 8  # tifffile widens 5-6-5
+        if page.dtype is None or page.dtype.kind not in "buif":
+            raise UnreadableImage(f"it holds {page.dtype} values, which make no image")
         self.needs_pillow = self._needs_pillow()
 
     def _planes(self) -> list[Any]:
@@ -118,6 +123,8 @@ class Tiff:
             return Decoded(upright(self._through_palette(pixels), self.orientation))
         if pixels.dtype == bool:
             pixels = pixels.astype(np.uint8)
+        if pixels.shape[2] == 3 and self._is_left_as_ycbcr():
+            pixels = cv2.cvtColor(pixels[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)
         if page.photometric == PHOTOMETRIC.MINISWHITE:
             both_ends = 2**self.bits - 1 if pixels.dtype.kind == "u" else -1
             greys = 1 if page.extrasamples else pixels.shape[2]
@@ -128,10 +135,22 @@ class Tiff:
         extras = tuple(page.extrasamples)
         is_marked = pixels.shape[2] in (2, 4) and extras in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
         has_alpha = is_marked and looks_like_alpha(pixels[..., -1])
+        doubt = self._doubt()
+        if has_alpha and pixels.dtype == np.uint8 and ((pixels[..., -1] % 255) > 0).mean() > 0.5:
+            has_alpha = not page.is_geotiff and MODEL_SCALE_TAG not in page.tags  # no map is half transparent
+            doubt = doubt or (INFRARED_OR_ALPHA if has_alpha else "")
         if has_alpha and extras == (EXTRASAMPLE.ASSOCALPHA,) and (pixels <= pixels[..., -1:]).all():
             colour = pixels[..., :-1] * (np.iinfo(pixels.dtype).max / np.maximum(pixels[..., -1:], 1))
             pixels = np.dstack([colour.round().astype(pixels.dtype), pixels[..., -1]])  # it was premultiplied
-        return Decoded(upright(pixels, self.orientation), has_alpha, nodata, self._doubt())
+        return Decoded(upright(pixels, self.orientation), has_alpha, nodata, doubt)
+
+    def _is_left_as_ycbcr(self) -> bool:
+        """Aperio's JPEG 2000 has no tag for it. The codec converts only where the colours are subsampled."""
+        if self.page.compression != COMPRESSION.APERIO_JP2000_YCBC:
+            return False
+        self.file.filehandle.seek(max(self.page.dataoffsets))
+        start = self.file.filehandle.read(48)
+        return start.startswith(b"\xff\x4f") and start[46] == 1
 
     def _through_palette(self, indices: np.ndarray) -> np.ndarray:
         if indices.shape[2] > 1 or indices.dtype.kind not in "bu" or self.page.colormap is None:
@@ -145,7 +164,7 @@ class Tiff:
     def _doubt(self) -> str:
         axis, bands = self.axes[self.band_axis], self.shape[2]
         if self.band_axis >= 0 and (axis in STACKS or (axis == "I" and bands == 3)):
-            return f"its {bands} {STACKS.get(axis, 'pages')} are read as the channels of one image"
-        if others := sum(series.shape == self.series.shape for series in self.file.series[1:]):
-            return f"only the first of its {others + 1} images is read"
+            return f"its {bands} {STACKS.get(axis, 'pages')} are read as the channels of one image. {ONE_EACH}"
+        if any(series.keyframe.size >= self.page.size for series in self.file.series[1:]):
+            return f"only the first of its {len(self.file.series)} images is read. {ONE_EACH}"
         return ""

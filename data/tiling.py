@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from .decoded import Decoded
 from .errors import DataError, UnreadableImage
 from .packing import ShardWriter, add_members
 from .scenes import Scene, is_empty, tile_starts, windowed_tiff
@@ -46,7 +47,7 @@ class TileWriter(ShardWriter):
     def item_of(self, number: int) -> int:
         return self.parts[number].item
 
-    def add(self, archive: tarfile.TarFile, number: int) -> Iterator[bool]:
+    def add(self, archive: tarfile.TarFile, number: int) -> Iterator[Decoded | None]:
         item, tops, _ = self.parts[number]
         name = Path(self.images.name(item))
         with contextlib.ExitStack() as files:
@@ -66,10 +67,10 @@ class TileWriter(ShardWriter):
                 rows = (found.tiles(top, self.tile) for found in (scene, *targets.values()))
                 for (left, tile), *others in zip(*rows, strict=True):
                     if self.skip_empty and is_empty(tile):
-                        yield False
+                        yield None
                         continue
                     members = self._encode(tile, name) | described
                     for kind, (_, target_tile) in zip(targets, others, strict=True):
                         members |= self._encode_target(kind, target_tile)
                     add_members(archive, f"{self._key(item, length=60)}_y{top}_x{left}", members)
-                    yield True
+                    yield tile

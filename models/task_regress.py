@@ -29,8 +29,13 @@ class Regress(Task):
     def study(cls, targets: np.ndarray, chosen: Mapping[str, Any]) -> dict[str, Any]:
         if np.isnan(targets).all(0).any():
             raise ModelError("A label column has no number for any training image. Leave it out of --label_column.")
-        std = np.nanstd(targets, 0, np.float64)
-        return {"mean": np.nanmean(targets, 0, np.float64).tolist(), "std": np.where(std > 0, std, 1).tolist()}
+        mean, std = np.nanmean(targets, 0, np.float64), np.nanstd(targets, 0, np.float64)
+        if (is_lost := (np.nanmax(targets, 0) > np.nanmin(targets, 0)) & (std < 1e-5 * np.abs(mean))).any():
+            raise ModelError(
+                f"A label column's numbers, near {mean[is_lost][0]:.0f}, differ too little for a model's seven digits. "
+                "Subtract an offset from them."
+            )
+        return {"mean": mean.tolist(), "std": np.where(std > 0, std, 1).tolist()}
 
     def is_known(self, targets: Tensor) -> Tensor:
         return ~targets.isnan()

@@ -6,7 +6,8 @@ import tarfile
 
 import numpy as np
 import pytest
-from running import NANO, checkpoint, metrics, refused, run
+from PIL import Image
+from running import NANO, attempt, checkpoint, metrics, refused, run
 from test_layouts import contents, make, png
 
 from data.errors import DataError
@@ -213,3 +214,41 @@ def test_knn_within_a_labelled_validation_set(tiny, clothes, tmp_path):
 def test_columns_of_findings_keep_their_names(text, names, values, tmp_path):
     images = table(tmp_path, text, holds="labels").train
     assert (images.classes, images.table_targets().tolist()) == (names, values)
+
+
+def test_what_would_flatter_a_score_is_named(tmp_path):
+    paths = [f"patient{number // 2:02d}/study{number % 2}/{number}.png" for number in range(20)]
+    make(tmp_path, *paths)
+    lines = [f"{path},{number % 2},{'1' * (number % 3 > 0)}\n" for number, path in enumerate(paths)]
+    (tmp_path / "a.csv").write_text("Path,Edema,Normal\n" + "".join(lines))
+    data = f"--root {tmp_path}/a.csv --task multilabel --num_workers 0"
+    flags = f"{data} {NANO} --img_size 16 --config few_labels --max_epoch 1 --overwrite --output_dir {tmp_path}/run"
+    assert "Normal: 13 with it, 0 without, 7 unknown" in run("check_data", data)
+    assert "--group_column Path" in run("finetune", f"{flags} --dry_run")
+    assert "has a 0 for Normal" in run("finetune", f"{flags} --group_column Path")
+    held = [line for line in (tmp_path / "run" / "split.csv").read_text().splitlines() if line.endswith(",val")]
+    assert len(held) == 2 and len({line.split("/")[-3] for line in held}) == 1
+    assert checkpoint(tmp_path / "run")["settings"]["crop_min"] == 1
+
+    (tmp_path / "a.csv").write_text("Path,Edema,Normal\n" + "".join(reversed(lines)))
+    weights = f"--pretrained {tmp_path}/run/checkpoint_best.pth --output_dir {tmp_path}/run"
+    assert "trained on 18 of the 20" in run("finetune", f"{data} --eval {weights}")
+    (tmp_path / "a.csv").write_text("Path,Edema,Normal\n" + "".join(lines + lines[3:4]))
+    assert "study1/3.png on several lines" in refused("finetune", flags)
+    (tmp_path / "a.csv").write_text("path,time\n" + "".join(f"{path},{17e8 + n}\n" for n, path in enumerate(paths * 2)))
+    printed = attempt("finetune", f"{flags} --task regress")[1]
+    assert "Subtract an offset" in printed and "are in the training set too" in printed
+
+
+def test_masks_that_disagree(tmp_path):
+    for split, names in (("train", "sky\nroad"), ("other", "road\nsky")):
+        make(tmp_path / split, *(f"images/{number}.png" for number in range(3)))
+        (tmp_path / split / "masks").mkdir()
+        (tmp_path / split / "classes.txt").write_text(names)
+        for number in range(3):
+            Image.fromarray(np.uint8([[0, 255]])).save(tmp_path / split / "masks" / f"{number}.png")
+    with pytest.raises(DataError, match="Number the masks alike"):
+        open_splits(f"{tmp_path}/train", f"{tmp_path}/other", table=TableOptions(holds="mask"))
+    Image.fromarray(np.uint8([[0, 128]])).save(tmp_path / "train" / "masks" / "1.png")
+    with pytest.raises(DataError, match=r"masks/1\.png has 128 too"):
+        open_splits(f"{tmp_path}/train", table=TableOptions(holds="mask"))

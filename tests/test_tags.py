@@ -275,3 +275,46 @@ def test_premultiplied_transparency(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", pixels, photometric="rgb", extrasamples=["assocalpha"])
     on_white = pixels[..., :3] + (255.0 - pixels[..., 3:])
     assert np.abs(PixelFormat().convert(first(tmp_path)) - on_white).max() <= 1
+
+
+def test_forms_from_the_field(tmp_path):
+    """Each as a whole, and as one tile."""
+    rgb = np.dstack([RAMP % 200, RAMP // 5, 200 - RAMP // 6]).astype(np.uint8)
+    infrared = np.dstack([rgb, np.minimum(RAMP // 3, 255).astype(np.uint8)])
+    ycbcr, lowest = np.asarray(Image.fromarray(rgb).convert("YCbCr")), np.finfo(np.float32).min
+    (data := tmp_path / "data").mkdir()
+    tile = imagecodecs.jpeg2k_encode(
+        np.pad(ycbcr, ((0, 24), (0, 8), (0, 0))), codecformat="j2k", mct=False, reversible=True
+    )
+    tifffile.imwrite(
+        data / "a.svs", iter([tile]), shape=rgb.shape, dtype="u1", tile=(48, 48), compression=33003, photometric="rgb"
+    )
+    tifffile.imwrite(data / "b.tif", infrared, photometric="rgb", extratags=[(33550, "d", 3, (1, 1, 0))])
+    tifffile.imwrite(
+        data / "c.tif", np.where(RAMP < 9, lowest, RAMP / 960).astype("f4"), extratags=[(42113, "s", 0, "-3.40282e+38")]
+    )
+    rescale, group = pydicom.Dataset(), pydicom.Dataset()
+    rescale.RescaleSlope, rescale.RescaleIntercept, group.PixelValueTransformationSequence = 1, -1024, [rescale]
+    write_dicom(data / "d.IMA", RAMP.astype(np.uint16), SharedFunctionalGroupsSequence=[group])
+    (data / "d.IMA").write_bytes(b"II*\0" + (data / "d.IMA").read_bytes()[4:])
+    shutil.copy(FILES / "stack-read-as-colour" / "data" / "stack.tif", data / "e.tif")
+    assert "3 slices" in run("pack", f"--root {data} --output {tmp_path}/pack --tile 64 --num_workers 0")
+    for images in map(open_everything, (str(data), str(tmp_path / "pack"))):
+        slide, aerial, scene, scan = map(images.decode, range(4))
+        assert np.abs(slide.pixels - rgb.astype(int)).max() <= 3
+        assert np.array_equal(aerial.pixels, infrared) and not aerial.has_alpha
+        assert scene.band_spans().ravel() == pytest.approx([9 / 960, 959 / 960])
+        assert np.array_equal(scan.pixels[..., 0], RAMP - 1024)
+
+
+def test_a_hot_pixel_and_a_masks_nodata_get_a_warning(tmp_path):
+    for folder in ("images", "masks"):
+        (tmp_path / folder).mkdir()
+    for number in range(4):
+        tifffile.imwrite(tmp_path / "images" / f"{number}.tif", np.where(RAMP + number, RAMP, 65535).astype("u2"))
+        tifffile.imwrite(
+            tmp_path / "masks" / f"{number}.tif", (RAMP % 3).astype("u1"), extratags=[(42113, "s", 0, "0")]
+        )
+    assert "hot pixels" in (printed := checked(tmp_path)) and "a target for each: mask" in printed
+    flags = f"--root {tmp_path} {NANO} --img_size 16 --batch_size 2 --max_epoch 1 --num_workers 0 --pretrained random"
+    assert "--ignore_index 0" in run("lincls", f"{flags} --task segment --output_dir {tmp_path}/run")

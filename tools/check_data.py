@@ -25,6 +25,7 @@ def build_parser() -> cli.Parser:
     flags.add_root(parser)
     flags.add_val_root(parser)
     flags.add_pixel_format(parser)
+    flags.add_targets(parser)
     group = parser.group("a sheet of what a model will see")
     group.add("--sheet", type=cli.path, metavar="FILE.png", help="draw some images after decoding and augmentation")
     group.switch("--overwrite", help="replace an earlier sheet")
@@ -39,14 +40,19 @@ def check_data(settings: Settings) -> None:
     import numpy as np
 
     from data.layouts import open_splits
+    from data.split_checks import warn_about_shared_groups
     from data.survey import Surveyor, advise_range, guess_channels
     from data.table_options import SeveralColumns, TableOptions
+    from data.targets import TargetOptions
     from engine_inputs import pixel_format, settle_bands
+    from models.tasks import find_task
 
+    kind = find_task(settings.task or "classify").kind
     splits = open_splits(
         flags.required(settings, "root"),
         settings.val_root,
-        table=settings.section(TableOptions, holds="class", forgives=SeveralColumns),
+        table=settings.section(TableOptions, holds=kind, forgives=SeveralColumns if kind == "class" else None),
+        target_options=settings.section(TargetOptions),
     )
     sets = {"train": splits.train, "val": splits.val} if splits.val else {"all": splits.train}
     settle_bands(settings)
@@ -67,12 +73,15 @@ def check_data(settings: Settings) -> None:
         _report(title, images, form, found)
     if splits.val:
         _report_duplicates(splits.train, splits.val, findings)
+        warn_about_shared_groups(splits.train, splits.val)
     unreadable = sum(len(found.unreadable) for found in findings)
     is_any_readable = len(findings[0].unreadable) < len(splits.train)
     if sheet and is_any_readable:
-        readable = splits.train.select(np.concatenate(findings[0].digests)[:, 0])
+        readable = replace(splits.train, targets=None).select(np.concatenate(findings[0].digests)[:, 0])
         write_picture(sheet, draw_sheet(readable, form, settings))
         log.info(f"What a model will see: {sheet}")
+    if is_any_readable and findings[0].band_spans:
+        _warn_about_outliers(findings[0])
     if not unreadable:
         log.info("Every image is readable.")
     if is_any_readable:
@@ -104,9 +113,14 @@ def _decode_all(title: str, images: "ImageSet", pixel_format: "PixelFormat", wor
 
 
 def _report(title: str, images: "ImageSet", pixel_format: "PixelFormat", found: "Findings") -> None:
-    from data.inspection import ONE_EACH, warn_about_range
+    from data.inspection import warn_about_range
+    from data.targets import dense_targets
 
-    if images.labels is None:
+    if images.targets is not None:
+        _report_targets(title, images)
+    elif images.labels is None and (kinds := list(dense_targets(images))):
+        log.info(f"{title}: {len(images)} images, with a target for each: {', '.join(kinds)}. --task checks them.")
+    elif images.labels is None:
         log.info(f"{title}: {len(images)} images without labels. {images.why_unlabelled}")
     else:
         _report_classes(title, images)
@@ -123,20 +137,39 @@ def _report(title: str, images: "ImageSet", pixel_format: "PixelFormat", found: 
         if 1 < spans.shape[1] <= 32:
             log.info(f"  by channel: {', '.join(f'{low:g} to {high:g}' for low, high in spans.T)}")
     for doubt, name in list(found.doubts.items())[:3]:
-        log.warning(f"{name}: {doubt}. {ONE_EACH}")
+        log.warning(f"{name}: {doubt}")
     for name, reason in found.unreadable.items():
         log.info(f"  unreadable: {name}: {reason}")
 
 
+def _report_targets(title: str, images: "ImageSet") -> None:
+    import numpy as np
+
+    log.info(f"{title}: {len(images)} images, with targets for {', '.join(images.classes)}")
+    if images.is_dense:
+        return
+    for name, column in zip(images.classes, images.table_targets().T, strict=True):
+        if column.dtype.kind == "f":
+            known = column[~np.isnan(column)]
+            found = f"{len(known)} known" + (f", {known.min():g} to {known.max():g}" if len(known) else "")
+        else:
+            found = f"{(column == 1).sum()} with it, {(column == 0).sum()} without, {(column < 0).sum()} unknown"
+        log.info(f"  {name}: {found}")
+
+
 def _report_classes(title: str, images: "ImageSet") -> None:
     import numpy as np
+
+    from data.labels import other_task
 
     assert images.labels is not None
     counts = {name: count for name, count in zip(images.classes, np.bincount(images.labels), strict=False) if count}
     log.info(f"{title}: {len(images)} images in {len(counts)} classes")
     log.info("\n".join(f"  {count:8d}  {name}" for name, count in counts.items()))
     rare, common = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
-    if counts[common] >= UNEVEN * counts[rare]:
+    if other := other_task(images.classes):
+        log.info(f"  {other[0]!r} looks like no class. Give --task {other[1]}, here and in training.")
+    elif counts[common] >= UNEVEN * counts[rare]:
         log.info(
             f"  The classes are uneven: {common} has {counts[common] / counts[rare]:.0f} times the images of {rare}, "
             f"and always answering it scores {counts[common] / len(images):.0%}. Fine-tune or probe with "
@@ -153,6 +186,15 @@ def _report_duplicates(train: "ImageSet", val: "ImageSet", findings: Sequence["F
     log.info(f"Duplicates shared by train and val: {len(shared)}{harm}")
     for first, second in sorted(zip(of_train[in_train, 0], of_val[in_val, 0], strict=True)):
         log.info(f"  {train.name(first)} = {val.name(second)}")
+
+
+def _warn_about_outliers(found: "Findings") -> None:
+    mean, std = found.mean_and_std()
+    if (used := float((mean + 3 * std).max())) < 1 / 8:
+        log.warning(
+            f"Nearly all values lie in the lowest {max(used, 0.01):.0%} of the range, so a few hot pixels may have set "
+            "its end. Give a narrower --value_range, which clips them, and run this again for its mean and std."
+        )
 
 
 def _training_flags(pixel_format: "PixelFormat", found: "Findings") -> str:

@@ -42,6 +42,7 @@ def build_parser() -> cli.Parser:
 
 def pack(settings: Settings) -> None:
     from data.index import Index
+    from data.labels import other_task
     from data.shards import INCOMPLETE, MANIFEST
     from data.targets import class_names
 
@@ -55,8 +56,15 @@ def pack(settings: Settings) -> None:
     if settings.skip_empty and not settings.tile:
         raise JobError("--skip_empty leaves out tiles. Add --tile N, or leave it out.")
     splits = open_source(settings)
-    if splits.train.labels is None:
+    if kinds := list(find_targets(splits.train)):
+        log.info(f"The pack gets each image's {' and '.join(kinds)}.")
+    elif splits.train.labels is None:
         log.info(f"The pack gets no classes. {splits.train.why_unlabelled}")
+    elif other := other_task(splits.train.classes):
+        log.warning(
+            f"A pack holds one class for each image, and {other[0]!r} looks like none. For --task {other[1]}, "
+            "train from the table itself."
+        )
     parts = {"": splits.train} if splits.val is None else {"train": splits.train, "val": splits.val}
     for path in (path for name in parts for path in (output / name).glob(SHARD_NAMES)):
         if path not in earlier:
@@ -137,13 +145,12 @@ def own_shards(output: Path) -> list[Path]:
 def find_targets(images: "ImageSet") -> dict[str, Any]:
     """For masks and for depth, each image's row in the source."""
     from data.parquet import ParquetImages
-    from data.targets import FOLDERS, paired_rows
+    from data.targets import dense_targets
 
     source: Any = images.source
     if isinstance(source, ParquetImages):
         return {source.target_kind: images.rows + source.image_count} if source.target_kind else {}
-    has_others = len(source.tables.folders) > 1 or source.tables.companions
-    return {kind: paired_rows(images, kind) for kind in FOLDERS} if has_others and images.labels is None else {}
+    return dense_targets(images)
 
 
 def plan_shards(images: "ImageSet", settings: Settings) -> tuple["ShardWriter", list[range]]:
@@ -174,6 +181,7 @@ def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[P
     writer, ranges = plan_shards(images, settings)
     shards = [Shard(folder / f"shard-{number:06d}.tar", items) for number, items in enumerate(ranges)]
     left_out: set[str] = set()
+    doubts: set[str] = set()
     samples = empty = 0
     with (
         map_in_workers(Counting(writer), shards, workers=settings.num_workers) as results,
@@ -188,6 +196,10 @@ def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[P
                         f"Unreadable image, left out{' from there on' if settings.tile else ''}: {name}: {reason}"
                     )
                 left_out.add(name)
+            for doubt, name in tally.doubts.items():
+                if doubt not in doubts and len(doubts) < 3:
+                    log.warning(f"{name}: {doubt}")
+                doubts.add(doubt)
             sync(shard.path)
             samples, empty = samples + tally.samples, empty + tally.empty
             bar.update(len(shard.items))

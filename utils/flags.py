@@ -16,6 +16,7 @@ from .settings import Scope, Settings
 
 LAUNCH, MACHINE, FIXED, INPUT_PATH = Scope.LAUNCH, Scope.MACHINE, Scope.FIXED, Scope.INPUT_PATH
 MODEL_INPUT, MODEL_SHAPE = Scope.MODEL_INPUT, Scope.MODEL_INPUT | Scope.FIXED
+TASK = "task (a flag of another task is an error)"
 IMAGES = "images (what the weights say comes before these defaults, and then what a built-in data set says)"
 
 
@@ -239,15 +240,9 @@ def add_labels(parser: Parser) -> None:
         help="train on a fixed, class-balanced fraction of the labels",
     )
     add_pool(parser)
-    group = parser.group("task (a flag of another task is an error)")
+    add_targets(parser)
+    group = parser.group(TASK)
     add = group.add
-    add(
-        "--task",
-        type=str.lower,
-        fallback="classify",
-        scope=FIXED,
-        help="classify, multilabel, regress, segment or depth",
-    )
     add(
         "--metric",
         type=str.lower,
@@ -256,7 +251,26 @@ def add_labels(parser: Parser) -> None:
         help="which one chooses the best checkpoint; each task has its own first",
     )
     group.switch(
-        "--balance_classes", default=None, help="weigh the loss so that rare classes or labels count as much as others"
+        "--balance_classes",
+        default=None,
+        help="classify, multilabel: weigh the loss so that rare classes or labels count as much as others",
+    )
+    add(
+        "--scale_to",
+        choices=["fit", "native"],
+        fallback="fit",
+        help="segment, depth: shrink an image to cover --img_size, or keep its pixels and work in windows",
+    )
+
+
+def add_targets(parser: Parser) -> None:
+    add = parser.group(TASK).add
+    add(
+        "--task",
+        type=str.lower,
+        fallback="classify",
+        scope=FIXED,
+        help="classify, multilabel, regress, segment or depth",
     )
     add("--label_separator", metavar="MARK", help="multilabel: between the labels in a cell (default: |, ; or a comma)")
     add(
@@ -278,12 +292,6 @@ def add_labels(parser: Parser) -> None:
         fallback=[0.001, 1000.0],
         metavar=("LO", "HI"),
         help="depth: what is valid, in metres",
-    )
-    add(
-        "--scale_to",
-        choices=["fit", "native"],
-        fallback="fit",
-        help="segment, depth: shrink an image to cover --img_size, or keep its pixels and work in windows",
     )
 
 
