@@ -151,7 +151,8 @@ def build_model(run: Run, data: LabelledData) -> tuple[Supervised, EncoderSpec]:
     else:
         model = Classifier(encoder, normalise, loss=settings.loss, task=task)
     model.encoder_frozen_until = settings.freeze_encoder
-    return model, spec
+    model.freezes_norm = bool(settings.freeze_norm) and settings.pretrained not in (None, "random")
+    return model.train(), spec
 
 
 def lr_factors(model: Supervised, settings: Settings) -> dict[str, float]:

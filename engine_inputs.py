@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+import timm
+
 from data.builtin import BUILT_IN, is_download_folder, open_built_in
 from data.image_set import Splits
 from data.layouts import open_splits
@@ -67,7 +69,12 @@ def settle_model(settings: Settings, weights: Weights | None) -> None:
         settings.offer(Source.DEFAULT, model="vit_t")
     if settings.model is None:
         raise JobError(f"{settings.pretrained} does not say which model it is for. Name it with --model.")
-    family(settings.model)
+    own = weights.io.model if weights else None
+    if family(settings.model) in ("resnet", "convnext") and own and timm.is_model(own) and family(own) == "vit":
+        raise JobError(
+            f"{settings.pretrained} holds a {own}, not a {settings.model}. Leave out --model; or to distil it into "
+            "that one, pre-train with it as --teacher."
+        )
 
 
 def settle_images(settings: Settings, weights: Weights | None, dataset: str = "custom") -> None:

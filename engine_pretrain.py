@@ -11,12 +11,13 @@ import cv2
 import numpy as np
 import torch
 
+from data.builtin import BUILT_IN
 from data.image_set import ImageSet, Splits
 from data.loader import BatchMaker, load_grid
 from data.sampler import Request
 from data.transforms import Transform
 from data.views import find_view
-from engine_inputs import read_weights
+from engine_inputs import chosen_dataset, read_weights
 from engine_passes import Passes
 from engine_setup import Run
 from models.containers import Weights, add_what_the_name_tells
@@ -47,6 +48,7 @@ from utils.trainer import Trainer
 PICTURE_ROWS, NEIGHBOURS = 8, 4
 SPREAD_IMAGES = 1024
 COLLAPSED_SPREAD = 0.01
+FEW_QUERIES = 200
 
 
 def settle_method(run: Run) -> type[Method]:
@@ -74,8 +76,21 @@ def _method_of(weights: Weights, settings: Settings) -> str | None:
     return None if settings.given & (METHOD_FLAGS - set(find_method("dinov2").flags)) else "dinov2"
 
 
+def offer_teachers_input(settings: Settings) -> None:
+    """A teacher that was trained here on grey, deep or chosen bands tells how to read the images."""
+    if not (settings.teacher and Path(settings.teacher).exists()) or chosen_dataset(settings) in BUILT_IN:
+        return
+    weights = read_weights(settings.teacher, verify=False)
+    io = weights.io
+    if weights.is_own and settings.peek("img_dim") in (None, io.img_dim) and not settings.peek("bands"):
+        settings.offer(Source.DATA, img_dim=io.img_dim, bands=io.bands, value_range=io.value_range)
+
+
 def load_teacher(settings: Settings, world: World) -> FrozenTeacher:
     """At its own size and with its own statistics, in the aspect ratio of --img_size."""
+    if not (settings.teacher.startswith("hf") or Path(settings.teacher.removeprefix("local-dir:")).exists()):
+        needs_labels = " A run keeps an encoder_best only with labels." if "encoder_best" in settings.teacher else ""
+        raise JobError(f"The teacher {settings.teacher} does not exist. Give --teacher its place.{needs_labels}")
     weights = world.in_turn(lambda: read_weights(settings.teacher, verify=world.is_main))
     model = settings.teacher_model or weights.io.model
     if model is None:
@@ -89,10 +104,9 @@ def load_teacher(settings: Settings, world: World) -> FrozenTeacher:
         log.warning(
             f"{settings.teacher} does not say how its images were normalised. ImageNet's statistics are a guess."
         )
-    if weights.is_own and io.value_range != settings.value_range:
-        log.warning(
-            f"The teacher was trained with --value_range {show_value(io.value_range)}, and sees this run's range."
-        )
+    for flag in ("value_range", "bands"):
+        if weights.is_own and getattr(io, flag) != getattr(settings, flag):
+            log.warning(f"The teacher was trained with --{flag} {show_value(getattr(io, flag))}, and sees this run's.")
     own_side = 224 if weights.method == "dinov2" and not weights.is_own else min(io.img_size or [224])
     settings.offer(Source.RECIPE, teacher_size=own_side)
     unit, scale = io.patch_size or (16 if "patch16" in model else 1), settings.teacher_size / min(settings.img_size)
@@ -114,7 +128,8 @@ def check_teacher(teacher: FrozenTeacher, resumed: Checkpoint | None) -> dict[st
     if resumed and resumed["teacher"] != digest:
         raise JobError(
             f"This run began with another teacher than --teacher now holds: {resumed['settings']['teacher']}, as it "
-            "was then. Give that one, or start a new run from the student with --pretrained."
+            "was then. Give that one, or start a new run with the student as --pretrained and "
+            "the new --teacher."
         )
     return {"teacher": digest}
 
@@ -191,15 +206,19 @@ class Monitor:
             return
         if train.labels is None and val and val.labels is not None:
             train, val = val, None  # k-NN within the labelled set
+            if len(train) < 10 * FEW_QUERIES:  # a tenth would be too few
+                train, val = train.select(np.arange(0, len(train), 2)), train.select(np.arange(1, len(train), 2))
         if train.labels is not None and val is None:
             train, val = train.hold_out()  # for k-NN only: pre-training still takes all
         if val and val.labels is not None and len(train.classes) > 1:
             self.bank, self.queries = _at_most(train, self.knn_images), _at_most(val, self.knn_images)
             log.info(f"Monitor: k-NN of {len(self.queries)} images among {len(self.bank)}")
+            if self.starts_from_weights and len(self.queries) < FEW_QUERIES:
+                log.info("With so few, a few points of k-NN accuracy are chance, and so is the choice of encoder_best.")
         else:
             self.queries = _at_most(replace(self.splits.train, labels=None), min(self.knn_images, SPREAD_IMAGES))
             why = "no labels" if train.labels is None else "too few labels"
-            if train.labels is not None and val and val.labels is None:
+            if val and val.labels is None and val.why_unlabelled:
                 why = val.why_unlabelled.partition(". ")[0]
             log.info(f"Monitor: feature spread of {len(self.queries)} images; no k-NN ({why})")
             if self.starts_from_weights:
@@ -297,7 +316,7 @@ class Monitor:
             return
         folder, accuracy = self.job.folder.path, metrics["knn_acc1"]
         best = export_config(folder / "encoder_best")
-        if accuracy > best.get("knn_acc1", -1):
+        if accuracy >= best.get("knn_acc1", -1):  # of equals, the one that has seen more of the images
             self._export(method, "encoder_best", knn_acc1=accuracy, epoch=epoch)
         start = next(
             (line["knn_acc1"] for line in read_metrics(folder) if "knn_acc1" in line and not line.get("eval")), 0
@@ -326,7 +345,8 @@ class Monitor:
             if len(scores) > 1 and "loss" not in scores[0]:
                 log.info(f"k-NN accuracy: {scores[0]['knn_acc1']:.1f}% before, {scores[-1]['knn_acc1']:.1f}% after")
             if best := export_config(folder / "encoder_best"):
-                log.info(f"The best, {best['knn_acc1']:.1f}% after epoch {best['epoch']}: {folder / 'encoder_best'}")
+                when = f"after epoch {best['epoch']}" if best["epoch"] else "with the starting weights"
+                log.info(f"The best, {best['knn_acc1']:.1f}% {when}: {folder / 'encoder_best'}")
         log.info(f"Encoder: {folder / 'encoder'}")
 
 

@@ -13,7 +13,8 @@ def build_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, example, script="finetune")
     flags.add_training(parser)
     flags.add_labels(parser)
-    add = parser.group("fine-tuning (defaults are for vit_b, resnet50 and convnext_small)").add
+    group = parser.group("fine-tuning (defaults are for vit_b, resnet50 and convnext_small)")
+    add = group.add
     add(
         "--layer_decay",
         "--lr_scale",
@@ -34,6 +35,9 @@ def build_parser() -> cli.Parser:
         default=0.0,
         metavar="X",
         help="fraction of the run in which only the head learns",
+    )
+    group.switch(
+        "--freeze_norm", default=None, help="keep the BatchNorm statistics of --pretrained, as few images need"
     )
     add("--mixup", type=cli.amount, metavar="ALPHA", help="blend pairs of images; 0 for off")
     add("--cutmix", type=cli.amount, default=1.0, metavar="ALPHA", help="paste a box from another image; 0 for off")

@@ -121,6 +121,7 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
         check_teacher,
         evaluate_weights,
         load_teacher,
+        offer_teachers_input,
         settle_method,
         training_view,
     )
@@ -132,6 +133,7 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
         raise JobError("--show opens the pictures of --eval. Add --eval, or leave it out.")
     if settings.method:
         settings.offer(Source.RECIPE, img_size=[find_method(settings.method).default_img_size])
+    offer_teachers_input(settings)
 
     with start_run("pretrain", settings, stop) as run:
         kind, spec = settle_method(run), encoder_spec(settings)

@@ -4,6 +4,7 @@ base_lr: 0.048  # a peak of 3e-3, for the head
 encoder_lr: 0.03
 layer_decay: 0.9
 freeze_encoder: 0.4
+freeze_norm: true
 weight_decay: 0.05
 drop_path: 0
 batch_size: 16

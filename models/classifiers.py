@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -80,6 +80,7 @@ class Supervised(Objective):
         self.task, self.classifies = task, task is None or task.kind == "class"
         self.is_balanced = task is not None and "class_weights" in task.state
         self.encoder_frozen_until = 0.0
+        self.freezes_norm = False  # the encoder's BatchNorm keeps the statistics that it came with
 
     def logits(self, batch: Batch) -> Tensor:
         raise NotImplementedError
@@ -90,6 +91,13 @@ class Supervised(Objective):
             return self.logits(batch)
         outputs = in_windows(lambda images: self.logits({"images": images}).flatten(1, 2), batch["images"], window)
         return enlarged(outputs, shape).unflatten(1, (-1, len(self.task.names)))
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self.encoder.modules() if self.freezes_norm else ():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.eval()
+        return self
 
     def task_for(self, classes: Sequence[str]) -> Task:
         """A classifier's classes may go by the data's names."""

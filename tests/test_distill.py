@@ -118,3 +118,18 @@ def test_other_families_give_a_summary_and_a_map(model, grid):
     else:
         summary, maps = summary_and_map(encoder, images)
         assert (summary.shape, maps.shape) == ((2, encoder.num_features), (2, encoder.num_features, grid, grid))
+
+
+def test_a_teacher_tells_how_to_read_the_images(tmp_path):
+    for number in range(8):
+        np.save(tmp_path / f"{number}.npy", np.random.default_rng(number).integers(0, 4096, (16, 16, 4), np.uint16))
+    flags = f"--root {tmp_path} {NANO} --img_size 16 --batch_size 4 -accu 1 --max_epoch 1 --num_workers 0"
+    run("pretrain", f"{flags} --bands 4 1 --value_range 0 4095 --output_dir {tmp_path}/first")
+    assert "WARNING" not in run(
+        "pretrain", f"{flags} --teacher {tmp_path}/first/encoder --output_dir {tmp_path}/second"
+    )
+    settings = checkpoint(tmp_path / "second")["settings"]
+    assert [settings[flag] for flag in ("img_dim", "bands", "value_range")] == [2, [4, 1], [0, 4095]]
+    assert "only with labels" in refused(
+        "pretrain", f"{flags} --teacher {tmp_path}/first/encoder_best --output_dir {tmp_path}/third"
+    )

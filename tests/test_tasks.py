@@ -6,6 +6,7 @@ import csv
 import numpy as np
 import onnxruntime
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -299,3 +300,14 @@ def test_masks_and_depth_as_they_are_stored(tmp_path):
 )
 def test_mistakes(flags, words, scenes, tmp_path):
     assert words in refused("finetune", f"--root {scenes} {COMMON} {NANO} {flags} --output_dir {tmp_path}")
+
+
+def test_few_labels_keeps_batch_norms_statistics_and_trains_its_gains(tiny, tmp_path):
+    source = timm.create_model("test_resnet", in_chans=1, num_classes=0).state_dict()
+    torch.save(source, tmp_path / "weights.pth")
+    flags = f"{tiny} --config few_labels -m test_resnet --pretrained {tmp_path}/weights.pth --eval_epoch 1"
+    for name, extra in (("frozen", ""), ("moving", "--no_freeze_norm")):
+        run("finetune", f"{flags} {extra} --output_dir {tmp_path}/{name}")
+        state = checkpoint(tmp_path / name)["model"]
+        assert torch.equal(state["encoder.bn1.running_mean"], source["bn1.running_mean"]) == (name == "frozen")
+        assert not torch.equal(state["encoder.bn1.weight"], source["bn1.weight"])
