@@ -152,7 +152,7 @@ def build_model(run: Run, data: LabelledData) -> tuple[Supervised, EncoderSpec]:
         model = Classifier(encoder, normalise, loss=settings.loss, task=task)
     model.encoder_frozen_until = settings.freeze_encoder
     model.freezes_norm = bool(settings.freeze_norm) and settings.pretrained not in (None, "random")
-    return model.train(), spec
+    return model, spec
 
 
 def lr_factors(model: Supervised, settings: Settings) -> dict[str, float]:

@@ -60,6 +60,7 @@ class Trainer:
         objective.total_steps = schedule.total_steps  # type: ignore[assignment]
         if resumed:
             objective.load_state_dict(resumed["model"])
+        objective.train()  # its own way: some of its parts stay in eval mode
         self.ema = copy.deepcopy(objective).eval().requires_grad_(False) if options.ema else None
         if self.ema and resumed and resumed["ema"]:
             self.ema.load_state_dict(resumed["ema"])
