@@ -3,6 +3,7 @@ import os
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}  # before torch loads; children inherit them
 os.environ.pop("PYTHONUNBUFFERED", None)  # users run without it, and it hides what a lost stdout does
+os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "without_wandb")
 
 import numpy as np
 import pytest

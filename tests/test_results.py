@@ -83,7 +83,7 @@ def test_the_colours_are_the_principal_components():
 
 
 def test_a_requeued_job_goes_on_with_one_wandb_run(tiny, tmp_path, monkeypatch):
-    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path), "PYTHONPATH": ""}
     for name, value in offline.items():
         monkeypatch.setenv(name, value)
     flags = f"{tiny} {NANO} --wandb --print_freq 1 --resume auto --output_dir {tmp_path}/run --num_workers 1"
