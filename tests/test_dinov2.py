@@ -131,6 +131,7 @@ def test_a_whole_run_through_the_trainer(name, tmp_path):
 def test_the_published_schedules(name):
     if name == "short":  # from the recipe's file, on ImageNet-1k
         chosen = main_pretrain.build_parser().parse(["--config", "pretrain_dinov2_vit_l_200ep"]).as_dict()
+        chosen["batch_size"] *= chosen["grad_accumulate"]
         per_epoch = 1281167 // chosen["batch_size"]
     else:
         chosen = {"batch_size": 3072, "max_epoch": 500, "wp_epoch": 80, "base_lr": 2e-4, "weight_decay_end": 0.2}
