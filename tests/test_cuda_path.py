@@ -9,6 +9,10 @@ import pytest
 import torch
 from running import METHODS, NANO, ROOT, SMALL_MOCO, checkpoint, finish, losses, metrics, run, torchrun_command
 
+from utils.optimizer import OptimizerOptions, build_optimizer, set_rates
+from utils.sharding import shard, whole
+from utils.skipping import step_and_undo
+
 pytestmark = pytest.mark.xdist_group("cuda_path")
 RUNS = {name: ("pretrain", f"{flags} --knn_images 8") for name, flags in METHODS.items()} | {
     "muon": ("pretrain", f"{NANO} -opt muon --ema 0.9 --max_grad_norm 1 --knn_images 0"),
@@ -153,3 +157,17 @@ def test_forward_and_backward_under_cudas_autocast_follow_fp32(name, under_cuda_
 def test_a_planted_dtype_fault_is_found(under_cuda_autocast):
     result = under_cuda_autocast[2]["dtype"]
     assert result["status"] == 1 and "index_copy" in result["printed"]
+
+
+def test_a_skipped_step_of_sgd_is_undone_on_shards(request):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    layer = torch.nn.Linear(3, 2)
+    shard(layer, torch.device("cpu"))
+    optimizer, start = build_optimizer(layer, OptimizerOptions("sgd")), whole(layer.weight).clone()
+    set_rates(optimizer, 0.5, 0)
+    for value in (math.nan, 1.0):
+        optimizer.zero_grad()
+        layer(torch.full((1, 3), value)).sum().backward()
+        step_and_undo(optimizer, torch.tensor(math.isnan(value)))
+    assert torch.equal(whole(layer.weight), start - 0.5)

@@ -31,7 +31,10 @@ def _adamw(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Opti
 def _sgd(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Optimizer:
     import torch
 
-    optimizer = torch.optim.SGD(groups, momentum=options.momentum, fused=True)
+    from .sharding import is_sharded
+
+    has_fused_kernel = not any(map(is_sharded, module.parameters()))  # torch has one for AdamW's shards, not for SGD's
+    optimizer = torch.optim.SGD(groups, momentum=options.momentum, fused=has_fused_kernel)
     if options.momentum:  # if the first step were skipped, the fused kernel would leave these uninitialised
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

@@ -24,6 +24,10 @@ def shard(module: nn.Module, device: torch.device, precision: str = "fp32") -> N
         register_fsdp_forward_method(module, name)
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's part."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
@@ -36,9 +40,9 @@ def whole(tensor: Tensor) -> Tensor:
 
 def laid_out_like(parameter: Tensor, value: Tensor) -> Tensor:
     """`value` with the parameter's device, shards and strides. Fused optimisers walk memory and assume these."""
-    if hasattr(parameter, "device_mesh"):
+    if is_sharded(parameter):
         from torch.distributed.tensor import distribute_tensor
 
-        placements = parameter.placements  # type: ignore[attr-defined]
-        return distribute_tensor(value.contiguous(), parameter.device_mesh, placements, src_data_rank=None)
+        mesh, placements = parameter.device_mesh, parameter.placements  # type: ignore[attr-defined]
+        return distribute_tensor(value.contiguous(), mesh, placements, src_data_rank=None)
     return torch.empty_like(parameter).copy_(value)

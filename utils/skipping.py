@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .sharding import local
+
 
 class Snapshot:
     """A copy of some tensors, to undo what is then done to them."""
@@ -46,13 +48,14 @@ def step_unless(optimizer: Optimizer, skip: Tensor) -> None:
 
 @torch.no_grad()
 def step_and_undo(optimizer: Optimizer, skip: Tensor) -> None:
-    """For LAMB and LARS. LAMB's step counter lives on the host, so its bias correction counts skipped steps too."""
+    """For those without a fused kernel. LAMB counts on the host, so its bias correction counts skipped steps too."""
 
     def state() -> list[Tensor]:
         values = (value for own in optimizer.state.values() for value in own.values())
-        return [value for value in values if isinstance(value, Tensor) and value.device == skip.device]
+        return [local(value) for value in values if isinstance(value, Tensor) and value.device == skip.device]
 
-    parameters, before = [parameter for group in optimizer.param_groups for parameter in group["params"]], state()
+    parameters = [local(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+    before = state()
     snapshot = Snapshot([*parameters, *before])
     optimizer.step()
     snapshot.restore_if(skip)
