@@ -45,7 +45,7 @@ class Weights:
     task: dict[str, Any] | None = None  # see ModelIO
     is_own: bool = False  # selfsight wrote them
     trained_size: list[int] | None = None  # that the position embedding is for, where it is not their img_size
-    resizing: str = "size"  # of the position embedding: one of models.positions.RULES
+    resizing: str = "size"  # of the position embedding: a rule of models.positions.resize_grid
 
     @property
     def io(self) -> ModelIO:
@@ -176,7 +176,7 @@ def _from_checkpoint(source: str, checkpoint: Mapping[str, Any]) -> Weights:
             f"{name}.weight": weight * std.view(-1, *[1] * (weight.ndim - 1)),
             f"{name}.bias": bias * std + mean,
         }
-        weights.task["state"] = {}
+        weights.task["state"] = {"loss_unit": std.tolist()}
     return weights
 
 

@@ -19,11 +19,14 @@ class Regress(Task):
     output_name = "values"
     mean: Tensor
     std: Tensor
+    loss_unit: Tensor
 
     def __init__(self, names: Sequence[str], state: Mapping[str, Any] | None = None) -> None:
         super().__init__(names, state)
         self.register_buffer("mean", torch.tensor(self.state.get("mean", [0.0])), persistent=False)
         self.register_buffer("std", torch.tensor(self.state.get("std", [1.0])), persistent=False)
+        # Where the mean and std are folded into the head, this keeps the loss what it was in training.
+        self.register_buffer("loss_unit", torch.tensor(self.state.get("loss_unit", [1.0])), persistent=False)
 
     @classmethod
     def study(cls, targets: np.ndarray, chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,7 +44,7 @@ class Regress(Task):
         return ~targets.isnan()
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return (outputs - ((targets - self.mean) / self.std).nan_to_num()).square()
+        return ((outputs - ((targets - self.mean) / self.std).nan_to_num()) / self.loss_unit).square()
 
     def predict(self, outputs: Tensor) -> Tensor:
         return outputs * self.std + self.mean

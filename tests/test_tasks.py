@@ -166,9 +166,8 @@ def test_three_ranks_give_the_metrics_of_one(trained, scenes, tmp_path):
         best, (found,) = checkpoint(trained / task, "best")["best"], metrics(tmp_path / task)
         line, prefix = metrics(trained / task)[best["epoch"] - 1], "ema_" if best["weights"] == "ema" else ""
         assert found["val_images"] == 10
-        assert {key: found[key] for key in TASKS[task].directions} == pytest.approx(
-            {key: line[prefix + key] for key in TASKS[task].directions}, rel=1e-4
-        )
+        keys = (*TASKS[task].directions, "val_loss")
+        assert {key: found[key] for key in keys} == pytest.approx({key: line[prefix + key] for key in keys}, rel=1e-4)
     run("finetune", f"{dense}/whole --batch_size 12")
     for key in ("loss", "grad_norm"):
         assert metrics(tmp_path / "split")[0][key] == pytest.approx(metrics(tmp_path / "whole")[0][key], rel=1e-4)
