@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# "size" is MAE's and transformers' way. DINOv2's authors use "antialias" with registers, and "offset" without.
-RULES = ("size", "antialias", "offset")
-
 
 def resize_grid(maps: Tensor, grid: Sequence[int], rule: str) -> Tensor:
-    """(B, D, rows, columns), bicubic."""
+    """(B, D, rows, columns), bicubic.
+
+    The rule "size" is MAE's and transformers'. DINOv2's authors use "antialias" with registers, and "offset" without.
+    """
     if rule == "offset":
         factors = [(new + 0.1) / old for new, old in zip(grid, maps.shape[2:], strict=True)]
         return F.interpolate(maps, scale_factor=factors, mode="bicubic")

@@ -82,7 +82,6 @@ class Trainer:
             load_optimizer_state(self.optimizer, resumed["optimizer"])
             if resumed["scaler"]:
                 self.scaler.load_state_dict(resumed["scaler"])
-        self._parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         self._parts = _clipped_together(self.optimizer, getattr(objective, "clipped_apart", ()))
         self._statistics = Snapshot(self.objective.buffers())
 
