@@ -304,10 +304,8 @@ def evaluate_only(run: Run) -> None:
     height, width = settings.img_size
     log.info(f"Data: {settings.root or settings.dataset}, {len(val)} images to evaluate at {height} × {width}")
     run.claim_folder()
-    passes, names = (
-        Passes.of(settings, job, is_dense=val.is_dense),
-        val.classes if val.labels is not None else weights.classes,
-    )
+    passes = Passes.of(settings, job, is_dense=val.is_dense)
+    names = val.classes if val.labels is not None else weights.classes
     validation = Validation.of_run(run, val, names or (), lambda: passes.over(val, "evaluation"))
     evaluation = validation.of([("model", model.to(job.compute.device))])
     evaluation.report()

@@ -128,7 +128,7 @@ def from_pillow(image: Image.Image, keeps_palette: bool = False) -> Decoded:
     elif image.mode.startswith(("I", "F")):
         pixels = np.asarray(image)
     else:
-        mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + "A" * has_alpha
+        mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + ("A" if has_alpha else "")
         pixels = np.asarray(image if image.mode == mode else image.convert(mode))
     nodata = image.info.get("transparency") if image.mode.startswith("I") else None  # as GDAL marks it in a PNG
     return Decoded(upright(np.atleast_3d(pixels), orientation), has_alpha, nodata)
@@ -155,7 +155,8 @@ def _decode_wide_png(stream: BinaryIO, header: Image.Image) -> Decoded:
     if pixels is None:
         raise UnreadableImage("it is half-copied or damaged")
     has_alpha = pixels.shape[2] == 4
-    return Decoded(upright(pixels[..., ([0] if is_grey else [2, 1, 0]) + [3] * has_alpha], orientation), has_alpha)
+    channels = ([0] if is_grey else [2, 1, 0]) + ([3] if has_alpha else [])
+    return Decoded(upright(pixels[..., channels], orientation), has_alpha)
 
 
 def _decode_wide_ppm(stream: BinaryIO, white: int) -> Decoded:

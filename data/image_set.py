@@ -124,10 +124,8 @@ class ImageSet:
     def _choose_groups(self, groups: np.ndarray) -> np.ndarray:
         """About a tenth of the images of each class, where a group counts for the class of its first image."""
         _, first, members, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
-        classes, held = (
-            np.zeros(len(first), int) if self.labels is None else self.labels[first],
-            np.zeros(len(first), bool),
-        )
+        classes = np.zeros(len(first), int) if self.labels is None else self.labels[first]
+        held = np.zeros(len(first), bool)
         by_class = np.argsort(classes, kind="stable")  # within a class, in the order of their hashes
         for own in np.split(by_class, np.flatnonzero(np.diff(classes[by_class])) + 1):
             totals = np.cumsum(sizes[own])

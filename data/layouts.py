@@ -76,9 +76,9 @@ def _open(
         root = str(file)
     elif train_file := next(filter(None, (_metadata_file(Path(root, name), table) for name in TRAIN_NAMES)), None):
         val_file = next(filter(None, (_metadata_file(Path(root, name), table) for name in VAL_NAMES)), None)
-        return _open(str(train_file), flag, (), table)[0], _open(str(val_file), flag, (), table)[
-            0
-        ] if val_file else None
+        train = _open(str(train_file), flag, (), table)[0]
+        val = _open(str(val_file), flag, (), table)[0] if val_file else None
+        return train, val
     return _split(_index_of(root, flag, table), root, known_classes, has_val_root, table)
 
 

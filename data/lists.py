@@ -181,10 +181,8 @@ class _ListReader:
         line = len(heading) + 1
         form = self._recognise(heading, first, line)
         self.numbers = [NumberColumn(str(self.path), expects_commas=form.delimiter == ";") for _ in form.labels]
-        rows, locator = (
-            _split(itertools.chain(start[len(heading) :], lines), form.delimiter, len(self.headings) > 2),
-            None,
-        )
+        rows = _split(itertools.chain(start[len(heading) :], lines), form.delimiter, len(self.headings) > 2)
+        locator = None
         while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
             numbers: Sequence[int] = range(line, line + len(chunk))
             line += len(chunk)
@@ -194,10 +192,8 @@ class _ListReader:
                     for number, row in zip(numbers, chunk, strict=True)
                     if not _is_blank(row)
                 ]
-                numbers, columns = (
-                    [number for number, _ in kept],
-                    {column: [cells[column] for _, cells in kept] for column in _used(form)},
-                )
+                numbers = [number for number, _ in kept]
+                columns = {column: [cells[column] for _, cells in kept] for column in _used(form)}
             if paths := _as_paths(columns[form.path]):
                 locator = locator or Locator(self.index, self.path, paths[:20])
                 if self.options.holds == "labels":
@@ -321,10 +317,8 @@ class _ListReader:
             path = column_of("image_column", options.image_column, IMAGE_HEADINGS)
         if path is None or path >= len(cells):
             raise self.error(line, "the path of an image cannot be told from the rest. Put it in quotation marks.")
-        split, group = (
-            column_of("split_column", options.split_column, sorted(SPLIT_HEADINGS)),
-            column_of("group_column", options.group_column),
-        )
+        split = column_of("split_column", options.split_column, sorted(SPLIT_HEADINGS))
+        group = column_of("group_column", options.group_column)
         likely_groups = [column for column, name in enumerate(names) if GROUP_HEADING.fullmatch(name)]
         self.index.tables.group_hint = next((self.headings[column] for column in likely_groups if group is None), "")
         if group is None and not likely_groups and GROUP_FOLDER.search(cells[path]):

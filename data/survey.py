@@ -70,7 +70,8 @@ class Surveyor:
                 decoded = self.images.decode(item, channels=self.pixel_format.stored_channels)
                 pixels = np.ascontiguousarray(decoded.pixels)
                 found.sizes[pixels.shape[0], pixels.shape[1]] += 1
-                found.kinds[f"{pixels.shape[2]} × {pixels.dtype}{' with transparency' * decoded.has_alpha}"] += 1
+                transparency = " with transparency" if decoded.has_alpha else ""
+                found.kinds[f"{pixels.shape[2]} × {pixels.dtype}{transparency}"] += 1
                 if self.pixel_format.doubt_about(decoded):
                     found.doubts.setdefault(decoded.doubt, name)
                 spans = self.pixel_format.measurements(decoded).band_spans()

@@ -57,7 +57,8 @@ class NumberColumn:
             raise LabelError(
                 f"{self.place}, line {line}: {cell!r} and {other!r} differ in their decimal mark. Use one."
             )
-        for line, cell in (self.first[mark] for mark in doubtful):
+        if doubtful:
+            line, cell = self.first[doubtful.pop()]
             raise LabelError(
                 f"{self.place}, line {line}: {cell!r} may be a decimal or thousands. Write thousands without a mark, "
                 "and decimals with other than three digits."
@@ -82,7 +83,8 @@ class Locator:
         if any((index.base.parent / name).is_file() for name in first):  # the paths begin with the table's own folder
             self.prefix = "../"
             return
-        depth, files = first[0].count("/") + 1, {}  # type: int, dict[str, list[str]]
+        depth = first[0].count("/") + 1
+        files: dict[str, list[str]] = {}
         for folder, subfolders, names in os.walk(index.base, followlinks=False):
             subfolders[:] = [name for name in subfolders if not is_clutter(name)]
             index.watch(relative := os.path.relpath(folder, index.base))

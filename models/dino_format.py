@@ -52,10 +52,8 @@ def head_settings(heads: State) -> dict[str, Any]:
 
 def describe_backbone(state: State, heads: int | None = None) -> tuple[str, str, int]:
     """timm's nearest model, the --model_args that make it fit, and its number of attention heads."""
-    width, depth = (
-        state["cls_token"].shape[-1],
-        len({name.split(".")[1] for name in state if name.startswith("blocks.")}),
-    )
+    width = state["cls_token"].shape[-1]
+    depth = len({name.split(".")[1] for name in state if name.startswith("blocks.")})
     inner, outer = len(state["blocks.0.mlp.fc1.weight"]), state["blocks.0.mlp.fc2.weight"].shape[1]
     is_swiglu, registers = inner == 2 * outer, state["reg_token"].shape[1] if "reg_token" in state else 0
     if heads is None:
@@ -75,9 +73,8 @@ def describe_backbone(state: State, heads: int | None = None) -> tuple[str, str,
 
 def dinov3_for_timm(source: str, state: State) -> tuple[str, State]:
     width, is_gated = state["cls_token"].shape[-1], any(".mlp.w1." in name for name in state)
-    size = {384: "small_plus" if is_gated else "small", 768: "base", 1024: "large", 1280: "huge_plus", 4096: "7b"}.get(
-        width
-    )
+    sizes = {384: "small_plus" if is_gated else "small", 768: "base", 1024: "large", 1280: "huge_plus", 4096: "7b"}
+    size = sizes.get(width)
     if size is None:
         raise ModelError(f"{source} is a DINOv3 of width {width}, which timm does not have. Use a published size.")
     has_biases = any(name.endswith("qkv.bias") and tensor.any() for name, tensor in state.items())

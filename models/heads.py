@@ -40,11 +40,8 @@ class AttentiveHead(MapHead):
         super().__init__()
         width = sample.shape[1]
         self.heads = width // 64 if width % 64 == 0 else 1
-        self.query, self.kv, self.linear = (
-            nn.Parameter(torch.empty(width)),
-            nn.Linear(width, 2 * width),
-            nn.Linear(width, outputs),
-        )
+        self.query = nn.Parameter(torch.empty(width))
+        self.kv, self.linear = nn.Linear(width, 2 * width), nn.Linear(width, outputs)
         for name, parameter in self.named_parameters():
             nn.init.normal_(parameter, std=0 if name.endswith("bias") else 0.02)
 
@@ -60,10 +57,8 @@ class PyramidHead(MapHead):
     @staticmethod
     def read(encoder: Encoder, images: Tensor) -> list[Tensor]:
         if is_vit(encoder):
-            layers, rows = (
-                forward_vit(encoder, images, every_layer=True),
-                images.shape[2] // encoder.patch_embed.patch_size[0],
-            )
+            layers = forward_vit(encoder, images, every_layer=True)
+            rows = images.shape[2] // encoder.patch_embed.patch_size[0]
             chosen = [layers[max((len(layers) - 1) * quarter // 4, 1)] for quarter in (1, 2, 3, 4)]
             return [
                 encoder.norm(tokens[:, encoder.num_prefix_tokens :]).mT.unflatten(2, (rows, -1)) for tokens in chosen

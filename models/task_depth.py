@@ -54,6 +54,5 @@ class Depth(Task):
         return {name: float(np.nanmean(records[name], dtype=np.float64)) for name in self.directions}
 
     def per_image(self, records: Records) -> Table:
-        return tuple(self.directions), np.stack([records[name] for name in self.directions], 1).astype(float).round(
-            4
-        ).tolist()
+        scores = np.stack([records[name] for name in self.directions], axis=1).astype(float)
+        return tuple(self.directions), scores.round(4).tolist()

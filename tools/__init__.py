@@ -1,1 +1,1 @@
-"""Commands around training: pack, check_data, export and predict."""
+"""Commands around training: for the data before it, and for the weights and results after it."""

@@ -54,9 +54,8 @@ def run_script(parser: Parser, run: Callable[[Settings, StopRequest], None], arg
                 stop.confirm()
             except Exception as error:
                 stop.mark_stalled()
-                _fail(
-                    error, settings
-                )  # while signals are still caught: the launcher's SIGTERM must not cut the message
+                # While signals are still caught: the launcher's SIGTERM must not cut the message.
+                _fail(error, settings)
             if ranks := sys.modules.get("utils.distributed"):
                 ranks.leave()
     except JobError as error:

@@ -40,9 +40,7 @@ class BatchSource(Protocol):
 @dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, Any]
-    winner: dict[str, Any] | None = (
-        None  # the deciding metric, and which weights reached it; None where nothing competes
-    )
+    winner: dict[str, Any] | None = None  # the deciding metric and the weights that reached it, if any compete
     report: Callable[[], None] = lambda: None  # called if it is the best so far
 
 

@@ -39,25 +39,15 @@ SIGNS = {
 SWITCHES = {"norm_pix_loss", "eval", "dist_eval", "pin_mem", "no_pin_mem", "global_pool", "cls_token", "resplit"}
 SWITCHES |= {"dist_on_itp", "use_volta32", "moco_m_cos", "stop_grad_conv1", "multiprocessing_distributed"}
 # The launcher's business, or always on.
-NEEDLESS = {
-    "world_size",
-    "rank",
-    "local_rank",
-    "dist_url",
-    "dist_backend",
-    "dist_on_itp",
-    "multiprocessing_distributed",
-}
+NEEDLESS = {"world_size", "rank", "local_rank", "dist_url", "dist_backend"}
+NEEDLESS |= {"dist_on_itp", "multiprocessing_distributed"}
 NEEDLESS |= {"nodes", "ngpus", "use_volta32", "partition", "timeout", "comment", "exp_name", "gpu"}
 NEEDLESS |= {"dist_eval", "pin_mem", "no_pin_mem", "moco_m_cos", "stop_grad_conv1"}
 MODELS = {"vit_base_patch16": "vit_b", "vit_large_patch16": "vit_l", "vit_huge_patch14": "vit_h"}
 # What their scripts take where a command is silent, and ours might not.
 DEFAULTS = {
-    (
-        "MAE",
-        "pretrain",
-    ): "--method mae --model mae_vit_large_patch16 --batch_size 64 --grad_accumulate 1 --base_lr 1e-3 "
-    "--max_epoch 400 --wp_epoch 40 --seed 0",
+    ("MAE", "pretrain"): "--method mae --model mae_vit_large_patch16 --batch_size 64 --grad_accumulate 1 "
+    "--base_lr 1e-3 --max_epoch 400 --wp_epoch 40 --seed 0",
     ("MAE", "finetune"): "--model vit_large_patch16 --batch_size 64 --grad_accumulate 1 --base_lr 1e-3 --min_lr 1e-6 "
     "--max_epoch 50 --wp_epoch 5 --layer_decay 0.75 --drop_path 0.1 --mixup 0 --cutmix 0 --seed 0",
     ("MAE", "lincls"): "--head bn_linear --model vit_large_patch16 --pool token --batch_size 512 --grad_accumulate 1 "

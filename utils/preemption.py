@@ -91,7 +91,7 @@ class StopRequest:
             f"Stopped by {self.reason or 'another rank'}. To continue, {remove}run the same command with --resume auto"
         )
         if self._file and self._rank == 0:
-            Path(f"{self._file}.saved").write_text("advanced\n" * self.has_advanced)
+            Path(f"{self._file}.saved").write_text("advanced\n" if self.has_advanced else "")
 
     def _watch(self, launcher: int) -> None:
         """Ends a process that cannot reach its next step: one still starting up, or one that nobody waits for."""

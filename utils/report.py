@@ -30,9 +30,8 @@ def confusion_picture(confusion: np.ndarray, names: Sequence[str]) -> np.ndarray
 def class_colours(count: int) -> np.ndarray:
     """(count, 3). Neighbours differ widely in hue."""
     hues = (np.arange(count) * 0.618034 % 1 * 255).astype(np.uint8)
-    hsv = np.stack([hues, np.full_like(hues, 190), 255 - np.arange(count, dtype=np.int64) % 3 * 50], axis=1).astype(
-        np.uint8
-    )
+    values = (255 - np.arange(count) % 3 * 50).astype(np.uint8)
+    hsv = np.stack([hues, np.full_like(hues, 190), values], axis=1)
     return cv2.cvtColor(hsv[None], cv2.COLOR_HSV2RGB_FULL)[0]
 
 

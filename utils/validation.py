@@ -27,11 +27,12 @@ Task = Any  # of models.task
 Records = dict[str, np.ndarray]
 PREVIEWS = 6
 TITLES = {"acc1": "Acc@1", "acc5": "Acc@5"}
+NONE_READABLE = "None of the images to evaluate could be read. List the reasons with tools.check_data."
 
 
 def percent(part: float | Tensor, total: float | Tensor) -> float:
     if not total:
-        raise JobError("None of the images to evaluate could be read. List the reasons with tools.check_data.")
+        raise JobError(NONE_READABLE)
     return 100 * float(part) / float(total)
 
 
@@ -117,7 +118,8 @@ class Validation:
         return by_head
 
     def _metrics(self, task: Task, records: Records) -> dict[str, Any]:
-        percent(0, len(records.get("items", ())))  # an error if there are none
+        if "items" not in records:
+            raise JobError(NONE_READABLE)
         if not np.isfinite(records["loss"]).all():
             raise JobError(NOT_FINITE)
         found = {key: float(value) for key, value in task.metrics(records).items()} if records["known"].any() else {}
@@ -144,10 +146,8 @@ class Validation:
             return " ".join(f"{TITLES.get(key, key)} {found[key]:.3f}" for key in keys)
 
         first = [key for key in TITLES if key in found] or [key for key in found if not key.startswith("val_")]
-        rest, missing = (
-            [key for key in found if key not in first and not key.startswith("val_")],
-            len(self.val) - found["val_images"],
-        )
+        rest = [key for key in found if key not in first and not key.startswith("val_")]
+        missing = len(self.val) - found["val_images"]
         log.info(
             f" * {label}{show(first)} loss {found['val_loss']:.4f} on {found['val_images']} images"
             + (f", without {missing} unreadable" if missing else "")
