@@ -93,10 +93,14 @@ class ImageSet:
         return self.targets.read(int(self.target_ids[item]))  # type: ignore[index]
 
     def sample_sizes(self, *, with_times: bool = False) -> str | None:
-        """A digest of the sizes of up to 2,000 of the files, which shows most replacements under the same names."""
+        """A digest of the sizes of up to 2,000 images and their targets, which shows most replacements."""
         if not isinstance(self.source, Index):
             return None
-        found = [self.source.size_and_time(int(self.rows[item])) for item in self.spread(2000)]
+        items = self.spread(2000)
+        rows = self.rows[items].tolist()
+        if self.is_dense and self.target_ids is not None:
+            rows += self.target_ids[items].tolist()
+        found = [self.source.size_and_time(row) for row in rows]
         return hashlib.sha256(repr(found if with_times else [size for size, _ in found]).encode()).hexdigest()[:16]
 
     def spread(self, count: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import shutil
 
 import numpy as np
 import onnxruntime
@@ -310,3 +311,13 @@ def test_few_labels_keeps_batch_norms_statistics_and_trains_its_gains(tiny, tmp_
         state = checkpoint(tmp_path / name)["model"]
         assert torch.equal(state["encoder.bn1.running_mean"], source["bn1.running_mean"]) == (name == "frozen")
         assert not torch.equal(state["encoder.bn1.weight"], source["bn1.weight"])
+
+
+def test_masks_that_are_replaced_under_their_names_are_read_again(scenes, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    flags = f"{flags_of('segment', data)} {NANO} --pretrained random --cache_features --output_dir {tmp_path}/run"
+    run("lincls", flags, stop=5)
+    for file in data.glob("*/masks/*"):
+        Image.open(file).point(lambda value: min(value, 1)).save(file)
+    printed = run("lincls", f"{flags} --resume auto")
+    assert "Encoding 24 images" in printed and "have been replaced" in printed and "of another set" in printed
