@@ -44,7 +44,7 @@ from utils.job import Job
 from utils.log import by_product, log
 from utils.loop import Progress
 from utils.lr_decay import lr_scales
-from utils.own_files import is_own_table
+from utils.run_folder import RunFolder
 from utils.settings import Settings, Source
 from utils.spreadsheet import write_csv
 from utils.validation import Validation as Validation
@@ -250,7 +250,9 @@ def _hold_out(run: Run, whole: ImageSet) -> tuple[ImageSet, ImageSet]:
         is_held = np.isin(whole.rows, val.rows)
         rows = ((whole.name(item), "val" if is_held[item] else "train") for item in range(len(whole)))
         with by_product("split.csv"):
-            write_csv(run.job.folder.place_for("split.csv", is_own_table), ("path", "split"), rows)
+            path = run.job.folder.split_file
+            log.info(f"Split: {path}")
+            write_csv(path, ("path", "split"), rows)
 
     if not run.resumed or run.settings.accept_changed_data:
         run.by_products.append(write_split)
@@ -291,7 +293,7 @@ def evaluate_only(run: Run) -> None:
         val = val.hold_out()[1]
         log.info("These weights were trained on the same data, so only the tenth that was held out is evaluated.")
     elif weights.held_out_of and job.world.is_main:
-        warn_about_training_images(val, Path(weights.source).parent / "split.csv")
+        warn_about_training_images(val, RunFolder(Path(weights.source).parent, writes=False).split_file)
     if val.labels is not None:
         val = _in_classes_of_head(val, weights, classes)
     elif not val.is_dense:

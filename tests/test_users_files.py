@@ -223,3 +223,12 @@ def test_the_checkpoint_that_was_named_outlasts_keep_checkpoints(pretrained, tmp
     folder = shutil.copytree(pretrained, tmp_path / "run")
     run("pretrain", f"--resume {folder}/checkpoint_0001.pth --max_epoch 3 --keep_checkpoints 1 --num_workers 0")
     assert sorted(path.name for path in folder.glob("*0*.pth")) == ["checkpoint_0001.pth", "checkpoint_0003.pth"]
+
+
+def test_a_users_own_split_csv_stays_though_it_looks_like_ours(tiny, clothes, tmp_path):
+    own = b"path,split\r\na.png,train\r\n"
+    (tmp_path / "split.csv").write_bytes(own)
+    for _ in range(2):
+        run("finetune", f"{tiny} {NANO} --root {clothes}/train --max_epoch 1 --output_dir {tmp_path} --overwrite")
+        assert (tmp_path / "split.csv").read_bytes() == own
+        assert len((tmp_path / "selfsight_split.csv").read_text().splitlines()) == 1 + 65

@@ -88,6 +88,12 @@ class RunFolder:
     def log_file(self) -> Path:
         return self.place_for("log.txt", own_files.is_own_log)
 
+    @property
+    def split_file(self) -> Path:
+        """A user's own may have the very same header, so the log must have named it too."""
+        is_named = re.search(rb"\] Split: (.*/)?split\.csv\n", self._log_text())
+        return self.place_for("split.csv", lambda path: bool(is_named) and own_files.is_own_table(path))
+
     def _picture_file(self, name: str) -> Path:
         def has_room(folder: Path) -> bool:
             holds_input = any(path.is_relative_to(folder.resolve()) for path in self.inputs)
@@ -172,7 +178,7 @@ class RunFolder:
         files += [path for path in [self.path / "metrics.jsonl"] if own_files.is_own_metrics(path)]
         files += [*self.results_after(-1), *self.path.glob(FEATURE_FILES), *self.path.glob(IMAGE_RECORD)]
         files += self._report_files("report_eval")
-        files += [path for path in [self.place_for("split.csv", own_files.is_own_table)] if path.exists()]
+        files += [path for path in [self.split_file] if path.exists()]
         config = self.place_for("config.yaml", own_files.is_own_config)
         if own_files.is_own_config(config):
             files.append(config)
