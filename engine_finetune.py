@@ -190,7 +190,7 @@ def open_labelled(run: Run) -> LabelledData:
         raise JobError(
             f"--num_classes {settings.num_classes} does not match the {len(train.classes)} of the data. Leave it out."
         )
-    description["classes"] += [str(number) for number in range(len(train.classes), settings.num_classes)]
+    description["classes"] += _spare_classes(train, settings)
     is_8_bit = run.inspect(train, val)
     task = kind(description["classes"], _task_state(run, kind, train))
     flags = {
@@ -203,6 +203,16 @@ def open_labelled(run: Run) -> LabelledData:
         flags |= {"num_classes": len(train.classes), "ignore_index": train.targets.ignore_index}
     description["task"] = {"name": settings.peek("task") or "classify", "state": task.state, "flags": flags}
     return LabelledData(train, val, is_8_bit, description, task)
+
+
+def _spare_classes(train: ImageSet, settings: Settings) -> list[str]:
+    """The names of the outputs beyond the data's classes. None may repeat that of a folder called 3."""
+    names = [str(number) for number in range(len(train.classes), settings.num_classes)]
+    if names and not train.numbered:
+        log.warning(
+            f"--num_classes is {settings.num_classes}, and the data has {len(train.classes)}. Some stay unused."
+        )
+    return [f"unused_{name}" for name in names] if set(names) & set(train.classes) else names
 
 
 def _task_state(run: Run, kind: type[Task], train: ImageSet) -> dict[str, Any]:

@@ -152,7 +152,8 @@ class ImageSet:
     def in_classes(self, classes: Sequence[str], owner: str) -> "ImageSet":
         """The same images, labelled by position in `classes`: by name, or as they are if they are indices."""
         assert self.labels is not None
-        position = {name: number for number, name in enumerate(classes)}
+        # Of equal names, the first: the spare outputs of older checkpoints may repeat one.
+        position = {name: number for number, name in reversed(list(enumerate(classes)))}
         used = [self.classes[number] for number in np.flatnonzero(self._counts())]
         unknown = [name for name in used if name not in position]
         if not unknown:

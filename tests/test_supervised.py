@@ -214,3 +214,18 @@ def test_no_image_is_mixed_with_a_copy_of_itself(size, first):
 def test_an_average_too_slow_for_the_run_is_named(decay, warns, tiny, tmp_path):
     printed = run("finetune", f"{tiny} {NANO} --max_epoch 1 --ema {decay} --output_dir {tmp_path}")
     assert ("of the starting weights" in printed) == warns
+
+
+def test_spare_outputs_take_no_name_of_a_class(tiny, clothes, tmp_path):
+    for split in ("train", "val"):
+        for number, name in enumerate(("bag", "boot", "trouser"), 1):
+            shutil.copytree(clothes / split / name, tmp_path / "data" / split / str(number))
+    flags = f"{tiny} --root {tmp_path}/data --output_dir {tmp_path}/run"
+    assert "Some stay unused" in run("finetune", f"{flags} {NANO} --num_classes 4 --base_lr 0.02")
+    saved = checkpoint(tmp_path / "run", "best")
+    assert saved["classes"] == ["1", "2", "3", "unused_3"]
+    saved["model"]["encoder.head.bias"][2] = 1e4  # always the class "3"
+    for classes in (saved["classes"], ["1", "2", "3", "3"]):  # the second as the first release stored them
+        torch.save(saved | {"classes": classes}, tmp_path / "sure.pth")
+        run("finetune", f"{flags} --eval --pretrained {tmp_path}/sure.pth")
+        assert metrics(tmp_path / "run")[-1]["acc1"] == pytest.approx(100 / 3)
