@@ -263,6 +263,10 @@ def _from_transformers(file: _File) -> Weights:
         weights.mere_defaults = ("crop_pct",)
         return weights
     settings = read_processor(config) | {"model": _vit_like(encoder, heads=heads)}
+    if settings["model"] is None:
+        shape = {"embed_dim": config["hidden_size"], "depth": config["num_hidden_layers"], "num_heads": heads}
+        shape["mlp_ratio"] = (config["intermediate_size"] + 0.5) / config["hidden_size"]  # timm rounds down
+        settings |= {"model": "vit_base_patch16_224", "model_args": json.dumps(shape, sort_keys=True)}
     weights = Weights(source, "a transformers model", encoder, settings, heads=heads)
     if has_classifier:
         weights.classes = read_labels(config)

@@ -14,6 +14,7 @@ from .model_io import ModelIO
 
 State = dict[str, Tensor]
 RESAMPLE = {"nearest": 0, "bilinear": 2, "bicubic": 3}  # Pillow's numbers
+MAX_EPSILON = 1e-5  # of LayerNorm. Up to this, ours of 1e-6 gives nearly the same outputs
 PARTS = ("query", "key", "value")
 OUTER_NAMES = {  # timm's: transformers'
     "cls_token": "embeddings.cls_token",
@@ -58,13 +59,15 @@ def from_transformers(source: str, state: State, config: Mapping[str, Any]) -> t
     if not config:
         raise ModelError(f"{source} is a transformers model without its config.json. Give the folder that has both.")
     is_own_export = config.get("model_type") == "beit" and "selfsight" in config
-    if (
-        not (config.get("model_type") in ("vit", "vit_mae", *DINOV2_TYPES) or is_own_export)
-        or config.get("hidden_act") != "gelu"
-    ):
+    if not (config.get("model_type") in ("vit", "vit_mae", *DINOV2_TYPES) or is_own_export):
         raise ModelError(
             f"{source} is a transformers model of type {config.get('model_type')}; selfsight reads only its plain "
             "ViTs, ViTMAE and DINOv2. Use the timm version of these weights (hf-hub:timm/...)."
+        )
+    if config.get("hidden_act") != "gelu" or config.get("layer_norm_eps", 0) > MAX_EPSILON:
+        raise ModelError(
+            f"{source} has the activation {config.get('hidden_act')} and a layer_norm_eps of "
+            f"{config.get('layer_norm_eps')}. selfsight computes gelu and 1e-6, so use a timm version of these weights."
         )
     outer = {theirs: ours for ours, theirs in OUTER_NAMES.items()} | {"classifier": "head"}
     inner = {theirs: ours for ours, theirs in (*BLOCK_NAMES.items(), *DINOV2_BLOCK_NAMES.items())} | OTHER_BLOCK_NAMES

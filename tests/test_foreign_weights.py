@@ -195,3 +195,22 @@ def test_a_registered_model_goes_through_every_stage(tiny, tmp_path):
     assert len(json.loads((tmp_path / "c" / "config.json").read_text())["label_names"]) == 5
     exported = timm.create_model(f"local-dir:{tmp_path}/c", checkpoint_path=f"{tmp_path}/c/model.safetensors")
     assert torch.equal(exported.head.weight, checkpoint(tmp_path / "b")["model"]["encoder.head.weight"])
+
+
+def test_a_transformers_vit_of_any_shape_needs_no_model(tmp_path):
+    shape = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 100}
+    config = transformers.ViTConfig(image_size=32, patch_size=8, layer_norm_eps=1e-6, **shape)
+    model = shake(transformers.ViTForImageClassification(config)).eval()
+    model.save_pretrained(tmp_path / "odd")
+    run("export", f"--pretrained {tmp_path}/odd --output {tmp_path}/timm")
+    exported, images = (
+        timm.create_model(f"local-dir:{tmp_path}/timm", pretrained=True).eval(),
+        torch.randn(2, 3, 32, 32),
+    )
+    torch.testing.assert_close(exported(images), model(images).logits)
+
+
+@pytest.mark.parametrize(("name", "value"), [("layer_norm_eps", 0.01), ("hidden_act", "relu")])
+def test_a_transformers_vit_that_computes_otherwise_is_refused(name, value, tmp_path):
+    transformers.ViTModel(transformers.ViTConfig(image_size=32, **HF_NANO, **{name: value})).save_pretrained(tmp_path)
+    assert str(value) in refused("export", f"--pretrained {tmp_path} --output {tmp_path}/timm")
