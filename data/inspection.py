@@ -49,6 +49,9 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
         log.warning(doubt)
     for (dtype, band), found in spans.items():
         warn_about_range(dtype, found, pixel_format, band)
+    ends = pixel_format.value_range or (0, 255)
+    if all(dtype == np.uint8 for dtype, _ in spans) and (min(ends) < 0 or max(ends) > 255):
+        log.warning("These images have 8 bits, and --value_range reaches beyond those, so it is not applied.")
     deep = sorted({str(dtype) for dtype, _ in spans if dtype != np.uint8 and dtype.kind != "f"})
     if len(deep) > 1 and not pixel_format.value_range:
         log.warning(f"The {' and '.join(deep)} images are each scaled from their own type's range. Give --value_range.")

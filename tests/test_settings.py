@@ -224,3 +224,13 @@ def test_a_stored_run_does_not_take_up_what_its_recipe_has_gained(tmp_path, monk
 def test_negative_numbers_may_have_exponents():
     settings = main_pretrain.build_parser().parse(["--value_range", "-1e3", "3e3", "--mean", "-1E-2", "-.5"])
     assert (settings.value_range, settings.mean) == ([-1000, 3000], [-0.01, -0.5])
+
+
+def test_what_a_command_says_in_vain_gets_a_word(tiny, tmp_path):
+    (tmp_path / "own.yaml").write_text("aa: null\nwp_epoch: 5\n")
+    flags = f"{tiny} {NANO} --config few_labels --config {tmp_path}/own.yaml --value_range 0 400"
+    printed = run("finetune", f"{flags} --output_dir {tmp_path}/run")
+    for words in ("Only the last --config", "aa has no value", "The 5 epochs of warm-up", "so it is not applied"):
+        assert words in printed
+    weights = f"--pretrained {tmp_path}/run/checkpoint_last.pth"
+    assert "timm's transform knows no such range" in run("export", f"{weights} --output {tmp_path}/timm")

@@ -58,6 +58,8 @@ def export(settings: Settings) -> None:
     )
     if settings.bands:
         log.info(f"It takes the bands {show(settings.bands)} of a file, counted from 1. Choose those yourself.")
+    if settings.value_range:
+        _explain_range(settings.format, settings.value_range)
     if is_file:
         log.info(
             f"Its input is (batch, {model.spec.img_dim}, {model.spec.img_size[0]}, {model.spec.img_size[1]}): "
@@ -80,6 +82,18 @@ def export(settings: Settings) -> None:
             f"timm.create_model('local-dir:{output}', pretrained=True, embed_layer=ConvStem), taking ConvStem from "
             "selfsight.models.conv_stem, or export it with --format onnx."
         )
+
+
+def _explain_range(library: str, value_range: Sequence[float]) -> None:
+    scaled = f"It takes the values {show(value_range)} of a file as 0 to 1"
+    if min(value_range) < 0 or max(value_range) > 255:
+        scaled += ", but 0 to 255 of an 8-bit one"
+    if library == "timm":
+        log.warning(f"{scaled}. timm's transform knows no such range, so scale and clip the images yourself.")
+    elif library == "transformers":
+        log.warning(f"{scaled}. Its image processor scales every image by that range, and clips none.")
+    else:
+        log.info(f"{scaled}.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

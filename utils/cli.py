@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import json
+import logging
 import math
 import os
 import re
@@ -15,6 +16,8 @@ from .config_file import Entry, find_config, read_config
 from .errors import JobError
 from .official_commands import OUR_NAME, translate
 from .settings import Declared, Scope, Settings, show
+
+log = logging.getLogger("selfsight")
 
 # What each script's built-in recipes give, for --help. scripts.make_flags_page writes it, since they need torch.
 RECIPE_DEFAULTS = Path(__file__).with_name("recipe_defaults.json")
@@ -165,6 +168,8 @@ class Parser(argparse.ArgumentParser):
             if given.get("root") not in (None, folder):
                 raise JobError(f"The data is given twice, as {folder} and as --root {given['root']}. Keep one.")
             given["root"] = folder
+        if sum(word.partition("=")[0] == "--config" for word in respelled) > 1:
+            log.warning(f"Only the last --config, {given['config']}, is read. To combine two, copy them into one file.")
         config = self._read(given["config"]) if given.get("config") else {}
         from_config = config.keys() - given.keys()
         return Settings(config | given, self.defaults, [self.prog, *words], from_config, self.declared)
@@ -233,6 +238,8 @@ class Parser(argparse.ArgumentParser):
             assert flag
             if flag.dest in values:
                 raise JobError(f"{entry.place}: {flag.dest} is set a second time. Keep one of the two.")
+            if not entry.words and flag.dest in self.recipe_defaults:
+                log.warning(f"{entry.place}: {entry.key} has no value, so its default holds. For off, write 0 or none.")
             try:
                 values[flag.dest] = _convert(flag, entry) if entry.words else None
             except argparse.ArgumentTypeError as error:

@@ -395,7 +395,12 @@ def _add_optimisation(parser: Parser, several_rates: bool) -> None:
     )
     add("--min_lr", type=cli.amount, default=0.0, metavar="X", help="final learning rate")
     add("--max_epoch", type=cli.up_to(1_000_000), metavar="N", help="epochs to train")
-    add("--wp_epoch", type=cli.amount, metavar="X", help="epochs of warm-up; at most a tenth of a shortened recipe")
+    add(
+        "--wp_epoch",
+        type=cli.amount,
+        metavar="X",
+        help="epochs of warm-up; a default shrinks to a tenth of a shorter run",
+    )
     add("--start_epoch", type=cli.count, default=0, metavar="N", help="begin the schedule at this epoch")
     add(
         "--optimizer",

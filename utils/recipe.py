@@ -40,6 +40,8 @@ def _shorten_warm_up(settings: Settings, recipe_epochs: int) -> None:
         is_too_long = is_too_long and warm_up > settings.max_epoch
     if is_too_long:
         settings.adjust(wp_epoch=min(warm_up, settings.max_epoch / 10))
+        if source == Source.CONFIG:
+            log.info(f"The {warm_up:g} epochs of warm-up in --config do not fit --max_epoch, and become a tenth of it.")
 
 
 def _split_batch(settings: Settings, ranks: int) -> None:
