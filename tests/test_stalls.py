@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from running import NANO, ROOT, alive, assert_same_run, checkpoint, refused, run, started, torchrun_command
+from running import NANO, ROOT, alive, assert_same_run, checkpoint, finish, refused, run, started, torchrun_command
 
 import data.folders
 from data.image_set import ImageSet
@@ -97,3 +97,9 @@ def test_a_lost_stdout_loses_no_run(redirection, tiny, tmp_path):
     assert process.returncode == 0, printed
     text = (tmp_path / "log.txt").read_text()
     assert "is lost" in text and "Data: " in text and "Encoder: " in text and checkpoint(tmp_path)["epoch"] == 2
+
+
+def test_a_run_that_starts_without_stdout_and_stderr_has_its_log(tiny, tmp_path):
+    command = f"{sys.executable} {ROOT}/main_pretrain.py {tiny} {NANO} --knn_images 0 --output_dir {tmp_path} >&- 2>&-"
+    finish(["bash", "-c", command])
+    assert "Encoder: " in (tmp_path / "log.txt").read_text() and checkpoint(tmp_path)["epoch"] == 2

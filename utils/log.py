@@ -70,6 +70,9 @@ class _Printer(logging.Handler):
 
 
 def start_log(rank: int = 0, timezone: str | None = None) -> None:
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed at the start, as by >&-. The next file would get its descriptor
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     log.handlers = [_Printer(rank, timezone)]
     log.setLevel(logging.DEBUG)
     log.propagate = False
