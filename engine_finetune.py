@@ -280,6 +280,8 @@ def report_best(run: Run, progress: Progress) -> None:
         weights, metric = "EMA" if best["weights"] == "ema" else "online", metric_of(best)
         name, path = "Acc@1" if metric == "acc1" else metric, run.job.folder.path / BEST
         log.info(f"Best {name} {best[metric]:.3f}, at epoch {best['epoch']} with the {weights} weights: {path}")
+        if run.job.folder.writes and not run.job.folder.report_files():
+            log.info("This folder has no report of it. --eval with that checkpoint writes one.")
 
 
 def evaluate_only(run: Run) -> None:

@@ -3,6 +3,7 @@
 import random
 import re
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -232,3 +233,31 @@ def test_a_users_own_split_csv_stays_though_it_looks_like_ours(tiny, clothes, tm
         run("finetune", f"{tiny} {NANO} --root {clothes}/train --max_epoch 1 --output_dir {tmp_path} --overwrite")
         assert (tmp_path / "split.csv").read_bytes() == own
         assert len((tmp_path / "selfsight_split.csv").read_text().splitlines()) == 1 + 65
+
+
+def test_an_edited_report_is_set_aside(tiny, finetuned, tmp_path):
+    flags = f"{tiny} --eval --pretrained {finetuned}/checkpoint_best.pth --output_dir {tmp_path}"
+    run("finetune", flags)
+    table = tmp_path / "report_eval" / "predictions.csv"
+    written = table.read_bytes()
+    assert "set aside" not in run("finetune", flags)
+    table.write_bytes(written + b"reviewed\r\n")
+    assert "has been edited" in run("finetune", flags) and table.read_bytes() == written
+    assert (tmp_path / "set_aside" / "1" / "report_eval" / table.name).read_bytes() == written + b"reviewed\r\n"
+
+
+def test_going_back_to_the_best_epoch_keeps_its_report(tiny, tmp_path):
+    run("finetune", f"{tiny} {NANO} --base_lr 1e-12 --output_dir {tmp_path}")  # the first epoch stays the best
+    report = digest(tmp_path / "report")
+    run("finetune", f"--resume {tmp_path}/checkpoint_0001.pth --num_workers 0")
+    assert (tmp_path / "set_aside").exists() and report and digest(tmp_path / "report") == report
+
+
+def test_an_overwrite_that_could_not_save_goes_on_and_spares_what_is_not_its_own(tiny, finetuned, tmp_path):
+    folder = shutil.copytree(finetuned, tmp_path / "run")
+    flags, aside = f"{tiny} {NANO} --max_epoch 1 --output_dir {folder}", folder / ".overwritten"
+    with mock.patch("torch.save", side_effect=OSError(28, "No space left on device")):
+        assert "--resume auto" in refused("finetune", f"{flags} --overwrite")
+    (aside / "1" / "notes.txt").write_text("mine")
+    run("finetune", f"{flags} --resume auto --pretrained {aside}/1/checkpoint_best.pth")
+    assert sorted(path.name for path in aside.rglob("*")) == ["1", "checkpoint_best.pth", "notes.txt"]

@@ -60,7 +60,9 @@ def go_back_to(folder: RunFolder, resumed: Checkpoint, source: Path) -> dict[str
             later.append(last)
     if later:
         has_later_epochs = any(line["epoch"] > resumed["epoch"] for line in read_metrics(folder.path))
-        aside = folder.set_aside((folder.results_after(resumed["epoch"]) if has_later_epochs else []) + later)
+        results = folder.results_after(resumed["epoch"]) if has_later_epochs else []
+        of_best = [] if best in later else folder.report_files()  # a report stays with its checkpoint
+        aside = folder.set_aside([path for path in results if path not in of_best] + later)
         if has_later_epochs:
             shutil.copy(folder.path / "metrics.jsonl", aside)
         log.info(f"What came after step {resumed['step']} is set aside in {aside}")

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import hashlib
 import importlib.metadata
 import itertools
 import json
@@ -32,7 +33,8 @@ from .tracking import Tracker
 
 LOCK_WAIT_S = 5  # a job that was just killed may still be exiting
 SET_ASIDE, OVERWRITTEN = "set_aside", ".overwritten"
-REPORT_LIST = ".written"
+REPORT_LIST = ".written"  # in a report's folder: each file's digest
+MOVED_LIST = ".moved"  # in an overwritten run's folder: the files that were moved there
 IMAGE_RECORD = ".training_images.gz"
 FEATURE_FILES = "features_" + "[0-9a-f]" * 16 + ".*"
 EXPORTS = ("encoder", "encoder_ema", "encoder_best")
@@ -136,27 +138,32 @@ class RunFolder:
             path for path in [self.place_for("per_class.csv", own_files.is_own_table)] if own_files.is_own_table(path)
         ]
         exports = [path for path in self._export_files() if self._has_exported(path.parent)]
-        return exports + pictures + tables + self._report_files("report")
+        return exports + pictures + tables + self.report_files()
 
-    def _report_files(self, name: str) -> list[Path]:
-        """A report's folder lists what was written into it."""
+    def report_files(self, name: str = "report") -> list[Path]:
+        """Those that are still as they were written, and their list."""
         listing = self.place_for(name, _is_own_report) / REPORT_LIST
-        names = listing.read_text().split() if listing.is_file() else ()
-        return [path for name in names if (path := listing.with_name(Path(name).name)).exists()]
+        if not listing.is_file():
+            return []
+        digests = dict(line.partition(" ")[::2] for line in listing.read_text().splitlines())
+        files = [path for path in listing.parent.iterdir() if path.name in digests and path.is_file()]
+        return [*(path for path in files if digests[path.name] == _digest(path)), listing]
 
     def write_report(self, name: str, files: Mapping[str, Callable[[Path], object]]) -> None:
         """Each of `files` writes itself to the path that it is given."""
         if not self.writes:
             return
         with by_product("The report"):
-            folder = self.place_for(name, _is_own_report)
-            stale = [path for path in self._report_files(name) if path.name not in (*files, REPORT_LIST)]
+            folder, earlier = self.place_for(name, _is_own_report), self.report_files(name)
+            if edited := [path for file in files if (path := folder / file).exists() and path not in earlier]:
+                log.warning(f"{edited[0]} has been edited, so it is set aside in {self.set_aside(edited)}")
             with atomic_files(folder) as staging:
-                (staging / REPORT_LIST).write_text("\n".join([*files, REPORT_LIST]))
                 for file, write in files.items():
                     write(staging / file)
-            for path in stale:
-                path.unlink()
+                (staging / REPORT_LIST).write_text("".join(f"{file} {_digest(staging / file)}\n" for file in files))
+            for path in earlier:
+                if path.name not in (*files, REPORT_LIST):
+                    path.unlink()
 
     def _has_exported(self, folder: Path) -> bool:
         """A run writes only encoders, and only in pre-training. Anything else here came from tools.export."""
@@ -177,7 +184,7 @@ class RunFolder:
         files = self.own_checkpoints()
         files += [path for path in [self.path / "metrics.jsonl"] if own_files.is_own_metrics(path)]
         files += [*self.results_after(-1), *self.path.glob(FEATURE_FILES), *self.path.glob(IMAGE_RECORD)]
-        files += self._report_files("report_eval")
+        files += self.report_files("report_eval")
         files += [path for path in [self.split_file] if path.exists()]
         config = self.place_for("config.yaml", own_files.is_own_config)
         if own_files.is_own_config(config):
@@ -188,6 +195,8 @@ class RunFolder:
 
     def holds_results(self) -> bool:
         """Of a run that got past its first save. One that was killed before it may simply start again."""
+        if self._overwritten_runs():
+            return False
         if not own_files.is_own_metrics(self.path / "metrics.jsonl"):
             return bool(self._export_files(self.exports)) and not self._log_text()
         epochs = sum("loss" in line for line in read_metrics(self.path))
@@ -233,11 +242,28 @@ class RunFolder:
     def clear(self) -> None:
         """Makes room for a new run. The earlier one is deleted only once the new one has saved."""
         if self.writes:
-            aside = self.set_aside(self.results(), OVERWRITTEN)
+            files = self.results()
+            aside = self.set_aside(files, OVERWRITTEN)
+            (aside / MOVED_LIST).write_text("\n".join(str(file.relative_to(self.path)) for file in files))
             log.info(f"The earlier run waits in {aside} until this one has saved.")
 
+    def _overwritten_runs(self) -> list[Path]:
+        return [listing.parent for listing in self.path.glob(f"{OVERWRITTEN}/*/{MOVED_LIST}")]
+
+    def _remove_overwritten(self, aside: Path) -> None:
+        """Only what was moved there, and no input of this command."""
+        kept = {*self.inputs, self.resumed_file}
+        files = [aside / name for name in (*(aside / MOVED_LIST).read_text().splitlines(), MOVED_LIST)]
+        for file in files:
+            if not kept & {file.resolve(), file.resolve().parent}:
+                file.unlink(missing_ok=True)
+        for folder in sorted({aside.parent, *(file.parent for file in files)}, reverse=True):
+            with contextlib.suppress(OSError):  # it stays if it holds anything else
+                folder.rmdir()
+
     def tidy_after_save(self, keep_checkpoints: int | None) -> None:
-        shutil.rmtree(self.path / OVERWRITTEN, ignore_errors=True)
+        for aside in self._overwritten_runs():
+            self._remove_overwritten(aside)
         if keep_checkpoints is None:
             return
         by_epoch = [path for path in self.own_checkpoints() if epoch_in_name(path) >= 0]
@@ -323,6 +349,11 @@ class RunFolder:
             self._lock.close()
         if self._tracker:
             self._tracker.close()
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _is_own_report(folder: Path) -> bool:
