@@ -40,6 +40,12 @@ def build_parser() -> cli.Parser:
         help="MAE: predict only this fraction of the patches (default: all masked ones; 0.25 with --decoder cross)",
     )
     group.switch("--zero_init", default=None, help="MAE: start every block as the identity, which learns sooner")
+    add(
+        "--decorrelation",
+        type=cli.amount,
+        metavar="X",
+        help="MAE: weight of a loss that keeps the pooled features' channels from repeating each other",
+    )
     add("--moco_dim", type=cli.up_to(32768), help="width of queries and keys", **size)
     add("--moco_mlp_dim", type=cli.up_to(32768), help="hidden width of the projector and the predictor", **size)
     add("--moco_m", type=cli.fraction, metavar="X", help="the key encoder's first momentum; it rises to 1")

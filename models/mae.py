@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .encoders import VITS, Encoder, EncoderSpec
 from .errors import ModelError
 from .masking import MaskedMethod
-from .objective import Normalise
+from .objective import Batch, Normalise, at_least_fp32, without_autocast
 from .partial_block import PartialBlock, attend
 from .vit import (
     can_mask_patches,
@@ -32,6 +32,16 @@ LayerNorm = partial(nn.LayerNorm, eps=1e-6)
 DECODERS = {96: (64, 4, 1, 2), 192: (192, 3, 4, 4), 384: (256, 8, 8, 8), 768: (512, 16, 8, 12)}
 
 
+def squared_correlation(features: Tensor) -> Tensor:
+    """The mean over all pairs of channels of (B, D), as in Barlow Twins (Zbontar et al. 2021) but within one view."""
+    with without_autocast(features.device):
+        features = at_least_fp32(features)
+        variance, mean = torch.var_mean(features, dim=0, correction=0)
+        standardised = (features - mean) / (variance + 1e-6).sqrt()
+        squares = (standardised.T @ standardised / len(features)).square()  # (D, D)
+        return (squares.sum() - squares.diagonal().sum()) / (squares.numel() - len(squares))
+
+
 class MAE(MaskedMethod):
     flags = (
         "mask_ratio",
@@ -42,6 +52,7 @@ class MAE(MaskedMethod):
         "decoder_heads",
         "predict_ratio",
         "zero_init",
+        "decorrelation",
     )
 
     @staticmethod
@@ -57,6 +68,7 @@ class MAE(MaskedMethod):
             "decoder_heads": heads,
             "predict_ratio": min(0.25, chosen.get("mask_ratio", 0.75)) if is_cross else None,
             "zero_init": None,
+            "decorrelation": None,
             "optimizer": "adamw",
             "betas": (0.9, 0.95),
             "base_lr": 1e-3,
@@ -87,6 +99,7 @@ class MAE(MaskedMethod):
         decoder_heads: int,
         predict_ratio: float | None,
         zero_init: bool | None = None,
+        decorrelation: float | None = None,
     ) -> None:
         super().__init__(encoder, normalise)
         if not can_mask_patches(encoder):
@@ -100,7 +113,7 @@ class MAE(MaskedMethod):
         patches = encoder.patch_embed.num_patches
         self.set_mask(patches, int(patches * (1 - mask_ratio)), mask_ratio)
         self.patch, self.norm_pix_loss = encoder.patch_embed.patch_size[0], norm_pix_loss
-        self.predicted = patches - self.visible
+        self.predicted, self.decorrelation = patches - self.visible, decorrelation
         encoder.pos_embed.requires_grad_(False)
         freeze_head(encoder)
 
@@ -120,6 +133,16 @@ class MAE(MaskedMethod):
         if zero_init:
             zero_residual_branches(self.decoder.blocks)
             nn.init.zeros_(self.decoder.pred.weight)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        if not self.decorrelation:
+            return super().forward(batch)
+        images = self.normalise(batch["images"])
+        ids_keep, ids_masked = self.random_masking(batch["order"])
+        latent = self.forward_encoder(images, ids_keep)
+        loss = self.forward_loss(images, self.forward_decoder(latent, ids_keep, ids_masked), ids_masked)
+        correlation = squared_correlation(latent[-1][:, -self.visible :].mean(1))
+        return {"loss": loss + self.decorrelation * correlation, "correlation": correlation}
 
     def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
         """`order` is ids_shuffle, (B, patches)."""

@@ -4,6 +4,7 @@ import json
 import threading
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -110,6 +111,22 @@ def test_predicting_fewer_patches_is_mae_on_an_image_without_the_others():
     some, ids = method.predict(batch["images"], batch["order"])
     assert torch.equal(ids, batch["order"][:, 6:12]) and method.rate_factor == 1
     torch.testing.assert_close(some, method.predict(batch["images"], batch["order"][:, :12], every_patch=True)[0])
+
+
+def test_decorrelation_adds_the_squared_correlation_of_the_pooled_patches():
+    torch.manual_seed(0)
+    plain, method = build_method("mae", NANO, {}), build_method("mae", NANO, {"decorrelation": 0.5})
+    method.load_state_dict(plain.state_dict())
+    batch = make_batch(method, NANO, 8)
+    (tokens,) = method.forward_encoder(method.normalise(batch["images"]), batch["order"][:, : method.visible])
+    matrix = np.corrcoef(tokens[:, 1:].mean(1).detach().numpy(), rowvar=False)
+    expected = np.mean(matrix[np.triu_indices_from(matrix, 1)] ** 2)
+    losses, without = method(batch), plain(batch)
+    assert losses["correlation"].item() == pytest.approx(expected, rel=1e-3) and without.keys() == {"loss"}
+    assert losses["loss"].item() == pytest.approx(without["loss"].item() + 0.5 * expected, rel=1e-3)
+
+    method(make_batch(method, NANO, 1))["loss"].backward()  # one image has no variance
+    assert all(weight.grad.isfinite().all() for weight in method.parameters() if weight.requires_grad)
 
 
 @pytest.mark.parametrize("decoder", ["self", "cross"])
