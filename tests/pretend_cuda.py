@@ -103,7 +103,7 @@ class Event:
 
 def constant_gradients(trainer):
     """In place of backward, whose engine would want real streams."""
-    for parameter in trainer._parameters:
+    for parameter in (p for group in trainer.optimizer.param_groups for p in group["params"]):
         parameter.grad = torch.full_like(parameter, 1e-3)
 
 
