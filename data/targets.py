@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -132,11 +133,12 @@ def with_targets(images: ImageSet, kind: str, options: TargetOptions, like: Imag
                 f"beside images/, or name it in a table's column, or as KEY.{kind}.png in a shard."
             )
         if kind == "depth":
-            targets: object = DepthTargets(source, options.depth_scale, options.depth_range)
+            targets: Any = DepthTargets(source, options.depth_scale, options.depth_range)
         else:
             targets = replace(like.targets, source=source) if like else _mask_targets(source, ids, options)
             if like:
                 require_same_classes(images, like.classes, "the training data")
+            _check_ignored_foreground(targets, ids, is_meant=options.ignore_index is not None)
     else:
         if not source.tables.label_columns:
             raise DataError(
@@ -145,7 +147,7 @@ def with_targets(images: ImageSet, kind: str, options: TargetOptions, like: Imag
         table = _numbers(source) if kind == "numbers" else _several_labels(source, options.label_separator)
         ids = images.rows if kind == "numbers" else source.columns["label"][images.rows]
         targets = table.in_order(like.classes, "the training data") if like else table
-    return replace(images, labels=None, numbered=False, classes=targets.names, targets=targets, target_ids=ids)  # type: ignore[attr-defined]
+    return replace(images, labels=None, numbered=False, classes=targets.names, targets=targets, target_ids=ids)
 
 
 def require_same_classes(images: ImageSet, names: Sequence[str], owner: str) -> None:
@@ -232,9 +234,31 @@ def dense_targets(images: ImageSet) -> dict[str, np.ndarray]:
     return {kind: rows for kind, rows in found.items() if (rows >= 0).any()}
 
 
+def _spread(rows: np.ndarray, count: int) -> list[int]:
+    return np.unique(rows[np.linspace(0, len(rows) - 1, count).astype(int)]).tolist()
+
+
+def _check_ignored_foreground(targets: MaskTargets, rows: np.ndarray, *, is_meant: bool) -> None:
+    """Masks of 0 and 255 beside a split of class indices would lose all their foreground."""
+    if targets.ignore_index != 255:
+        return
+    example = None
+    for row in _spread(rows, MASKS_LOOKED_AT):
+        with contextlib.suppress(UnreadableImage):
+            values = set(np.unique(_read_map(targets.source, row, "mask")).tolist())
+            if values - {0, 255}:
+                return
+            example = example or (255 in values and targets.source.name(row))
+    if example:
+        problem = f"{example} and the masks beside it hold only 0 and 255, and 255 is ignored, so one class is left."
+        if not is_meant:
+            raise DataError(f"{problem} Save all masks as class indices, or give --ignore_index 255 if that is meant.")
+        log.warning(f"{problem} If 255 is a class, save it as that class's index.")
+
+
 def _mask_targets(source: Index, rows: np.ndarray, options: TargetOptions) -> MaskTargets:
     by_row: dict[int, set[int]] = {}
-    for row in np.unique(rows[np.linspace(0, len(rows) - 1, MASKS_LOOKED_AT).astype(int)]).tolist():
+    for row in _spread(rows, MASKS_LOOKED_AT):
         try:
             by_row[row] = set(np.unique(_read_map(source, row, "mask")).astype(int).tolist())
         except WrongFormat as error:

@@ -252,3 +252,14 @@ def test_masks_that_disagree(tmp_path):
     Image.fromarray(np.uint8([[0, 128]])).save(tmp_path / "train" / "masks" / "1.png")
     with pytest.raises(DataError, match=r"masks/1\.png has 128 too"):
         open_splits(f"{tmp_path}/train", table=TableOptions(holds="mask"))
+
+
+def test_validation_masks_of_0_and_255_beside_class_indices(tmp_path):
+    for split, value in (("train", 1), ("val", 255)):
+        make(tmp_path / split, "images/a.png")
+        (tmp_path / split / "masks").mkdir()
+        Image.fromarray(np.uint8([[0, value]])).save(tmp_path / split / "masks" / "a.png")
+    with pytest.raises(DataError, match=r"val/masks/a\.png .* only 0 and 255"):
+        open_splits(str(tmp_path), table=TableOptions(holds="mask"))
+    meant = open_splits(str(tmp_path), table=TableOptions(holds="mask"), target_options=TargetOptions(ignore_index=255))
+    assert meant.val.read_target(0).tolist() == [[0, -1]]
