@@ -142,9 +142,14 @@ def _as_csv(path: Path, lines: Iterator[str]) -> Iterator[str]:
             raise DataError(f"{path}, line {number} is no JSON object. Write one on each line.") from None
         rows = [] if keys else [keys := list(entry)]
         cells = [entry.get(key) for key in keys]
-        for row in (*rows, ["|".join(map(str, cell)) if isinstance(cell, list) else cell for cell in cells]):
+        for row in (*rows, [_joined(cell) if isinstance(cell, list) else cell for cell in cells]):
             csv.writer(text := io.StringIO()).writerow(row)
             yield text.getvalue()
+
+
+def _joined(labels: list[object]) -> str:
+    """An empty list says that no label applies, where a blank would say that they are unknown."""
+    return "|".join(map(str, labels)) or "[]"
 
 
 def _split(lines: Iterable[str], delimiter: str, has_many_columns: bool = False) -> Iterator[list[str]]:

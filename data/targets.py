@@ -26,6 +26,8 @@ PRESENCE |= dict.fromkeys(("", "-1", "nan", "na", "n/a", "#n/a"), UNKNOWN)
 FOLDERS = {"mask": ("masks", "mask", "labels", "annotations"), "depth": ("depth", "depths")}
 IN_SHARDS = {"mask": ("mask", "seg", "label"), "depth": ("depth",)}
 MASKS_LOOKED_AT = 1000
+LIST_ITEM = r"""'[^']*'|"[^"]*"|\b\d+\b(?:\.\d*)?"""
+LIST_CELL = re.compile(rf"\[\s*(?:(?:{LIST_ITEM})[\s,]*)*+\]")  # as pandas saves a list or an array
 
 
 @dataclass(frozen=True)
@@ -182,28 +184,44 @@ def _several_labels(source: Index, separator: str | None) -> TableTargets:
                         f"The column {heading} holds {cell!r}, not 1, 0 or -1. Name the labels with --label_column."
                     )
         return TableTargets(tuple(headings), np.array([[PRESENCE[cell] for cell in row] for row in cells], np.int8))
-    if separator is None:
-        marks = [mark for mark in "|;," if any(mark in text for text in texts)]
-        spaced = next((text for text in texts if " " in text), None)
-        if (len(marks) > 1 and "|" not in marks) or (spaced and not marks):
-            raise DataError(
-                f"In {headings[0]}, {spaced or texts[0]!r} may be one label or several. "
-                "Give --label_separator, such as ' ' or '|'."
-            )
-        separator = marks[0] if marks else "|"
-    sets = [{name.strip() for name in text.split(separator)} - {""} for text in texts]
-    names = sorted(set().union(*sets) - {"-1"})
+    sets = _label_sets(texts, headings[0], separator)
+    names = sorted(set().union(*(found for found in sets if found)))
     if not names:
         raise DataError(f"The column {headings[0]} has no labels. Name another with --label_column.")
     if ambiguous := find_ambiguous(names):
         raise DataError(f"In {headings[0]}, {ambiguous[1]}")
     table, position = np.zeros((len(texts), len(names)), np.int8), {name: column for column, name in enumerate(names)}
     for number, found in enumerate(sets):
-        if found <= {"-1"}:
+        if found is None:
             table[number] = UNKNOWN
         else:
-            table[number, [position[name] for name in found - {"-1"}]] = 1
+            table[number, [position[name] for name in found]] = 1
     return TableTargets(tuple(names), table, is_by_name=True)
+
+
+def _label_sets(texts: Sequence[str], heading: str, separator: str | None) -> list[set[str] | None]:
+    """The labels that each cell names. None if they are unknown."""
+    if separator is None:
+        plain = [text for text in texts if not LIST_CELL.fullmatch(text)]
+        marks = [mark for mark in "|;," if any(mark in text for text in plain)]
+        spaced = next((text for text in plain if " " in text), None)
+        if (len(marks) > 1 and "|" not in marks) or (spaced and not marks):
+            raise DataError(
+                f"In {heading}, {spaced or plain[0]!r} may be one label or several. "
+                "Give --label_separator, such as ' ' or '|'."
+            )
+        separator = marks[0] if marks else "|"
+    sets: list[set[str] | None] = []
+    for text in texts:
+        is_list = LIST_CELL.fullmatch(text)
+        if not is_list and text.startswith("[") and text.endswith("]") and re.search("[,']", text):
+            raise DataError(f"In {heading}, {text!r} is no list of quoted names. Write it as a|b.")
+        parts = [item.strip("'\"") for item in re.findall(LIST_ITEM, text[1:-1])] if is_list else text.split(separator)
+        names = [name for name in map(str.strip, parts) if PRESENCE.get(name.lower()) != UNKNOWN]
+        if len(set(names)) < len(names) and all(_plain_number(name.lower()) in PRESENCE for name in names):
+            raise DataError(f"In {heading}, {text!r} is a row of 0 and 1. Give each label a column, or write names.")
+        sets.append(set(names) if names or is_list else None)
+    return sets
 
 
 def paired_rows(images: ImageSet, kind: str) -> np.ndarray:

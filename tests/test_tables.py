@@ -81,6 +81,16 @@ def test_labels_that_look_like_no_classes_name_their_task(labels, task, tmp_path
     ("text", "options", "expected"),
     [
         ("image,labels\na0.png,b|a\na1.png, b \na2.png,\na3.png,-1", {}, [[1, 1], [0, 1], [-1, -1], [-1, -1]]),
+        (
+            "image,labels\na0.png,\"['a', 'b']\"\na1.png,['b' 'a']\na2.png,[]\na3.png,NA",
+            {},
+            [[1, 1], [1, 1], [0, 0], [-1, -1]],
+        ),
+        (
+            '{"image": "a0.png", "labels": ["a", "b"]}\n{"image": "a1.png", "labels": []}',
+            {"name": "train.jsonl"},
+            [[1, 1], [0, 0]],
+        ),
         ("image,tags\na0.png,b a\na1.png,b", {"separator": " "}, [[1, 1], [0, 1]]),
         ("image,a,b\na0.png,,1.0\na1.png,-1.0,0\na2.png,TRUE,false", {}, [[-1, 1], [-1, 0], [1, 0]]),
         ("image,b,view,a\na0.png,1,x,0", {"label_column": ["a", "b"]}, [[0, 1]]),
@@ -263,3 +273,11 @@ def test_validation_masks_of_0_and_255_beside_class_indices(tmp_path):
         open_splits(str(tmp_path), table=TableOptions(holds="mask"))
     meant = open_splits(str(tmp_path), table=TableOptions(holds="mask"), target_options=TargetOptions(ignore_index=255))
     assert meant.val.read_target(0).tolist() == [[0, -1]]
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"), [("[0, 1, 0]", "row of 0 and 1"), ("1|1|0", "row of"), ("[a, b]", "quoted")]
+)
+def test_cells_that_name_no_labels(cell, words, tmp_path):
+    with pytest.raises(DataError, match=words):
+        table(tmp_path, f'image,labels\na0.png,"{cell}"', holds="labels")
