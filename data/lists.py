@@ -335,10 +335,13 @@ class _ListReader:
             - {path, split, group}
             - counters
         )
+        others = {column for column in others if column < len(names)} or others
         others = sorted(others - set(likely_groups) or others)  # type: ignore[assignment]
         labels = self._label_columns(list(others), cells, path, width, line)
         is_chosen = options.label_column or options.holds == "none"
-        ignored = range(width) if is_chosen else counters | {column for column, name in enumerate(names) if name}
+        # A cell past the headings may be the rest of a number or a label that holds the delimiter.
+        headed = len(names) if names and max(labels, default=width) < len(names) else width
+        ignored = range(headed) if is_chosen else counters | {column for column, name in enumerate(names) if name}
         has_ids = not _is_image(cells[path])
         return Form(
             delimiter, path, labels[0] if labels else None, frozenset(ignored), tuple(labels[1:]), split, group, has_ids
@@ -382,6 +385,9 @@ class _ListReader:
         if self.options.holds != "none" and (
             extra := [cell for column, cell in cells.items() if cell and column not in form.ignored]
         ):
+            if self.headings and any(cell for column, cell in cells.items() if column >= len(self.headings)):
+                problem = f"more cells than headings. Put a cell that holds {form.delimiter!r} in quotation marks."
+                raise self.error(line, problem, LabelError)
             raise self.error(
                 line, f"{extra[0]!r} is in a column that earlier lines lack. Give each line the same ones.", LabelError
             )

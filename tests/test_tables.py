@@ -281,3 +281,9 @@ def test_validation_masks_of_0_and_255_beside_class_indices(tmp_path):
 def test_cells_that_name_no_labels(cell, words, tmp_path):
     with pytest.raises(DataError, match=words):
         table(tmp_path, f'image,labels\na0.png,"{cell}"', holds="labels")
+
+
+@pytest.mark.parametrize("options", [{}, {"label_column": ["weight"]}])
+def test_an_unquoted_decimal_comma_is_not_cut_off(options, tmp_path):
+    with pytest.raises(DataError, match="line 2: more cells than headings"):
+        table(tmp_path, "path,weight\na0.png,3,5\na1.png,2,25", holds="numbers", **options)
