@@ -88,9 +88,7 @@ class Locator:
         for folder, subfolders, names in os.walk(index.base, followlinks=False):
             subfolders[:] = [name for name in subfolders if not is_clutter(name)]
             index.watch(relative := os.path.relpath(folder, index.base))
-            for path in (
-                os.path.normpath(f"{relative}/{name}") for name in names if is_image(name) and not is_clutter(name)
-            ):
+            for path in (os.path.normpath(f"{relative}/{name}") for name in names if not is_clutter(name)):
                 files.setdefault("/".join(_without_suffix(path).split("/")[-depth:]), []).append(path)
         self.found, self.table = files, table
 
@@ -104,6 +102,8 @@ class Locator:
         paths = [
             path for path in self.found.get(_without_suffix(name), ()) if not is_image(name) or path.endswith(name)
         ]
+        # A file without an image's suffix, as DICOM files often are, counts only where no other does.
+        paths = list(filter(is_image, paths)) or ([] if name in paths else paths)
         if len(paths) > 1:
             chosen = [path for path in paths if path.startswith(self.table.stem)]  # train.csv means train_images/
             paths = chosen or [path for path in paths if "images" in path.split("/")] or paths

@@ -287,3 +287,9 @@ def test_cells_that_name_no_labels(cell, words, tmp_path):
 def test_an_unquoted_decimal_comma_is_not_cut_off(options, tmp_path):
     with pytest.raises(DataError, match="line 2: more cells than headings"):
         table(tmp_path, "path,weight\na0.png,3,5\na1.png,2,25", holds="numbers", **options)
+
+
+def test_files_without_a_suffix_are_found_in_a_subfolder(tmp_path):
+    (tmp_path / "dicom").mkdir()
+    (tmp_path / "dicom" / "1.2.840.7").write_bytes(b"")
+    assert table(tmp_path, "id,label\n1.2.840.7,x").train.name(0) == f"{tmp_path}/dicom/1.2.840.7"
