@@ -1,7 +1,6 @@
 """Labelled data and its evaluation, for fine-tuning and for probing."""
 
 import contextlib
-import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from data.split_checks import (
     warn_about_shared_files,
     warn_about_shared_groups,
     warn_about_training_images,
+    warn_about_unnamed_groups,
 )
 from data.targets import require_same_classes
 from data.transforms import AugmentedView, Transform
@@ -251,10 +251,7 @@ def _hold_out(run: Run, whole: ImageSet) -> tuple[ImageSet, ImageSet]:
         raise JobError("No class has two images or groups, so none can be held out for validation. Give --val_root.")
     how = "of whole groups" if whole.groups is not None else "class-balanced" if whole.labels is not None else "random"
     log.info(f"There is no validation set, so a fixed tenth is held out: {len(val)} images, {how}.")
-    if isinstance(whole.source, Index) and (hint := whole.source.tables.group_hint):
-        log.warning(
-            f"Images with one {hint} may lie on both sides, and flatter. Give --group_column {shlex.quote(hint)}."
-        )
+    warn_about_unnamed_groups(whole)
 
     def write_split() -> None:
         is_held = np.isin(whole.rows, val.rows)

@@ -16,7 +16,19 @@ from .image_set import ImageSet, Splits
 from .index import IMAGE_SUFFIXES
 from .labels import MAX_CLASSES
 from .shards import SPLIT_IN_NAME, group_number, is_clutter
-from .table_options import LABEL_HEADINGS, SPLITS, TEST, TRAIN, VAL, TableOptions, find_column
+from .table_options import (
+    GROUP_HEADING,
+    IS_VALID,
+    LABEL_HEADINGS,
+    SPLIT_HEADINGS,
+    SPLITS,
+    TEST,
+    TRAIN,
+    VAL,
+    TableOptions,
+    find_column,
+    plain_heading,
+)
 
 log = logging.getLogger("selfsight")
 
@@ -32,6 +44,7 @@ class ParquetImages:
     columns: list[str]
     target_kind: str | None = None
     groups: np.ndarray | None = None
+    group_hint: str = ""  # the heading of a column that looks like groups
     _held: tuple[int, Any] | None = field(default=None, repr=False)  # the row group that was read last
 
     @property
@@ -93,9 +106,9 @@ def _image_columns(schema: Any) -> list[str]:
 
 
 def open_parquet(root: str, val_root: str | None, table: TableOptions) -> Splits:
-    """The files' names, or their folders', tell the splits."""
-    if table.split_column or table.image_root:
-        raise DataError("Parquet holds its images, and its files' names tell the splits. Leave out that flag.")
+    """The splits are told by the names of the files or their folders, or by a column."""
+    if table.image_root:
+        raise DataError("Parquet holds its images. Leave out --image_root.")
     parts = _by_split(Path(root))
     train = parts.pop(TRAIN, None) or parts.pop(min(parts))
     if val_root:
@@ -104,7 +117,9 @@ def open_parquet(root: str, val_root: str | None, table: TableOptions) -> Splits
     if len(parts) > 1:
         log.info(f"Not used in {root}: the test split, such as {parts[TEST][0].name}")
     images, val = _open_split(train, table), _open_split(parts[min(parts)], table) if parts else None
-    if val and val.labels is None and images.labels is not None and min(parts) == TEST:
+    images, in_column = _split_by_column(images, train, table)
+    val = val or in_column
+    if val and val.labels is None and images.labels is not None and min(parts, default=VAL) == TEST:
         log.info(f"The test split of {root} has no labels, and is not used.")
         val = None
     if val and val.labels is not None and images.labels is not None:
@@ -112,6 +127,31 @@ def open_parquet(root: str, val_root: str | None, table: TableOptions) -> Splits
             images = replace(images, classes=max(images.classes, val.classes, key=len))
         val = val.in_classes(images.classes, "the training data")
     return Splits(images, val)
+
+
+def _split_by_column(images: ImageSet, files: list[Path], table: TableOptions) -> tuple[ImageSet, ImageSet | None]:
+    names = _read(files[0], lambda file: file.schema_arrow).names
+    heading = next((name for name in names if plain_heading(name) in SPLIT_HEADINGS), None)
+    if table.split_column:
+        heading = names[find_column(table.split_column, "split_column", names, len(names))]
+    if heading is None:
+        return images, None
+    known, cells = IS_VALID if plain_heading(heading) == "is_valid" else SPLITS, _column(files, heading)
+    splits = np.array([known.get(str(cells[row]).lower(), -1) for row in images.rows])
+    if (splits < 0).any():
+        problem = f"In {heading} of {files[0].name}, {cells[images.rows[splits.argmin()]]!r} is no split"
+        if table.split_column:
+            raise DataError(f"{problem}. Write {', '.join(known)}.")
+        log.warning(f"{problem}, so that column is not used.")
+        return images, None
+    parts = [images.select(splits == split) for split in np.unique(splits)]
+    if len(parts) > 2:
+        log.info(f"Not used in {files[0].name}: the {len(parts[TEST])} images of the test split")
+    return parts[0], parts[1] if len(parts) > 1 else None
+
+
+def _column(files: list[Path], name: str) -> list[Any]:
+    return [cell for file in files for cell in _read(file, lambda found: found.read([name])[name].to_pylist())]
 
 
 def _by_split(root: Path) -> dict[int, list[Path]]:
@@ -144,13 +184,12 @@ def _open_split(files: list[Path], table: TableOptions) -> ImageSet:
     if not sum(sizes):
         raise DataError(f"{files[0]} has no rows. Check --root.")
 
-    def column(name: str) -> list[Any]:
-        return [cell for file in files for cell in _read(file, lambda found: found.read([name])[name].to_pylist())]
-
     source = ParquetImages(row_groups, np.cumsum([0, *sizes]), [image])
     if table.group_column:
         heading = schema.names[find_column(table.group_column, "group_column", schema.names, len(schema))]
-        source.groups = np.array([group_number(str(cell).encode()) for cell in column(heading)])
+        source.groups = np.array([group_number(str(cell).encode()) for cell in _column(files, heading)])
+    else:
+        source.group_hint = next((name for name in schema.names if GROUP_HEADING.fullmatch(plain_heading(name))), "")
     images = ImageSet(source, np.arange(source.image_count))
     if label in _image_columns(schema):
         source.columns.append(label)
@@ -159,7 +198,9 @@ def _open_split(files: list[Path], table: TableOptions) -> ImageSet:
     if label is None:
         others = ", ".join(name for name in schema.names if name != image) or "no other"
         return replace(images, why_unlabelled=f"To take a column of {files[0].name} ({others}), give --label_column.")
-    return _with_labels(images, column(label), _class_names(schema, label), f"The column {label} of {files[0].name}")
+    return _with_labels(
+        images, _column(files, label), _class_names(schema, label), f"The column {label} of {files[0].name}"
+    )
 
 
 def _choose_columns(schema: Any, table: TableOptions, file: Path) -> tuple[str, str | None]:

@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,16 @@ def warn_about_shared_groups(train: ImageSet, val: ImageSet) -> None:
     ):
         log.warning(
             f"{shared} groups have images in both the training and the validation set, which flatters the scores."
+        )
+
+
+def warn_about_unnamed_groups(images: ImageSet) -> None:
+    """For data of which a tenth is held out."""
+    source = images.source
+    if hint := source.tables.group_hint if isinstance(source, Index) else getattr(source, "group_hint", ""):
+        log.warning(
+            f"Images with one {hint} may lie on both sides of a held-out split, and flatter. "
+            f"Give --group_column {shlex.quote(hint)}."
         )
 
 

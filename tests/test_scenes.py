@@ -137,6 +137,18 @@ def test_parquet_is_packed_with_its_splits_and_class_names(tmp_path):
     assert "git-lfs" in refused("pack", f"--root {root} --output {tmp_path}/other")
 
 
+def test_parquet_is_split_by_its_column_and_patients_are_pointed_out(tmp_path):
+    splits = ["train", "val", "train", "test", "Validation", "train"]
+    write_parquet(tmp_path / "a.parquet", range(6), label=[0, 1, -1, 0, 2, 1], split=splits)
+    run("pack", f"--root {tmp_path}/a.parquet --output {tmp_path}/a --num_workers 0")
+    packed = open_splits(str(tmp_path / "a"))
+    for images, expected in ((packed.train, {0: "zebra", 5: "ant"}), (packed.val, {1: "ant", 4: "cat"})):
+        found = {images.decode(n).pixels[0, 0, 0]: images.classes[images.labels[n]] for n in range(len(images))}
+        assert found == expected
+    write_parquet(tmp_path / "b.parquet", range(2), label=[0, 1], patient_id=[7, 7])
+    assert "--group_column patient_id" in run("pack", f"--root {tmp_path}/b.parquet --output {tmp_path}/b")
+
+
 def test_masks_and_groups_of_parquet_and_of_a_table_survive_packing(tmp_path):
     write_parquet(tmp_path / "a.parquet", range(6), annotation=[as_cell(n % 2) for n in range(6)], site=[*"aabbcc"])
     run("pack", f"--root {tmp_path}/a.parquet --output {tmp_path}/pack --group_column site --num_workers 0")

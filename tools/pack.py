@@ -44,6 +44,7 @@ def pack(settings: Settings) -> None:
     from data.index import Index
     from data.labels import other_task
     from data.shards import INCOMPLETE, MANIFEST
+    from data.split_checks import warn_about_unnamed_groups
     from data.targets import class_names
 
     output, root = Path(flags.required(settings, "output")), Path(flags.required(settings, "root"))
@@ -65,6 +66,8 @@ def pack(settings: Settings) -> None:
             f"A pack holds one class for each image, and {other[0]!r} looks like none. For --task {other[1]}, "
             "train from the table itself."
         )
+    if splits.val is None:
+        warn_about_unnamed_groups(splits.train)
     parts = {"": splits.train} if splits.val is None else {"train": splits.train, "val": splits.val}
     for path in (path for name in parts for path in (output / name).glob(SHARD_NAMES)):
         if path not in earlier:
