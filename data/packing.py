@@ -137,7 +137,9 @@ class ShardWriter:
 
     def _encode(self, decoded: Decoded, name: Path, was_jpeg: bool = False) -> dict[str, bytes]:
         if self.short_side and self._shrinks(decoded):
-            decoded = _shrink(decoded, self.short_side)
+            whole, decoded = decoded.pixels, _shrink(decoded, self.short_side)
+            if "depth" in self.companions and whole.shape[2] in (2, 4):  # sparse depth, whose gaps must not be blended
+                decoded.pixels[..., -1] = resize_by_nearest(whole[..., -1], decoded.pixels.shape[:2])
         pixels = decoded.pixels
         is_plain = pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3)
         if self.encoding == "jpeg" and not is_plain:

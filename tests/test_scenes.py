@@ -149,6 +149,19 @@ def test_parquet_is_split_by_its_column_and_patients_are_pointed_out(tmp_path):
     assert "--group_column patient_id" in run("pack", f"--root {tmp_path}/b.parquet --output {tmp_path}/b")
 
 
+def test_shrinking_keeps_sparse_depth_and_a_missing_target_is_named(tmp_path):
+    for folder in ("images", "depth"):
+        (tmp_path / "data" / folder).mkdir(parents=True)
+    image = np.random.default_rng(0).random((64, 64, 4), np.float32)
+    image[..., 3] = np.where(image[..., 3] < 0.1, 0.5, 0)
+    for name, array in (("images/a", image), ("images/b", image), ("depth/a", image[..., 0])):
+        np.save(tmp_path / "data" / f"{name}.npy", array)
+    printed = run("pack", f"--root {tmp_path}/data --output {tmp_path}/pack --short_side 32 --num_workers 0")
+    assert "b.npy, have no depth" in printed
+    packed = open_splits(str(tmp_path / "pack")).train.decode(0, channels=4).pixels
+    assert np.array_equal(packed[..., 3], image[1::2, 1::2, 3])
+
+
 def test_masks_and_groups_of_parquet_and_of_a_table_survive_packing(tmp_path):
     write_parquet(tmp_path / "a.parquet", range(6), annotation=[as_cell(n % 2) for n in range(6)], site=[*"aabbcc"])
     run("pack", f"--root {tmp_path}/a.parquet --output {tmp_path}/pack --group_column site --num_workers 0")

@@ -41,6 +41,8 @@ def build_parser() -> cli.Parser:
 
 
 def pack(settings: Settings) -> None:
+    import numpy as np
+
     from data.index import Index
     from data.labels import other_task
     from data.shards import INCOMPLETE, MANIFEST
@@ -69,6 +71,13 @@ def pack(settings: Settings) -> None:
     if splits.val is None:
         warn_about_unnamed_groups(splits.train)
     parts = {"": splits.train} if splits.val is None else {"train": splits.train, "val": splits.val}
+    for images in parts.values():
+        for kind in kinds:
+            if (lacking := (find_targets(images).get(kind, np.full(len(images), -1)) < 0).nonzero()[0]).size:
+                log.warning(
+                    f"{len(lacking)} images, such as {images.shown_name(lacking[0])}, have no {kind}. "
+                    "The pack will do for pre-training, but not for that task."
+                )
     for path in (path for name in parts for path in (output / name).glob(SHARD_NAMES)):
         if path not in earlier:
             raise JobError(
