@@ -64,6 +64,9 @@ def settle_task(run: Run) -> type[Task]:
     others = {flag for other in TASKS.values() for flag in other.flags if flag in settings} - set(kind.flags)
     if kind.is_dense:
         others |= {flag for flag in ("aa", "reprob", "pool") if flag in settings}
+        if settings.source("crop_pct") >= Source.CONFIG and settings.peek("crop_pct") != 1:
+            log.warning(f"--task {settings.task} evaluates the whole image, so --crop_pct has no effect.")
+        settings.replace(crop_pct=1.0)  # which exports pass on
     is_off = [flag for flag in others if settings.peek(flag) in (0, "none")]  # as a recipe for any task may have them
     settings.withdraw(*is_off)
     settings.refuse(others, because_of="task")

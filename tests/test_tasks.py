@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import json
 import shutil
 
 import numpy as np
@@ -179,7 +180,9 @@ def test_onnx_gives_the_predictions(task, trained, scenes, tmp_path):
     weights, image = f"--pretrained {trained}/{task}/checkpoint_best.pth", scenes / "val" / "images" / "25.png"
     run("export", f"{weights} --format onnx --output {tmp_path}/model.onnx")
     pixels = (np.asarray(Image.open(image), np.float32)[None, None] / 255 - 0.449) / 0.226
-    found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": pixels})[0][0]
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["selfsight"])["crop_pct"] == 1  # as it is fed here
+    found = session.run(None, {"images": pixels})[0][0]
     output = tmp_path / ("maps" if TASKS[task].is_dense else "found.csv")
     run("predict", f"{weights} --root {image} --output {output} --num_workers 0")
     if task == "segment":
