@@ -28,6 +28,8 @@ class Findings:
     unreadable: dict[str, str] = field(default_factory=dict)
     band_spans: dict[int, np.ndarray] = field(default_factory=dict)  # by the count of bands: (2, C), but not of 8 bits
     doubts: dict[str, str] = field(default_factory=dict)  # how a file was read: the first such file
+    mask_pixels: Counter[int] = field(default_factory=Counter)  # by class; -1 is ignored
+    depths: list[tuple[float, float, float]] = field(default_factory=list)  # an image's valid share, least and most
 
     def add(self, other: "Findings") -> None:
         self.sizes.update(other.sizes)
@@ -40,6 +42,17 @@ class Findings:
         for spans_of_bands in other.band_spans.values():
             self.add_band_spans(spans_of_bands)
         self.doubts = other.doubts | self.doubts
+        self.mask_pixels.update(other.mask_pixels)
+        self.depths += other.depths
+
+    def add_target(self, target: np.ndarray) -> None:
+        if target.dtype.kind == "f":
+            is_valid = target > 0
+            self.depths.append(
+                (float(is_valid.mean()), float(target[is_valid].min(initial=np.inf)), float(target.max()))
+            )
+        else:
+            self.mask_pixels.update(dict(enumerate(np.bincount(target.ravel() + 1).tolist(), -1)))
 
     def add_band_spans(self, spans: np.ndarray) -> None:
         known = self.band_spans.get(spans.shape[1], spans)
@@ -80,7 +93,7 @@ class Surveyor:
                     if pixels.dtype != np.uint8:
                         found.add_band_spans(spans)
                 if self.images.is_dense:
-                    read_fitting_target(self.images, item, pixels.shape)
+                    found.add_target(read_fitting_target(self.images, item, pixels.shape))
                 converted = self.pixel_format.convert(decoded)
             except UnreadableImage as error:
                 found.unreadable[name] = str(error)

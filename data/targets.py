@@ -136,6 +136,8 @@ def with_targets(images: ImageSet, kind: str, options: TargetOptions, like: Imag
             )
         if kind == "depth":
             targets: Any = DepthTargets(source, options.depth_scale, options.depth_range)
+            if options.depth_scale is None:
+                _warn_about_millimetres(source, ids)
         else:
             targets = replace(like.targets, source=source) if like else _mask_targets(source, ids, options)
             if like:
@@ -272,6 +274,19 @@ def _check_ignored_foreground(targets: MaskTargets, rows: np.ndarray, *, is_mean
         if not is_meant:
             raise DataError(f"{problem} Save all masks as class indices, or give --ignore_index 255 if that is meant.")
         log.warning(f"{problem} If 255 is a class, save it as that class's index.")
+
+
+def _warn_about_millimetres(source: Index, rows: np.ndarray) -> None:
+    for row in _spread(rows, 3):
+        with contextlib.suppress(UnreadableImage):
+            stored = _read_map(source, row, "depth")
+            measured = stored[np.isfinite(stored) & (stored > 0)]
+            if stored.dtype.kind == "f" and measured.size and (median := np.median(measured)) > 200:
+                log.warning(
+                    f"Floats are read as metres, so half of {source.name(row)} lies beyond {median:.0f} m. "
+                    "For millimetres, give --depth_scale 1000; for metres, --depth_scale 1."
+                )
+                return
 
 
 def _mask_targets(source: Index, rows: np.ndarray, options: TargetOptions) -> MaskTargets:

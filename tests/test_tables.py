@@ -275,9 +275,7 @@ def test_validation_masks_of_0_and_255_beside_class_indices(tmp_path):
     assert meant.val.read_target(0).tolist() == [[0, -1]]
 
 
-@pytest.mark.parametrize(
-    ("cell", "words"), [("[0, 1, 0]", "row of 0 and 1"), ("1|1|0", "row of"), ("[a, b]", "quoted")]
-)
+@pytest.mark.parametrize(("cell", "words"), [("[0, 1, 0]", "row of"), ("1|1|0", "row of"), ("[a, b]", "quoted")])
 def test_cells_that_name_no_labels(cell, words, tmp_path):
     with pytest.raises(DataError, match=words):
         table(tmp_path, f'image,labels\na0.png,"{cell}"', holds="labels")

@@ -25,6 +25,7 @@ from models.encoders import EncoderSpec, build_encoder
 from models.heads import in_windows
 from models.objective import Normalise
 from models.tasks import TASKS
+from utils.report import class_colours
 
 COMMON = "--img_dim 1 --img_size 32 --batch_size 8 -accu 1 --max_epoch 2 --eval_epoch 1 --num_workers 0"
 ROOTS = {
@@ -324,3 +325,19 @@ def test_masks_that_are_replaced_under_their_names_are_read_again(scenes, tmp_pa
         Image.open(file).point(lambda value: min(value, 1)).save(file)
     printed = run("lincls", f"{flags} --resume auto")
     assert "Encoding 24 images" in printed and "have been replaced" in printed and "of another set" in printed
+
+
+def test_check_data_counts_dense_targets_and_draws_them(tmp_path):
+    flags = f"--root {tmp_path} --num_workers 0 --img_size 16 --hflip 0"
+    pair(tmp_path, "depth", np.array([[1500.0, 500.0]]), "a.npy")
+    printed = run("check_data", f"{flags} --task depth")
+    assert "give --depth_scale 1000" in printed and "50.0% of the pixels are valid, from 500 to 500 m" in printed
+    printed = run("check_data", f"{flags} --task depth --depth_scale 1000")
+    assert "WARNING" not in printed and "100.0% of the pixels are valid, from 0.5 to 1.5 m" in printed
+
+    (tmp_path / "masks").mkdir()
+    Image.fromarray(np.uint8([[2, 2]])).save(tmp_path / "masks" / "a.png")
+    printed = run("check_data", f"{flags} --task segment --sheet {tmp_path}/sheet.png")
+    assert "100.00% of the pixels  2" in printed and " 0.00% of the pixels  1" in printed
+    image, mask = np.hsplit(np.asarray(Image.open(tmp_path / "sheet.png")), 2)
+    assert not image.any() and (mask == class_colours(3)[2]).all()

@@ -77,8 +77,8 @@ def check_data(settings: Settings) -> None:
     unreadable = sum(len(found.unreadable) for found in findings)
     is_any_readable = len(findings[0].unreadable) < len(splits.train)
     if sheet and is_any_readable:
-        readable = replace(splits.train, targets=None).select(np.concatenate(findings[0].digests)[:, 0])
-        write_picture(sheet, draw_sheet(readable, form, settings))
+        readable = splits.train.select(np.concatenate(findings[0].digests)[:, 0])
+        write_picture(sheet, (draw_dense_sheet if readable.is_dense else draw_sheet)(readable, form, settings))
         log.info(f"What a model will see: {sheet}")
     if is_any_readable and findings[0].band_spans:
         _warn_about_outliers(findings[0])
@@ -86,6 +86,8 @@ def check_data(settings: Settings) -> None:
         log.info("Every image is readable.")
     if is_any_readable:
         log.info(f"Flags for training: {_training_flags(form, findings[0])}")
+    if not is_any_readable:
+        raise JobError(f"Unreadable images: {unreadable}, and none is left. The reasons above may name a flag.")
     if unreadable:
         raise JobError(f"Unreadable images: {unreadable}, named above. Restore or remove them.")
 
@@ -118,6 +120,7 @@ def _report(title: str, images: "ImageSet", pixel_format: "PixelFormat", found: 
 
     if images.targets is not None:
         _report_targets(title, images)
+        _report_dense_targets(images, found)
     elif images.labels is None and (kinds := list(dense_targets(images))):
         log.info(f"{title}: {len(images)} images, with a target for each: {', '.join(kinds)}. --task checks them.")
     elif images.labels is None:
@@ -155,6 +158,16 @@ def _report_targets(title: str, images: "ImageSet") -> None:
         else:
             found = f"{(column == 1).sum()} with it, {(column == 0).sum()} without, {(column < 0).sum()} unknown"
         log.info(f"  {name}: {found}")
+
+
+def _report_dense_targets(images: "ImageSet", found: "Findings") -> None:
+    if total := found.mask_pixels.total():
+        for value, name in (*enumerate(images.classes), (-1, "(ignored)")):
+            log.info(f"  {found.mask_pixels[value] / total:8.2%} of the pixels  {name}")
+    if found.depths:
+        shares, least, most = zip(*found.depths, strict=True)
+        span = f", from {min(least):.4g} to {max(most):.4g} m" if any(shares) else ""
+        log.info(f"  depth: {sum(shares) / len(shares):.1%} of the pixels are valid{span}")
 
 
 def _report_classes(title: str, images: "ImageSet") -> None:
@@ -242,6 +255,28 @@ def draw_sheet(images: "ImageSet", pixel_format: "PixelFormat", settings: Settin
         pixels = BatchMaker(images, pixel_format, view, seed)[Request(images.spread(SHEET_ROWS), 0, 0)].batch["images"]
         columns[title] = pixels if pixels.is_floating_point() else pixels / 255
     return lay_out(columns, note_on_channels(pixel_format.channels))
+
+
+def draw_dense_sheet(images: "ImageSet", pixel_format: "PixelFormat", settings: Settings) -> Any:
+    """A row for each of some images: a training window, and its mask or depth."""
+    import numpy as np
+
+    from data.dense import DenseView
+    from data.loader import BatchMaker
+    from data.sampler import Request
+    from engine_inputs import dense_options, height_and_width
+    from models.tasks import find_task
+    from utils.report import preview_row
+
+    options = dense_options(settings, {"name": settings.task, "flags": {"scale_to": "fit"}})
+    options["size"] = tuple(height_and_width(settings.img_size))
+    if not settings.is_set("crop_min"):
+        options["crop_min"] = find_task(settings.task).recipe.get("crop_min", 1.0)
+    maker = BatchMaker(images, pixel_format, settings.section(DenseView, **options), 0)
+    batch = maker[Request(images.spread(SHEET_ROWS), 0, 0)].batch
+    pairs = zip(batch["images"].permute(0, 2, 3, 1).numpy(), batch["targets"].numpy(), strict=True)
+    sheet = np.vstack([preview_row(image, target, target, len(images.classes)) for image, target in pairs])
+    return sheet[:, : sheet.shape[1] * 2 // 3]  # there is no prediction
 
 
 def main(argv: Sequence[str] | None = None) -> None:
