@@ -8,7 +8,7 @@ import json
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -134,6 +134,8 @@ def write_transformers(model: Trained, folder: Path) -> None:
     is_ordinary = is_dinov2 or (has_linear_patches(vit) and _has_ordinary_layers(vit))
     if not is_ordinary or spec.pool == "norm_avg":
         reason = "averages after the final norm" if is_ordinary else "is not a plain ViT"
+        if _is_dinov2_backbone(vit, replace(spec, num_classes=0)) and not is_ordinary:
+            reason = "is a DINOv2 with a classifier"
         raise ModelError(f"transformers has no class for this {spec.model}, which {reason}. Use --format timm or onnx.")
     # Its ViT classifies by the class token only. Its BEiT, with these settings, is a ViT that averages the patches.
     averages = vit.global_pool == "avg"
