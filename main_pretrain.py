@@ -7,6 +7,7 @@ from typing import Any
 from utils import cli, flags
 from utils.errors import JobError
 from utils.launch import run_script
+from utils.log import log
 from utils.preemption import StopRequest
 from utils.settings import Scope, Settings, Source
 
@@ -144,6 +145,8 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
     with start_run("pretrain", settings, stop) as run:
         kind, spec = settle_method(run), encoder_spec(settings)
         run.apply_recipe(RECIPE | kind.recipe(spec, settings.as_dict()))
+        if settings.decorrelation and (per_rank := settings.batch_size // run.job.world.size) < 16:
+            log.warning(f"--decorrelation works within a rank's micro-batch, and {per_rank} images are too few for it.")
         teacher = load_teacher(settings, run.job.world) if settings.teacher else None
         method = build_method(kind, spec, settings, run.weights, teacher)
 
