@@ -3,7 +3,7 @@
 import os
 import sys
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ from models.objective import Method, Normalise
 from models.pictures import draw_reconstructions
 from models.teachers import FrozenTeacher
 from utils.atomic import atomic_files
+from utils.best_encoder import BEST_ENCODER, BestEncoder, knn_scores
 from utils.checkpoint import Checkpoint, require_finite
 from utils.distributed import World
 from utils.dry_run import Extras
@@ -39,7 +40,6 @@ from utils.errors import NOT_FINITE, JobError
 from utils.log import log
 from utils.loop import Evaluation, Progress
 from utils.own_files import export_config
-from utils.run_folder import read_metrics
 from utils.settings import Settings, Source
 from utils.settings import show as show_value
 from utils.supply import until_stopped
@@ -184,6 +184,7 @@ class Monitor:
     spec: EncoderSpec
     preparation: Preparation
     starts_from_weights: bool = False  # which pre-training must not make worse unnoticed
+    accepts_change: bool = False  # of the images that choose the best encoder
 
     @classmethod
     def of(cls, run: Run, splits: Splits, spec: EncoderSpec) -> "Monitor":
@@ -195,6 +196,7 @@ class Monitor:
             spec,
             settings.section(Preparation),
             settings.pretrained not in (None, "random"),
+            bool(settings.accept_changed_data),
         )
 
     def __post_init__(self) -> None:
@@ -235,7 +237,7 @@ class Monitor:
     def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:
         method: Any = dict(trainer.weights_to_evaluate())["model"]
         metrics = self.measure(method.to(self.job.compute.device), "before training", may_warn=False)
-        self._keep_best(method, metrics, progress.epoch)
+        self._keep_best(method, metrics, progress.epoch, is_start=True)
         return Evaluation(metrics)
 
     def evaluate(self, trainer: Trainer, progress: Progress) -> Evaluation:
@@ -311,25 +313,20 @@ class Monitor:
             draw_features(method.result, method.normalise, grid, len(images)), name, step
         )
 
-    def _keep_best(self, method: Method, metrics: dict[str, float], epoch: int) -> None:
-        if not (self.starts_from_weights and "knn_acc1" in metrics and self.job.world.is_main):
-            return
-        folder, accuracy = self.job.folder.path, metrics["knn_acc1"]
-        best = export_config(folder / "encoder_best")
-        if accuracy >= best.get("knn_acc1", -1):  # of equals, the one that has seen more of the images
-            self._export(method, "encoder_best", knn_acc1=accuracy, epoch=epoch)
-        start = next(
-            (line["knn_acc1"] for line in read_metrics(folder) if "knn_acc1" in line and not line.get("eval")), 0
-        )
-        if accuracy < start:
-            log.warning(
-                f"k-NN accuracy has fallen below its start, from {start:.1f}% to {accuracy:.1f}%. If that lasts, lower "
-                f"--base_lr. The best encoder so far is in {folder / 'encoder_best'}"
-            )
+    def _keep_best(self, method: Method, metrics: dict[str, float], epoch: int, *, is_start: bool = False) -> None:
+        if self.starts_from_weights and "knn_acc1" in metrics and self.job.world.is_main:
+            keeper = BestEncoder(self.job.folder, self._knn_set, self.accepts_change)
+            keeper.offer(metrics["knn_acc1"], epoch, partial(self._export, method, BEST_ENCODER), is_start=is_start)
 
-    def _export(self, method: Method, name: str, **notes: float) -> None:
+    @cached_property
+    def _knn_set(self) -> str:
+        return self.bank.fingerprint() + self.queries.fingerprint() if self.bank else ""
+
+    def _export(self, method: Method, name: str, **notes: Any) -> None:
         if not self.job.world.is_main:
             return
+        if isinstance(method, find_method("dinov2")):  # so that --pretrained goes on with it
+            notes["method"] = "dinov2"
         try:
             with atomic_files(self.job.folder.path / name) as folder:
                 write_timm(Trained(method.result, self.spec, self.preparation), folder, **notes)
@@ -341,12 +338,13 @@ class Monitor:
     def summarise(self) -> None:
         folder = self.job.folder.path
         if self.job.world.is_main and (folder / "metrics.jsonl").exists():
-            scores = [line for line in read_metrics(folder) if "knn_acc1" in line and not line.get("eval")]
-            if len(scores) > 1 and "loss" not in scores[0]:
+            scores, best = knn_scores(folder), export_config(folder / BEST_ENCODER)
+            is_comparable = not best or (best.get("knn_start") is not None and best["knn_set"] == self._knn_set)
+            if len(scores) > 1 and "loss" not in scores[0] and is_comparable:
                 log.info(f"k-NN accuracy: {scores[0]['knn_acc1']:.1f}% before, {scores[-1]['knn_acc1']:.1f}% after")
-            if best := export_config(folder / "encoder_best"):
+            if best:
                 when = f"after epoch {best['epoch']}" if best["epoch"] else "with the starting weights"
-                log.info(f"The best, {best['knn_acc1']:.1f}% {when}: {folder / 'encoder_best'}")
+                log.info(f"The best, {best['knn_acc1']:.1f}% {when}: {folder / BEST_ENCODER}")
         log.info(f"Encoder: {folder / 'encoder'}")
 
 

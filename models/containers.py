@@ -204,7 +204,9 @@ def _from_timm(file: _File) -> Weights:
     source, state, _, config = file
     if own := config.get("selfsight"):
         io = ModelIO.of(own | {"classes": config.get("label_names")})
-        return _own_weights(source, "an export", state, io, has_classifier=bool(own["num_classes"]))
+        weights = _own_weights(source, "an export", state, io, has_classifier=bool(own["num_classes"]))
+        weights.method = config.get("method")
+        return weights
     arguments = dict(config.get("model_args") or {})
     settings = _timm_preparation(config.get("pretrained_cfg", config)) | {"model": config["architecture"]}
     if size := arguments.pop("img_size", None):

@@ -292,6 +292,39 @@ def test_dinov2_weights_go_on_gently_and_keep_their_best(backbone, tiny, tmp_pat
             )
 
 
+def test_the_best_encoder_survives_going_back_moving_and_other_images(pretrained, tiny, clothes, tmp_path, monkeypatch):
+    scores, measure = iter([50, 30, 40, 35, 20, 90, 10, 60, 45]), Monitor.measure
+    monkeypatch.setattr(Monitor, "measure", lambda *args, **kw: measure(*args, **kw) | {"knn_acc1": next(scores)})
+    first, moved = tmp_path / "first", tmp_path / "moved"
+
+    def best(folder):
+        return (folder / "encoder_best" / "model.safetensors").read_bytes()
+
+    run("pretrain", f"{tiny} --pretrained {pretrained}/checkpoint_last.pth --eval_epoch 1 --output_dir {first}")
+    at_start = best(first)
+    assert "50.0% with the starting weights" in run("pretrain", f"--resume {first}/checkpoint_0001.pth")
+    printed = run("pretrain", f"--resume {first}/checkpoint_last.pth --max_epoch 3 --output_dir {moved}")
+    assert "from 50.0% to 20.0%" in printed and best(first) == best(moved) == at_start
+
+    other = f"--resume {moved}/checkpoint_last.pth --val_root {clothes}/train"
+    printed = run("pretrain", f"{other} --max_epoch 4")
+    assert "not compared" in printed and best(moved) == at_start
+    printed = run("pretrain", f"{other} --max_epoch 5 --accept_changed_data")
+    assert "The best, 10.0% after epoch 5" in printed and "fallen" not in printed
+    assert best(moved / "set_aside" / "1") == at_start
+
+    run("pretrain", f"--resume {first}/checkpoint_last.pth --max_epoch 3")
+    printed = run("pretrain", f"--resume {first}/checkpoint_0002.pth --max_epoch 3")
+    assert "Better, at 50.0%: the starting weights" in printed and "from 50.0% to 45.0%" in printed
+
+
+def test_an_export_of_dinov2_from_scratch_goes_on_with_dinov2(tiny, tmp_path):
+    flags = f"{tiny} --max_epoch 1 --knn_images 0 --head_dim 32 --prototypes 16 --local_crops 0 --output_dir {tmp_path}"
+    run("pretrain", f"{flags}/a -m vit_nano --patch_size 8 --method dinov2")
+    run("pretrain", f"{flags}/b --pretrained {tmp_path}/a/encoder")
+    assert checkpoint(tmp_path / "b")["settings"]["method"] == "dinov2"
+
+
 def test_a_flag_of_another_method_selects_that(backbone, tiny, tmp_path):
     flags = f"{tiny} --img_size 56 --pretrained {backbone} --max_epoch 1 --knn_images 0 --output_dir {tmp_path}"
     run("pretrain", f"{flags} --decoder_dim 32 --decoder_depth 1")

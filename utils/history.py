@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .atomic import atomic_file
+from .best_encoder import BEST_ENCODER, bring_best_encoder, is_from_before
 from .checkpoint import BEST, LAST, Checkpoint, epoch_in_name, find_newest, list_checkpoints, numbered, peek_checkpoint
 from .errors import JobError
 from .log import log
@@ -62,12 +63,15 @@ def go_back_to(folder: RunFolder, resumed: Checkpoint, source: Path) -> dict[str
         has_later_epochs = any(line["epoch"] > resumed["epoch"] for line in read_metrics(folder.path))
         results = folder.results_after(resumed["epoch"]) if has_later_epochs else []
         of_best = [] if best in later else folder.report_files()  # a report stays with its checkpoint
+        if is_from_before(best_encoder := folder.path / BEST_ENCODER, resumed):
+            of_best += best_encoder.iterdir()
         aside = folder.set_aside([path for path in results if path not in of_best] + later)
         if has_later_epochs:
             shutil.copy(folder.path / "metrics.jsonl", aside)
         log.info(f"What came after step {resumed['step']} is set aside in {aside}")
     if last in later:
         _copy(source, last)
+    bring_best_encoder(folder.path, resumed, source)
     return resumed["best"] and _restore_best(folder, resumed, source)
 
 
