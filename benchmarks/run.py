@@ -91,7 +91,10 @@ def main() -> None:
         bench = Bench(options.root, scratch, Compute(torch.device("cpu")), options.rounds, options.batch_size)
         for name in options.names or [*BENCHMARKS, "loop", "help"]:
             work, target = BENCHMARKS.get(name) or (EXTRAS[name], None)
-            results[name] = work(bench)
+            try:
+                results[name] = work(bench)
+            except ModuleNotFoundError as error:
+                parser.error(f'{name} needs {error.name}. Run: pip install -e ".[benchmarks]"')
             print(describe(name, results[name], target), flush=True)
             if options.json:
                 options.json.write_text(json.dumps(results, indent=1) + "\n")

@@ -1,6 +1,7 @@
 """The race's arithmetic, its runs through the real scripts, and what won it."""
 
 import json
+import sys
 import threading
 from unittest.mock import Mock
 
@@ -13,6 +14,7 @@ from PIL import Image
 from running import ROOT, assert_same_run, checkpoint, metrics, run, torchrun
 
 from benchmarks import race
+from benchmarks import run as benchmarks
 from benchmarks.race_runs import Entry, Runner
 from models.encoders import EncoderSpec
 from models.vit import forward_vit
@@ -151,3 +153,11 @@ def test_the_fast_recipe_resumes_exactly_on_two_ranks(tiny, tmp_path):
     torchrun(2, ("pretrain", f"{flags}/whole"), ("pretrain", broken, {"stop": 5}), ("pretrain", broken))
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
     assert checkpoint(tmp_path / "whole")["settings"]["optimizer"] == "muon"
+
+
+def test_a_benchmark_names_its_missing_peer(monkeypatch, capsys, tmp_path):
+    monkeypatch.setitem(sys.modules, "lightly.transforms", None)
+    monkeypatch.setattr(sys, "argv", ["run", "loader_dinov2", "--root", str(tmp_path)])
+    with pytest.raises(SystemExit):
+        benchmarks.main()
+    assert 'loader_dinov2 needs lightly.transforms. Run: pip install -e ".[benchmarks]"' in capsys.readouterr().err
