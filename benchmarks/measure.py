@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -89,6 +90,8 @@ class Bench:
 def scratch_folder() -> Iterator[Path]:
     """Holds the data and its listings. Meanwhile the log is quiet, so that the table stays whole."""
     logging.disable(logging.INFO)
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["SELFSIGHT_CACHE"] = scratch
-        yield Path(scratch)
+    try:
+        with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, SELFSIGHT_CACHE=scratch):
+            yield Path(scratch)
+    finally:
+        logging.disable(logging.NOTSET)

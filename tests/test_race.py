@@ -1,6 +1,8 @@
 """The race's arithmetic, its runs through the real scripts, and what won it."""
 
 import json
+import logging
+import os
 import sys
 import threading
 from unittest.mock import Mock
@@ -155,9 +157,14 @@ def test_the_fast_recipe_resumes_exactly_on_two_ranks(tiny, tmp_path):
     assert checkpoint(tmp_path / "whole")["settings"]["optimizer"] == "muon"
 
 
-def test_a_benchmark_names_its_missing_peer(monkeypatch, capsys, tmp_path):
+def test_a_benchmark_names_its_missing_peer_and_leaves_the_log_and_the_cache_as_they_were(
+    monkeypatch, capsys, tmp_path
+):
+    cache = os.environ["SELFSIGHT_CACHE"]
     monkeypatch.setitem(sys.modules, "lightly.transforms", None)
     monkeypatch.setattr(sys, "argv", ["run", "loader_dinov2", "--root", str(tmp_path)])
     with pytest.raises(SystemExit):
         benchmarks.main()
     assert 'loader_dinov2 needs lightly.transforms. Run: pip install -e ".[benchmarks]"' in capsys.readouterr().err
+    assert logging.root.manager.disable == logging.NOTSET
+    assert os.environ["SELFSIGHT_CACHE"] == cache
