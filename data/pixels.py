@@ -80,9 +80,6 @@ class PixelFormat:
 
     def convert(self, decoded: Decoded) -> np.ndarray:
         """(H, W, channels). Plain 8-bit data stays 8-bit; all else becomes float32 from 0 to 1. Nodata becomes 0."""
-        is_plain = decoded.pixels.dtype == np.uint8 and decoded.nodata is None and not (self.value_range or self.bands)
-        if is_plain and decoded.pixels.shape[2] == self.channels:  # the steps below would slow loading from raw shards
-            return decoded.pixels
         measured = self.measurements(decoded)
         bands = measured.pixels.shape[2]
         is_fitting = bands == self.channels or {bands, self.channels} == {1, 3}
