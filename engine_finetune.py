@@ -30,13 +30,13 @@ from engine_inputs import chosen_pool, dense_options, encoder_spec, load_trained
 from engine_passes import Passes
 from engine_setup import Run
 from models.classifiers import Classifier, Supervised, fine_tuning_recipe
-from models.containers import Weights
 from models.encoders import EncoderSpec, build_encoder, family
 from models.headed import HeadedModel, build_head
 from models.loading import load_encoder
 from models.objective import Batch, Normalise
 from models.task import Task
 from models.tasks import TASKS, find_task
+from models.weights import Weights
 from utils.best import metric_of
 from utils.checkpoint import BEST
 from utils.errors import JobError

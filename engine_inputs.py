@@ -13,13 +13,14 @@ from data.pixels import PixelFormat
 from data.table_options import LabelError, TableOptions
 from data.targets import TargetOptions
 from data.transforms import CentreView
-from models.containers import Weights, add_what_the_name_tells, interpret
+from models.containers import add_what_the_name_tells, interpret
 from models.encoders import VITS, EncoderSpec, build_encoder, family, published_means
 from models.export import Preparation, Trained
 from models.headed import build_head
 from models.loading import load_encoder
 from models.model_io import IMAGENET_MEAN
 from models.tensor_names import under
+from models.weights import Weights
 from utils.checkpoint import is_checkpoint, require_known_version
 from utils.distributed import World
 from utils.errors import JobError

@@ -20,7 +20,7 @@ from data.views import find_view
 from engine_inputs import chosen_dataset, read_weights
 from engine_passes import Passes
 from engine_setup import Run
-from models.containers import Weights, add_what_the_name_tells
+from models.containers import add_what_the_name_tells
 from models.encoders import EncoderSpec, build_encoder, family
 from models.export import Preparation, Trained, write_timm
 from models.feature_pictures import draw_features, nearest_neighbours
@@ -31,6 +31,7 @@ from models.methods import METHOD_FLAGS, default_method, find_method
 from models.objective import Method, Normalise
 from models.pictures import draw_reconstructions
 from models.teachers import FrozenTeacher
+from models.weights import Weights
 from utils.atomic import atomic_files
 from utils.best_encoder import BEST_ENCODER, BestEncoder, knn_scores
 from utils.checkpoint import Checkpoint, require_finite

@@ -23,9 +23,10 @@ from data.record import describe_change, write_record
 from data.sampler import Sampler, require_divisible
 from data.transforms import Transform
 from engine_inputs import chosen_dataset, pixel_format, read_weights, settle_dataset, settle_images, settle_model
-from models.containers import Weights, interpret
+from models.containers import interpret
 from models.encoders import EncoderSpec, count_gflops
 from models.objective import Batch, Objective
+from models.weights import Weights
 from utils.atomic import atomic_file
 from utils.checkpoint import Checkpoint, find_newest, list_checkpoints, load_checkpoint
 from utils.compiling import keep_compiled_code_in

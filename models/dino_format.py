@@ -1,6 +1,7 @@
-"""DINOv2's and DINOv3's tensors in timm's terms, and the timm model that they belong to."""
+"""Reads DINOv2's and DINOv3's checkpoints: their tensors in timm's terms, and the timm model that they belong to."""
 
 import json
+import math
 import re
 from typing import Any
 
@@ -10,11 +11,14 @@ from timm.models import eva
 
 from .encoders import VITS
 from .errors import ModelError
-from .tensor_names import State, renamed
+from .model_io import IMAGENET_MEAN, IMAGENET_STD
+from .tensor_names import State, renamed, under
+from .weights import WeightFile, Weights
 
 SIZES = {384: ("small", 12), 768: ("base", 12), 1024: ("large", 24)}  # by width, with the depth
 GIANT = (1536, 40)
 HEAD_WIDTH = 64
+DINOV2_SIZE = 224  # its files are for 518 pixels, and its authors evaluate at this size
 BACKBONE_NAMES = (
     (r"^blocks\.\d+\.(\d+)\.", r"blocks.\1."),  # in chunks, for FSDP
     (r"\.mlp\.w12\.", ".mlp.fc1."),
@@ -82,3 +86,59 @@ def dinov3_for_timm(source: str, state: State) -> tuple[str, State]:
     with torch.device("meta"):
         model = timm.create_model(name)
     return name, eva.checkpoint_filter_fn(dict(state), model)
+
+
+def dinov2_weights(source: str, kind: str, backbone: State, heads: int | None = None) -> Weights:
+    encoder = backbone_for_timm(backbone)
+    model, model_args, heads = describe_backbone(encoder, heads)
+    patch, side = encoder["patch_embed.proj.weight"].shape[-1], math.isqrt(encoder["pos_embed"].shape[1])
+    size = min(side, max(DINOV2_SIZE // patch, 1)) * patch
+    settings = {
+        "model": model,
+        "model_args": model_args,
+        "img_size": [size],
+        "mean": IMAGENET_MEAN,
+        "std": IMAGENET_STD,
+    }
+    weights = Weights(source, kind, encoder, settings, method="dinov2", heads=heads, trained_size=[side * patch])
+    weights.resizing = "antialias" if "reg_token" in encoder else "offset"
+    if "mask_token" in backbone:
+        weights.method_state["mask_token"] = backbone["mask_token"]
+    return weights
+
+
+def is_dinov2(file: WeightFile) -> bool:
+    """LayerScale and a mask token, bare or in a backbone; or the shards of one."""
+    names = [name for name in file.state if re.match(r"((teacher|student)\.)?backbone\.", name)] or list(file.state)
+    has_parts = all(any(name.endswith(part) for name in names) for part in ("mask_token", "ls1.gamma", "pos_embed"))
+    return (has_parts and not file.has("decoder")) or (
+        file.has("teacher.") and any("flat_param" in name for name in names)
+    )
+
+
+def read_dinov2(file: WeightFile) -> Weights:
+    source, state, _, _ = file
+    if any("flat_param" in name for name in state):
+        raise ModelError(f"{source} holds one rank's FSDP shards. Give that run's eval/*/teacher_checkpoint.pth.")
+    teacher, student = under(state, "teacher.") or state, under(state, "student.")
+    if not under(teacher, "backbone."):
+        return dinov2_weights(source, "a DINOv2 backbone", state)
+    weights = dinov2_weights(source, "a DINOv2 teacher", under(teacher, "backbone."))
+    heads = heads_for_us(teacher)
+    weights.method_settings = head_settings(heads)
+    weights.method_state |= {f"teacher.{name}": tensor for name, tensor in heads.items()} | (
+        heads_for_us(student) or heads
+    )
+    if student:
+        backbone = backbone_for_timm(under(student, "backbone."))
+        weights.method_state |= {f"encoder.{name}": tensor for name, tensor in backbone.items()}
+        weights.method_state["mask_token"] = student["backbone.mask_token"]
+    centres = {"class_centre": "dino_loss.center", "patch_centre": "ibot_patch_loss.center"}
+    weights.method_state |= {ours: state[theirs].flatten() for ours, theirs in centres.items() if theirs in state}
+    return weights
+
+
+def read_dinov3(file: WeightFile) -> Weights:
+    model, encoder = dinov3_for_timm(file.source, file.state)
+    settings = {"model": model, "model_args": '{"global_pool": "token"}', "mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+    return Weights(file.source, "a DINOv3 backbone", encoder, settings)
