@@ -5,6 +5,7 @@ import re
 import shutil
 import statistics
 import sys
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -15,6 +16,9 @@ from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
 
 from models.feature_pictures import pca_colours
+from models.task import LOWER
+from models.task_regress import Regress
+from models.tasks import TASKS
 
 
 def test_seeds_share_a_row_and_other_runs_do_not(pretrained, tiny, tmp_path, monkeypatch):
@@ -57,6 +61,25 @@ def test_seeds_share_a_row_and_other_runs_do_not(pretrained, tiny, tmp_path, mon
     assert "knn_acc1" in run("compare", f"s1 {pretrained} --output curves.png --overwrite")
     assert "They have acc1" in refused("compare", "s1 --metric miou")
     assert "no run folder" in refused("compare", f"s1 {pretrained}/encoder")
+
+
+def test_a_plugins_metric_keeps_its_direction_without_the_plugin(tiny, clothes, tmp_path, monkeypatch):
+    errors = iter([3.0, 1.0, 2.0])
+
+    class Estimate(Regress):
+        directions: ClassVar = {"error": LOWER}
+
+        def metrics(self, records):
+            return {"error": next(errors)}
+
+    rows = [f"{path},{number}" for number, path in enumerate(sorted(clothes.glob("train/*/*.png")))]
+    (tmp_path / "sizes.csv").write_text("\n".join(["path,size", *rows]))
+    with monkeypatch.context() as patch:
+        patch.setitem(TASKS, "estimate", Estimate)
+        flags = f"--root {tmp_path}/sizes.csv --task estimate --max_epoch 3 --eval_epoch 1 --ema 0"
+        run("finetune", f"{tiny} {NANO} {flags} --output_dir {tmp_path}/run")
+    (row,) = csv.DictReader(run("compare", f"{tmp_path}/run --format csv").splitlines())
+    assert float(row["error"]) == checkpoint(tmp_path / "run", "best")["best"]["error"] == 1
 
 
 def test_neighbours_are_those_of_the_features(pretrained, clothes, tmp_path):

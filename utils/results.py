@@ -4,6 +4,7 @@ import json
 import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ import yaml
 from .errors import JobError
 from .own_files import is_own_config, is_own_metrics
 
-LOWER_IS_BETTER = ("rmse", "mae", "abs_rel", "loss", "val_loss")
-NO_RESULTS = {"epoch", "step", "lr", "grad_norm", "images_per_s", "data_wait", "val_images", "best_lr"}
+LOWER_IS_BETTER = ("rmse", "mae", "abs_rel", "loss", "val_loss")  # besides those that a run's lines name
+NO_RESULTS = {
+    "epoch", "step", "lr", "grad_norm", "images_per_s", "data_wait", "val_images", "best_lr", "lower_is_better",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,12 @@ class Result:
         line, prefix = self._better(self.metric)(scored, key=lambda found: found[0][found[1] + self.metric])
         return line.get(prefix + metric, line.get(metric))
 
-    @staticmethod
-    def _better(metric: str) -> Any:
-        return min if metric.removeprefix("ema_") in LOWER_IS_BETTER else max
+    def _better(self, metric: str) -> Any:
+        return min if metric.removeprefix("ema_") in self._lower_is_better else max
+
+    @cached_property
+    def _lower_is_better(self) -> set[str]:
+        return {*LOWER_IS_BETTER, *(name for line in self.lines for name in line.get("lower_is_better", ()))}
 
     @property
     def seconds(self) -> float:

@@ -81,6 +81,8 @@ class Validation:
             winner |= {"weights": name, "head": head, "metric": self.metric, "direction": direction}
             results.append((winner | {"val_fingerprint": self.val.fingerprint(), "val_sizes": sizes}, by_head[head]))
         metrics.pop("ema_val_images", None)
+        if falling := [key for key, direction in task.directions.items() if direction < 0]:
+            metrics["lower_is_better"] = falling  # for readers that do not have the task, which may be a plugin's
         winner, records = max(results, key=lambda result: score_of(result[0]))
         if self.job.world.is_main and task.kind == "class":
             with by_product("per_class.csv"):
