@@ -71,10 +71,11 @@ def settle_method(run: Run) -> type[Method]:
 
 
 def _method_of(weights: Weights, settings: Settings) -> str | None:
-    """A DINOv2 encoder goes on with DINOv2, unless the command has a flag of another method."""
+    """A DINOv2 encoder goes on with DINOv2, unless the command has a flag of another method and none of DINOv2's."""
     if weights.method != "dinov2" and not (weights.method is None and settings.model.endswith("_dinov2")):
         return weights.method
-    return None if settings.given & (METHOD_FLAGS - set(find_method("dinov2").flags)) else "dinov2"
+    given = settings.given & METHOD_FLAGS
+    return None if given and given.isdisjoint(find_method("dinov2").flags) else "dinov2"
 
 
 def offer_teachers_input(settings: Settings) -> None:

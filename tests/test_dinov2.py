@@ -325,8 +325,11 @@ def test_an_export_of_dinov2_from_scratch_goes_on_with_dinov2(tiny, tmp_path):
     assert checkpoint(tmp_path / "b")["settings"]["method"] == "dinov2"
 
 
-def test_a_flag_of_another_method_selects_that(backbone, tiny, tmp_path):
+def test_a_flag_of_another_method_selects_that_unless_one_of_dinov2s_is_given(backbone, tiny, tmp_path):
     flags = f"{tiny} --img_size 56 --pretrained {backbone} --max_epoch 1 --knn_images 0 --output_dir {tmp_path}"
+    assert "--decoder_dim does not apply to --method dinov2" in refused(
+        "pretrain", f"{flags} --config small_dinov2 --decoder_dim 32"
+    )
     run("pretrain", f"{flags} --decoder_dim 32 --decoder_depth 1")
     assert checkpoint(tmp_path)["settings"]["method"] == "mae"
 
