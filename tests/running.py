@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import preloaded
 import pytest
 import torch
 from faults import perform
@@ -87,7 +88,17 @@ def plan(*jobs):
     return [str(ROOT / "tests" / "faults.py"), json.dumps(steps)]
 
 
-def torchrun(ranks, *jobs, options=(), succeeds=True):
+def on_ranks(ranks, script, *arguments):
+    """Under torchrun, whose ranks are forks that have torch already. They must succeed."""
+    return preloaded.python(*torchrun_command(ranks, "--run-path", "--start-method=fork")[1:], script, *arguments)
+
+
+def torchrun(ranks, *jobs):
+    return on_ranks(ranks, *plan(*jobs))
+
+
+def cold_torchrun(ranks, *jobs, options=(), succeeds=True):
+    """As users launch it: each rank is a new interpreter, with a hash seed and an exit status of its own."""
     return finish([*torchrun_command(ranks, *options), *plan(*jobs)], succeeds=succeeds)
 
 

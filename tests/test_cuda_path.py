@@ -3,11 +3,22 @@
 import json
 import math
 import re
-import sys
+from functools import partial
 
+import preloaded
 import pytest
 import torch
-from running import METHODS, NANO, ROOT, SMALL_MOCO, checkpoint, finish, losses, metrics, run, torchrun_command
+from running import (
+    METHODS,
+    NANO,
+    ROOT,
+    SMALL_MOCO,
+    checkpoint,
+    losses,
+    metrics,
+    on_ranks,
+    run,
+)
 
 from utils.optimizer import OptimizerOptions, build_optimizer, set_rates
 from utils.sharding import shard, whole
@@ -28,9 +39,9 @@ PRECISIONS = ("bf16", "fp16")
 CASES = [f"{name}-{precision}" for name in RUNS for precision in PRECISIONS]
 
 
-def launch(command, stand_in, folder, runs):
+def launch(python, stand_in, folder, runs):
     (folder / "runs.json").write_text(json.dumps(runs))
-    finish([*command, ROOT / "tests" / "cuda_path.py", stand_in, folder / "runs.json", folder / "results.json"])
+    python(ROOT / "tests" / "cuda_path.py", stand_in, folder / "runs.json", folder / "results.json")
     results = json.loads((folder / "results.json").read_text())
     if isinstance(results, str):
         pytest.skip(results)
@@ -53,7 +64,7 @@ def every_run(flags, folder):
 def on_two_gpus(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_gpus")
     flags = f"{tiny} --device cuda --gpu 0 0 --dist_backend gloo --sbn --max_epoch 1 -accu 2"
-    return launch(torchrun_command(2), "pretend_device", folder, every_run(flags, folder))
+    return launch(partial(on_ranks, 2), "pretend_device", folder, every_run(flags, folder))
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +83,7 @@ def on_one_gpu(tiny, tmp_path_factory):
     runs["resumed"] = ["pretrain", f"{runs['stopped'][1]} --resume auto", {}]
     weights = f"--pretrained {folder}/whole/encoder {' '.join(tiny.split()[:2])} --num_workers 0"
     runs["predict"] = ["predict", f"{weights} --device cuda --output {folder}/features.npz", {}]
-    return folder, launch([sys.executable], "pretend_device", folder, runs)
+    return folder, launch(preloaded.python, "pretend_device", folder, runs)
 
 
 def first_epoch(result):
@@ -137,7 +148,7 @@ def under_cuda_autocast(clothes, tmp_path_factory):
     flags = f"--root {folder}/few.csv --img_dim 1 --img_size 32 --batch_size 8 -accu 1 --max_epoch 1 --num_workers 0"
     runs = every_run(flags, folder)
     runs["dtype"] = ["pretrain", f"{flags} {NANO} --precision bf16 --output_dir {folder}/dtype", {"plant": "dtype"}]
-    return folder, flags, launch([sys.executable], "cuda_autocast_on_cpu", folder, runs)
+    return folder, flags, launch(preloaded.python, "cuda_autocast_on_cpu", folder, runs)
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from running import METHODS, NANO, assert_same_losses, assert_same_run, checkpoint, losses, metrics, run, torchrun
+from running import METHODS, NANO, assert_same_losses, assert_same_run, checkpoint, cold_torchrun, losses, metrics, run
 
 from utils.trainer import Trainer
 
@@ -73,14 +73,14 @@ def test_nccl_and_fsdp(tiny, tmp_path):
         ("pretrain", f"{flags}/plain", {"force_ddp": [] if torch.cuda.device_count() > 1 else 0}),
         ("pretrain", f"{flags}/sharded --fsdp", {"stop": 5}),
     ]
-    torchrun(min(torch.cuda.device_count(), 2), *jobs, ("pretrain", f"{flags}/sharded --fsdp --resume auto"))
+    cold_torchrun(min(torch.cuda.device_count(), 2), *jobs, ("pretrain", f"{flags}/sharded --fsdp --resume auto"))
     assert_same_losses(tmp_path / "plain", tmp_path / "sharded")
 
 
 def test_sync_batch_norm_gives_spark_the_statistics_of_the_whole_batch(tiny, tmp_path):
     flags = f"{tiny} -m resnet18 --img_size 64 --decoder_dim 32 --device cuda --precision fp32 --output_dir {tmp_path}"
     run("pretrain", f"{flags}/one")
-    torchrun(2, ("pretrain", f"{flags}/two {TWO_RANKS}"))
+    cold_torchrun(2, ("pretrain", f"{flags}/two {TWO_RANKS}"))
     assert metrics(tmp_path / "two")[1]["loss"] == pytest.approx(metrics(tmp_path / "one")[1]["loss"], rel=2e-3)
     one, two = (checkpoint(tmp_path / name)["model"]["densify_norms.0.running_var"] for name in ("one", "two"))
     torch.testing.assert_close(two, one, rtol=0.01, atol=1e-3)

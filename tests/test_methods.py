@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from building import ALL, MASKED, NANO, build_method, gradient_norm, make_batch, shake
-from running import ROOT, finish, torchrun_command
+from running import ROOT, on_ranks
 from timm.models import VisionTransformer
 from torch._dynamo.testing import CompileCounter
 
@@ -129,7 +129,7 @@ def test_bf16_stays_near_fp32(case):
 
 
 def test_moco_gradients_on_two_ranks_and_under_accumulation_are_those_of_one_batch():
-    assert finish([*torchrun_command(2), ROOT / "tests" / "moco_on_ranks.py"]).count("gradients agree") == 2
+    assert on_ranks(2, ROOT / "tests" / "moco_on_ranks.py").count("gradients agree") == 2
 
 
 @pytest.mark.parametrize("progress", [0.0, 0.3, 1.0])

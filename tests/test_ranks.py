@@ -14,6 +14,7 @@ from running import (
     assert_same_losses,
     assert_same_run,
     checkpoint,
+    cold_torchrun,
     finish,
     free_port,
     metrics,
@@ -70,7 +71,7 @@ def test_every_method_and_script_resumes_exactly_on_two_ranks(tiny, tmp_path):
             (script, broken, {"stop": 6}),
             (script, broken),
         ]
-    printed = torchrun(2, *jobs)
+    printed = cold_torchrun(2, *jobs)
     assert resumed_steps(printed) == [6] * len(runs)
     for name in runs:
         assert_same_run(tmp_path / name, tmp_path / f"{name}-broken")
@@ -142,7 +143,9 @@ def test_the_classic_command_line(clothes, tmp_path):
 
 
 def test_a_mistake_is_named_once_for_all_ranks(tiny, tmp_path):
-    printed = torchrun(2, ("pretrain", f"{tiny} {NANO} --batch_size 15 --output_dir {tmp_path}/run"), succeeds=False)
+    printed = cold_torchrun(
+        2, ("pretrain", f"{tiny} {NANO} --batch_size 15 --output_dir {tmp_path}/run"), succeeds=False
+    )
     assert printed.count("ERROR (rank") == printed.count("Use 14 or 16") == 1
     assert not (tmp_path / "run").exists()
 
@@ -170,5 +173,5 @@ def test_one_ranks_failure_ends_a_job_whose_other_rank_hangs(tiny, tmp_path):
 def test_max_restarts_continues_after_a_kill(tiny, tmp_path):
     flags = f"{tiny} {NANO} --num_workers 1 --save_steps 3 --resume auto --output_dir {tmp_path}"
     jobs = [("pretrain", f"{flags}/whole"), ("pretrain", f"{flags}/killed", {"kill": 7, "rank": 1})]
-    assert resumed_steps(torchrun(2, *jobs, options=["--max-restarts=1"])) == [8, 6]
+    assert resumed_steps(cold_torchrun(2, *jobs, options=["--max-restarts=1"])) == [8, 6]
     assert_same_run(tmp_path / "whole", tmp_path / "killed")

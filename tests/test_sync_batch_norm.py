@@ -3,7 +3,7 @@
 import pytest
 import torch
 from building import ALL, build_method, make_batch
-from running import ROOT, SMALL_MOCO, checkpoint, finish, losses, metrics, run, torchrun, torchrun_command
+from running import ROOT, SMALL_MOCO, checkpoint, losses, metrics, on_ranks, run, torchrun
 from torch._dynamo.testing import CompileCounter
 
 from utils.sync_batch_norm import SyncBatchNorm, synchronise_batch_norms
@@ -12,7 +12,7 @@ WITH_BATCH_NORM = [case for case in ALL if case.startswith(("moco", "spark")) or
 
 
 def test_layers_on_two_ranks_are_batch_norm_on_the_whole_batch():
-    assert finish([*torchrun_command(2), ROOT / "tests" / "sync_batch_norm_on_ranks.py"]).count("statistics agree") == 2
+    assert on_ranks(2, ROOT / "tests" / "sync_batch_norm_on_ranks.py").count("statistics agree") == 2
 
 
 def synchronised_on_meta(case):
