@@ -16,12 +16,12 @@ from unittest import mock
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map
 
 aten, GPU, CPU = torch.ops.aten, torch.device("cuda", 0), torch.device("cpu")
 COPIES = {aten.copy_, aten._to_copy}
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}  # CUDA takes indices from the CPU
 READS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.is_nonzero, aten._unique2}
+PRODUCTS = {aten.convolution.default, aten.addmm.default, aten.mm.default, aten.bmm.default}
 timeline = []  # "wait: WHY" for each time that the host would stand still, and whatever marks a test adds
 
 
@@ -53,9 +53,26 @@ class Factories(TorchDispatchMode):
         return dispatch(operator, args, dict(kwargs or {}))
 
 
+def tensors_in(values):
+    """An operator's arguments nest in lists alone, and torch's pytree would take longer than the operators."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from tensors_in(value)
+
+
+def map_tensors(function, value):
+    if isinstance(value, (list, tuple)):
+        return type(value)([map_tensors(function, item) for item in value])
+    if isinstance(value, dict):
+        return {name: map_tensors(function, item) for name, item in value.items()}
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
 def dispatch(operator, args, kwargs):
     kind, target = operator.overloadpacket, kwargs.get("device")
-    tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
+    tensors = list(tensors_in((*args, *kwargs.values())))
     on_gpu = [isinstance(tensor, OnGpu) for tensor in tensors]
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False
@@ -66,17 +83,22 @@ def dispatch(operator, args, kwargs):
 
     ends_on_gpu = on_gpu[0] if kind is aten.copy_ else target is None or target.type == "cuda"
     if target is not None and target.type == "meta":
-        return operator(*tree_map(unwrap, args), **kwargs)
+        return operator(*map_tensors(unwrap, args), **kwargs)
     if kind in COPIES and on_gpu[-1] != ends_on_gpu and not (kwargs.get("non_blocking") or args[2:3] == (True,)):
         timeline.append(f"wait: a blocking copy to the {'GPU' if ends_on_gpu else 'CPU'}")
     has_mask = kind in INDEXING and any(index is not None and index.dtype == torch.bool for index in args[1])
     if kind in READS or has_mask or operator is aten.repeat_interleave.Tensor:
         timeline.append(f"wait: {operator}")
 
-    result = operator(*tree_map(unwrap, args), **tree_map(unwrap, kwargs | ({"device": CPU} if target else {})))
+    on_host = map_tensors(unwrap, kwargs | ({"device": CPU} if target else {}))
+    if operator in PRODUCTS and {tensor.dtype for tensor in tensors} in ({torch.float16}, {torch.bfloat16}):
+        # A GPU sums these in fp32 too, and most CPUs are several times quicker at it.
+        result = operator(*map_tensors(lambda tensor: tensor.host.float(), args), **on_host).to(tensors[0].dtype)
+    else:
+        result = operator(*map_tensors(unwrap, args), **on_host)
     if not ends_on_gpu:
         return result
-    result = tree_map(lambda value: OnGpu(value) if isinstance(value, torch.Tensor) else value, result)
+    result = map_tensors(OnGpu, result)
     is_plain = result is None or not any(on_gpu) or operator.namespace != "aten"
     return result if is_plain else return_and_correct_aliasing(operator, args, kwargs, result)
 
@@ -162,12 +184,12 @@ def cuda_autocast_on_cpu():
 
 def casting(operator, policy):
     def is_cast(value):
-        return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != torch.float64
+        return value.is_floating_point() and value.dtype != torch.float64
 
     def kernel(*args, **kwargs):
         with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)):
-            dtype = policy([value.dtype for value in tree_leaves((args, kwargs)) if is_cast(value)])
-            args, kwargs = tree_map(lambda value: value.to(dtype) if is_cast(value) else value, (args, kwargs))
+            dtype = policy([value.dtype for value in tensors_in((*args, *kwargs.values())) if is_cast(value)])
+            args, kwargs = map_tensors(lambda value: value.to(dtype) if is_cast(value) else value, (args, kwargs))
             return operator(*args, **kwargs)
 
     return kernel
