@@ -44,7 +44,7 @@ def test_installed_commands_run_and_add_no_top_level_names(source, tmp_path):
     shutil.rmtree(checkout)
     assert {path.name.partition("-")[0] for path in packages.iterdir()} == {"selfsight", "borrowed.pth"}
 
-    flags = "--config quickstart --max_epoch 1 --batch_size 500 --knn_images 0 --num_workers 1"
+    flags = "--config quickstart --max_epoch 1 --batch_size 500 --patch_size 14 --knn_images 0 --num_workers 1"
     finish([home / "bin" / "selfsight-pretrain", *flags.split()], cwd=tmp_path)
     assert metrics(tmp_path / "weights" / "sample" / "vit_nano")[-1]["step"] == 12
     for name in ("finetune", "lincls", "export", "predict", "pack", "check_data", "compare", "visualize"):

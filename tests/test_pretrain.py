@@ -86,8 +86,8 @@ def test_config_yaml_repeats_the_run(pretrained, tmp_path):
 VARIANTS = METHODS | {
     "sgd-ema": f"{NANO} -opt sgd --ema 0.9 -lrs step --max_grad_value 0.01 --drop_path 0.2 --batch_size 8 -accu 2",
     "fp16": f"{NANO} --precision fp16 -lrs onecycle --grad_checkpoint --batch_size 32",
-    "moco-resnet": f"-m resnet10t {SMALL_MOCO} --base_lr 0.1",
-    "simmim-resnet": "-m resnet10t --loss_type sim_mae",
+    "moco-resnet": f"-m test_resnet {SMALL_MOCO} --base_lr 0.1",
+    "simmim-resnet": "-m test_resnet --loss_type sim_mae",
 }
 
 

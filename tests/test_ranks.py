@@ -61,7 +61,7 @@ def test_every_method_and_script_resumes_exactly_on_two_ranks(tiny, tmp_path):
         # Adam would turn the rounding of a gradient near zero into a whole step, and hide a real difference.
         runs[name] = ("pretrain", f"{runs[name][1]} -opt sgd --base_lr 0.2")
         runs[f"{name}-sharded"] = ("pretrain", f"{runs[name][1]} --fsdp")
-    runs["batch-norm"] = ("finetune", "-m resnet10t --ema 0.8")
+    runs["batch-norm"] = ("finetune", "-m test_resnet --ema 0.8")
     runs["probe"] = ("lincls", f"{NANO} --pretrained random --lr 0.1 1 --cache_features")
     jobs = []
     for name, (script, flags) in runs.items():
@@ -151,7 +151,7 @@ def test_a_mistake_is_named_once_for_all_ranks(tiny, tmp_path):
 
 
 def test_a_step_that_is_not_finite_on_one_rank_is_skipped_on_all(tiny, tmp_path):
-    printed = torchrun(2, ("finetune", f"{tiny} -m resnet10t --output_dir {tmp_path}", {"nan": 2, "rank": 1}))
+    printed = torchrun(2, ("finetune", f"{tiny} -m test_resnet --output_dir {tmp_path}", {"nan": 2, "rank": 1}))
     assert printed.count("Step 3 skipped on all ranks") == 1
     assert [line.get("skipped_steps") for line in metrics(tmp_path)] == [1, None]
     assert checkpoint(tmp_path)["model"]["encoder.bn1.num_batches_tracked"] == 7

@@ -187,7 +187,10 @@ def test_a_moved_root_keeps_the_validation_set_and_an_evaluation_of_other_images
 
 @pytest.mark.parametrize(("typed", "expected"), [("", 0.95), ("--crop_pct 0.9", 0.9)])
 def test_only_a_chosen_crop_overrules_the_recipe_of_fine_tuning(typed, expected, tiny, tmp_path):
-    run("pretrain", f"{tiny} -m resnet10t --method simmim --max_epoch 1 --knn_images 0 {typed} --output_dir {tmp_path}")
+    run(
+        "pretrain",
+        f"{tiny} -m test_resnet --method simmim --max_epoch 1 --knn_images 0 {typed} --output_dir {tmp_path}",
+    )
     for source in ("encoder", "checkpoint_last.pth"):
         assert resolve(f"finetune --root PACK --pretrained {tmp_path}/{source}")["crop_pct"] == expected
 

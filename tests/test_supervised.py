@@ -54,7 +54,7 @@ def test_reported_scores_are_those_of_the_exported_model(tiny, sample, tmp_path)
     ("script", "flags"),
     [
         ("finetune", f"{NANO} --ema 0.5 --base_lr 0.02 --batch_size 7 -accu 2 --rep_aug 3"),
-        ("finetune", "-m resnet10t --ema 0.5 --base_lr 0.1"),
+        ("finetune", "-m test_resnet --ema 0.5 --base_lr 0.1"),
         ("lincls", f"{NANO} --ema 0.5 --lr 0.3 3"),
         ("lincls", f"{NANO} --head bn_linear --cache_features --knn"),
     ],

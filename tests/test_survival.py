@@ -132,7 +132,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(pretrained, tmp_path):
 
 
 def test_five_bad_steps_in_a_row_stop_the_run_and_spoil_nothing(tiny, tmp_path):
-    flags = f"{tiny} -m resnet10t --output_dir {tmp_path} --max_epoch 3"
+    flags = f"{tiny} -m test_resnet --output_dir {tmp_path} --max_epoch 3"
     message = refused("finetune", flags, nan=[1, 2, 4, 5, 6, 7, 8])
     assert "up to step 9" in message and "--base_lr" in message
     saved = checkpoint(tmp_path)
