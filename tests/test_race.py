@@ -8,6 +8,7 @@ import threading
 from unittest.mock import Mock
 
 import numpy as np
+import preloaded
 import pytest
 import torch
 import yaml
@@ -42,6 +43,16 @@ def test_a_small_race_reports_what_its_runs_logged_and_repeats_none(clothes, tmp
     monkeypatch.setattr(race, "BASELINE_BATCH", 32)
     monkeypatch.setattr(race, "BASELINE_EPOCHS", 2)
     monkeypatch.setattr(race.Race, "has_time_left", lambda *_: False)  # at this size, times are noise
+    timed = Runner._time
+
+    def launch(runner, command, environment, output):
+        """Only pre-training's time is read, so the other scripts may skip their imports."""
+        if command[1].endswith("main_pretrain.py"):
+            return timed(runner, command, environment, output)
+        preloaded.python(*command[1:])
+        return 0
+
+    monkeypatch.setattr(Runner, "_time", launch)
     (tmp_path / "mine.yaml").write_text("optimizer: muon\nbatch_size: 32\ngrad_accumulate: 1\nmax_epoch: 1")
     flags = f"--root {clothes} --json {tmp_path}/race.json --recipe {tmp_path}/mine.yaml --output_dir {tmp_path}/runs"
     flags += " --seeds 3 --budgets 1 --learning_rates 0.01 --labels 10 --jobs 1"
