@@ -1,6 +1,7 @@
 """Runs a script with something going wrong at a chosen step. As a program, it takes a JSON list of such runs."""
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -14,6 +15,7 @@ from unittest import mock
 def perform(script, argv, faults):
     """`faults` maps a kind to the steps at which it strikes, on `rank` alone if that is among them."""
     name = f"main_{script}" if script in ("pretrain", "finetune", "lincls") else f"tools.{script}"
+    gc.set_threshold(50_000)  # as the script would before it imports torch, which a fault does sooner
     with contextlib.ExitStack() as stack:
         rank = int(os.environ.get("RANK", 0))
         is_first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"

@@ -17,7 +17,7 @@ PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/
 MISSING = [name for name in ("munged", "slurmctld", "slurmd", "sbatch") if not shutil.which(name, path=PATH)]
 pytestmark = [
     pytest.mark.slurm,
-    pytest.mark.xdist_group("slurm"),
+    pytest.mark.xdist_group("waiting"),
     pytest.mark.skipif(bool(MISSING), reason=f"{', '.join(MISSING)} not found: install slurm-wlm and munge"),
 ]
 

@@ -12,6 +12,8 @@ from running import NANO, ROOT, alive, assert_same_run, checkpoint, finish, refu
 import data.folders
 from data.image_set import ImageSet
 
+pytestmark = pytest.mark.xdist_group("waiting")  # with SLURM's, so that the other workers keep the cores busy
+
 
 def endless(tiny, folder, extra):
     flags = f"{tiny} {NANO} --max_epoch 5000 --eval_epoch 5000 --knn_images 0 --num_workers 1 --output_dir {folder}/run"
