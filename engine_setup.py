@@ -300,7 +300,8 @@ class Run:
             steps_per_epoch=batches.steps_per_epoch,
             warm_up_reaches_peak=objective.warm_up_reaches_peak,
         )
-        if peak := peak_flops(self.job.compute):  # before checkpointing, whose second forward pass is no progress
+        # Before checkpointing, whose second forward pass is no progress.
+        if world.is_main and (peak := peak_flops(self.job.compute)):
             count = flop_counter(objective)
             self._utilisation = Utilisation(lambda batch: count(batch, augment), peak * world.size)
         if settings.grad_checkpoint:
