@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}  # before torch loads; children inherit them
@@ -20,6 +21,7 @@ with contextlib.suppress(ModuleNotFoundError):  # the GPU's tests run without it
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # as the scripts do, since imports make millions of lasting objects
     if config.option.markexpr != "gpu":  # the other tests start more ranks than a machine has GPUs
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -28,6 +30,10 @@ def pytest_collection_modifyitems(items):
     """The slow files first, so that no worker is left alone with one at the end."""
     slow = ("test_race", "test_ranks", "test_known_answers", "test_sync_batch_norm", "test_install", "test_tasks")
     items.sort(key=lambda item: slow.index(item.path.stem) if item.path.stem in slow else len(slow))
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -80,6 +86,13 @@ def finetuned(tmp_path_factory, tiny, pretrained):
     folder = tmp_path_factory.mktemp("finetuned")
     run("finetune", f"{tiny} --pretrained {pretrained}/encoder --output_dir {folder} --base_lr 0.02 --max_epoch 3")
     return folder
+
+
+@pytest.fixture
+def unset_weights(monkeypatch):
+    """New weights are NaN in place of random. That is quicker, and shows any that a file fails to replace."""
+    for sampler in ("uniform_", "normal_"):
+        monkeypatch.setattr(torch.Tensor, sampler, lambda tensor, *_, **__: tensor.fill_(torch.nan))
 
 
 @pytest.fixture

@@ -67,7 +67,7 @@ def batch_of(case, step=0):
 
 
 @pytest.mark.parametrize("name", ["dinov2_centring", "dinov2_sinkhorn"])
-def test_one_training_pass(name, tmp_path):
+def test_one_training_pass(name, tmp_path, unset_weights):
     case, file = case_and_file(name, tmp_path)
     expected, batch = case["expect"], batch_of(case)
     method = method_of(case, file, teacher_temperature=case["settings"]["teacher_temperature"]).train()
@@ -195,7 +195,7 @@ def test_dropped_samples_keep_a_branchs_mean():
 
 @pytest.mark.parametrize("name", ["encoder_dinov2_hub", "encoder_dinov2_hub_registers", "encoder_dinov2_teacher"])
 @torch.no_grad()
-def test_the_authors_encoders_at_any_size_and_through_the_timm_export(name, tmp_path):
+def test_the_authors_encoders_at_any_size_and_through_the_timm_export(name, tmp_path, unset_weights):
     case, file = case_and_file(name, tmp_path)
     assert tuple(load(f"--pretrained {file}").spec.img_size) == (224, 224)
     for size, expected in zip(case["sizes"], case["expect"], strict=True):
@@ -211,7 +211,7 @@ def test_the_authors_encoders_at_any_size_and_through_the_timm_export(name, tmp_
 @pytest.mark.hub
 @pytest.mark.parametrize("side", [224, 98])
 @torch.no_grad()
-def test_the_published_model_gives_transformers_features(side, hub, tmp_path):
+def test_the_published_model_gives_transformers_features(side, hub, tmp_path, unset_weights):
     flags, images = f"--pretrained {hub('facebook/dinov2-small')}", torch.randn(2, 3, side, side)
     flags += f" --img_size {side}" if side != 224 else ""
     expected = transformers.AutoModel.from_pretrained("facebook/dinov2-small")(images).last_hidden_state

@@ -45,7 +45,7 @@ def load_whole(source, model, chosen, size=(224, 224)):
 
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
-def test_reference_case(path, tmp_path):
+def test_reference_case(path, tmp_path, unset_weights):
     case, file = cases.load_case(path), tmp_path / "authors.pth"
     cases.write_checkpoint(case, file)
     expected, images = case["expect"], cases.make_images(case)
@@ -108,7 +108,7 @@ def test_fastmim_reference_case(tmp_path):
 
 
 @pytest.mark.hub
-def test_published_mae_has_the_loss_of_transformers(hub, sample):
+def test_published_mae_has_the_loss_of_transformers(hub, sample, unset_weights):
     method, report = load_whole(hub("facebook/vit-mae-base"), "vit_b", {})
     assert not report.fresh and not report.dropped
     # The weights were trained with an epsilon of 1e-6; the 1e-12 in the hub's config is transformers' default.
