@@ -31,8 +31,8 @@ def _become(arguments, environment, output):
         runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-def python(*arguments, timeout=600):
-    """What `python ARGUMENTS` prints. It must succeed."""
+def python(*arguments, succeeds=True, timeout=600):
+    """What `python ARGUMENTS` prints."""
     server = multiprocessing.get_context("forkserver")
     server.set_forkserver_preload(LIBRARIES)
     with tempfile.NamedTemporaryFile() as output:
@@ -45,5 +45,5 @@ def python(*arguments, timeout=600):
             process.terminate()  # which torchrun passes on to its ranks
             process.join()
         printed = Path(output.name).read_text()
-    assert status == 0, printed
+    assert status is not None and (status == 0) == succeeds, printed
     return printed

@@ -11,11 +11,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import preloaded
 import pytest
 import torch
 from faults import perform
+
+from models.encoders import count_gflops, is_vit
 
 ROOT = Path(__file__).resolve().parents[1]
 NANO = "-m vit_nano --patch_size 8"
@@ -33,9 +36,21 @@ METHODS = {
 }
 
 
+_GFLOPS = {}
+
+
+def _count_each_vit_once(encoder, spec):
+    """Counting on the meta device takes as long as a small run's steps."""
+    key = repr((encoder, spec))
+    if key not in _GFLOPS or not is_vit(encoder):
+        _GFLOPS[key] = count_gflops(encoder, spec)
+    return _GFLOPS[key]
+
+
 def _capture(script, flags, faults):
     output, status = io.StringIO(), 0
-    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+    counting = mock.patch("engine_setup.count_gflops", _count_each_vit_once)
+    with counting, contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         try:
             perform(script, shlex.split(flags), faults)
         except SystemExit as error:
@@ -88,13 +103,14 @@ def plan(*jobs):
     return [str(ROOT / "tests" / "faults.py"), json.dumps(steps)]
 
 
-def on_ranks(ranks, script, *arguments):
-    """Under torchrun, whose ranks are forks that have torch already. They must succeed."""
-    return preloaded.python(*torchrun_command(ranks, "--run-path", "--start-method=fork")[1:], script, *arguments)
+def on_ranks(ranks, script, *arguments, succeeds=True):
+    """Under torchrun, whose ranks are forks that have torch already."""
+    launcher = torchrun_command(ranks, "--run-path", "--start-method=fork")[1:]
+    return preloaded.python(*launcher, script, *arguments, succeeds=succeeds)
 
 
-def torchrun(ranks, *jobs):
-    return on_ranks(ranks, *plan(*jobs))
+def torchrun(ranks, *jobs, succeeds=True):
+    return on_ranks(ranks, *plan(*jobs), succeeds=succeeds)
 
 
 def cold_torchrun(ranks, *jobs, options=(), succeeds=True):

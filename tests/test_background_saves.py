@@ -4,7 +4,7 @@ import threading
 import time
 
 import torch
-from running import NANO, assert_same_run, checkpoint, cold_torchrun, refused, run
+from running import NANO, assert_same_run, checkpoint, refused, run, torchrun
 
 from utils.checkpoint import save_checkpoint
 from utils.errors import JobError
@@ -43,7 +43,7 @@ def test_a_stop_and_an_error_wait_for_the_write(tiny, tmp_path):
 def test_another_ranks_failure_waits_for_the_write(tiny, tmp_path):
     """The write takes longer than the three seconds in which a rank leaves once another has failed."""
     flags = f"{tiny} {NANO} --knn_images 0 --save_steps 2 --output_dir {tmp_path}"
-    printed = cold_torchrun(2, ("pretrain", flags, {"crash": 3, "rank": 1, "hang": 3, "slow_save": 6}), succeeds=False)
+    printed = torchrun(2, ("pretrain", flags, {"crash": 3, "rank": 1, "hang": 3, "slow_save": 6}), succeeds=False)
     assert "planted in a test" in printed and checkpoint(tmp_path)["step"] == 2
 
 

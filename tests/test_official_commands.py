@@ -97,6 +97,7 @@ def test_the_answer_is_a_command_with_the_same_meaning(case, monkeypatch):
 )
 def test_the_answer_runs(flags, clothes, tmp_path):
     command = answer("pretrain", flags.format(clothes)).splitlines()[1].partition(" --")[2]
+    command += " --decoder_dim 32" * ("--data_path" in flags)
     run("pretrain", f"--{command} --img_size 64 --knn_images 0 --num_workers 0 --output_dir {tmp_path}")
 
 

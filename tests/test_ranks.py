@@ -143,9 +143,7 @@ def test_the_classic_command_line(clothes, tmp_path):
 
 
 def test_a_mistake_is_named_once_for_all_ranks(tiny, tmp_path):
-    printed = cold_torchrun(
-        2, ("pretrain", f"{tiny} {NANO} --batch_size 15 --output_dir {tmp_path}/run"), succeeds=False
-    )
+    printed = torchrun(2, ("pretrain", f"{tiny} {NANO} --batch_size 15 --output_dir {tmp_path}/run"), succeeds=False)
     assert printed.count("ERROR (rank") == printed.count("Use 14 or 16") == 1
     assert not (tmp_path / "run").exists()
 
