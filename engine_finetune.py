@@ -70,9 +70,12 @@ def settle_task(run: Run) -> type[Task]:
     is_off = [flag for flag in others if settings.peek(flag) in (0, "none")]  # as a recipe for any task may have them
     settings.withdraw(*is_off)
     settings.refuse(others, because_of="task")
-    is_bundled = settings.source("crop_min") == Source.CONFIG and not Path(settings.config).exists()
-    if is_bundled and "crop_min" in kind.recipe and settings.outranks("task", "crop_min"):
-        settings.adjust(crop_min=kind.recipe["crop_min"])  # that recipe's crops were meant for classes
+    # The crops of an encoder's weights, and those of our recipes, were meant for classes.
+    crops = [flag for flag in ("crop_min", "crop_pct", "crop_mode") if flag in kind.recipe]
+    if not settings.eval:
+        settings.decline(Source.WEIGHTS, crops)
+    if settings.config and not Path(settings.config).exists() and settings.source("task") != Source.CONFIG:
+        settings.decline(Source.CONFIG, crops)
     if kind.kind != "class":
         settings.offer(Source.RECIPE, metric=next(iter(kind.directions)))
     if settings.peek("metric") not in (None, *kind.directions):

@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import onnxruntime
 import pytest
+import selfsight
 import timm
 import torch
 from hypothesis import given
@@ -304,6 +305,26 @@ def test_masks_and_depth_as_they_are_stored(tmp_path):
 )
 def test_mistakes(flags, words, scenes, tmp_path):
     assert words in refused("finetune", f"--root {scenes} {COMMON} {NANO} {flags} --output_dir {tmp_path}")
+
+
+@pytest.mark.parametrize(
+    ("script", "task", "extra", "kept"),
+    [
+        ("finetune", "multilabel", "--config finetune_vit_b_100ep", True),
+        ("lincls", "regress", "", True),
+        ("lincls", "multilabel", "--crop_mode center", False),
+    ],
+)
+def test_the_edges_count_whatever_crop_the_encoder_came_with(script, task, extra, kept, pretrained, scenes, tmp_path):
+    run("export", f"--pretrained {pretrained}/encoder --crop_pct 0.8 --output {tmp_path}/encoder")
+    flags = f"{flags_of(task, scenes)} {NANO} --pretrained {tmp_path}/encoder --base_lr 0.03 --max_epoch 1 {extra}"
+    run(script, f"{flags} --output_dir {tmp_path}/run")
+    model = selfsight.load(tmp_path / "run" / "checkpoint_best.pth")
+    plain = np.zeros((64, 32), np.uint8)
+    at_the_bottom, at_the_side = plain.copy(), plain.copy()
+    at_the_bottom[-2:], at_the_side[:, -1:] = 255, 255
+    features = [model.embed(image) for image in (plain, at_the_bottom, at_the_side)]
+    assert [not np.array_equal(features[0], marked) for marked in features[1:]] == [kept, True]
 
 
 def test_few_labels_keeps_batch_norms_statistics_and_trains_its_gains(tiny, tmp_path):

@@ -147,6 +147,13 @@ class Settings:
             self._change(name, None, Source.DEFAULT)
             self._final.add(name)
 
+    def decline(self, source: Source, names: Iterable[str]) -> None:
+        """Drops what `source` gave these flags, which leaves them open to any later offer."""
+        for name in names:
+            if name in self._values and self.source(name) == source:
+                self._change(name, self._defaults[name], Source.DEFAULT)  # an error, if it was read
+                del self._values[name]
+
     def refuse(self, flags: Collection[str], *, because_of: str) -> None:
         """`flags` do not apply to the value of `because_of`. A config file's give way if that was typed."""
         for flag in sorted(flags):
