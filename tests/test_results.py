@@ -63,6 +63,25 @@ def test_seeds_share_a_row_and_other_runs_do_not(pretrained, tiny, tmp_path, mon
     assert "no run folder" in refused("compare", f"s1 {pretrained}/encoder")
 
 
+def test_runs_on_what_one_path_held_at_different_times_are_no_seeds(pretrained, tiny, clothes, tmp_path):
+    root = shutil.copytree(clothes, tmp_path / "data")
+    probe = f"{tiny} --root {root} --pretrained {pretrained}/encoder --cache_features --max_epoch 1"
+
+    def seeds_after(seed):
+        run("lincls", f"{probe} --seed {seed} --output_dir {tmp_path}/{seed}")
+        folders = " ".join(f"{tmp_path}/{number}" for number in range(seed + 1))
+        return [int(row["seeds"]) for row in csv.DictReader(run("compare", f"{folders} --format csv").splitlines())]
+
+    assert seeds_after(0) == [1]
+    (tmp_path / "0" / "checkpoint_last.pth").rename(tmp_path / "kept.pth")
+    assert seeds_after(1) == [2]
+    (tmp_path / "kept.pth").rename(tmp_path / "0" / "checkpoint_last.pth")
+    next(root.glob("train/bag/*.png")).rename(root / "train" / "bag" / "another.png")
+    assert seeds_after(2) == [2, 1]
+    next(root.glob("val/bag/*.png")).unlink()
+    assert seeds_after(3) == [2, 1, 1]
+
+
 def test_a_plugins_metric_keeps_its_direction_without_the_plugin(tiny, clothes, tmp_path, monkeypatch):
     errors = iter([3.0, 1.0, 2.0])
 

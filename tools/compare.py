@@ -13,7 +13,7 @@ from utils.errors import JobError
 from utils.launch import run_tool
 from utils.log import printable
 from utils.picture_file import require_png, write_picture
-from utils.results import NO_RESULTS, Result, differing_settings, group_by_seed, mean_and_std, read_result
+from utils.results import NO_RESULTS, Result, differing_settings, group_by_seed, mean_and_std, read_result, with_data
 from utils.settings import Scope, Settings, show
 from utils.spreadsheet import as_text
 
@@ -43,6 +43,7 @@ def compare(settings: Settings) -> None:
         if not any(result.curve(metric) for result in results) and settings.metric:
             known = {key for result in results for line in result.lines for key in line} - NO_RESULTS
             raise JobError(f"No run has the --metric {metric}. They have {', '.join(sorted(known))}.")
+    results = with_data(results)
     differing = differing_settings(results, _without_effect())
     groups = group_by_seed(results, differing)
     if output:

@@ -3,14 +3,14 @@
 import json
 import statistics
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from .errors import JobError
+from .errors import DamagedFile, JobError
 from .own_files import is_own_config, is_own_metrics
 
 LOWER_IS_BETTER = ("rmse", "mae", "abs_rel", "loss", "val_loss")  # besides those that a run's lines name
@@ -70,6 +70,17 @@ class Result:
     def _lower_is_better(self) -> set[str]:
         return {*LOWER_IS_BETTER, *(name for line in self.lines for name in line.get("lower_is_better", ()))}
 
+    def describe_data(self) -> str | None:
+        """Tells apart what one path held at different times. None without a checkpoint."""
+        from .checkpoint import LAST  # these import torch, which --help does without
+        from .weight_files import read_tensor_file
+
+        try:
+            data = read_tensor_file(self.folder / LAST)["data"]
+        except (FileNotFoundError, DamagedFile):
+            return None
+        return f"{data['images']} images ({data['fingerprint'][:6]})"
+
     @property
     def seconds(self) -> float:
         """In training steps, over all restarts; without evaluations."""
@@ -103,6 +114,22 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         except ValueError:
             continue
     return lines
+
+
+def with_data(results: Sequence[Result]) -> list[Result]:
+    """Where the images or labels of runs differ, that counts as a setting."""
+    data = [result.describe_data() for result in results]
+    validated = [{line["val_images"] for line in result.lines if "val_images" in line} for result in results]
+    described = []
+    for result, own, counts in zip(results, data, validated, strict=True):
+        fellows = [number for number, other in enumerate(results) if other.script == result.script]
+        found: dict[str, Any] = {}
+        if len({data[number] for number in fellows} - {None}) > 1:
+            found["training_data"] = own
+        if len(set().union(*(validated[number] for number in fellows))) > 1:
+            found["val_images"] = sorted(counts)
+        described.append(replace(result, settings=result.settings | found))
+    return described
 
 
 def differing_settings(results: Sequence[Result], ignored: Collection[str]) -> list[str]:
