@@ -82,6 +82,13 @@ def test_runs_on_what_one_path_held_at_different_times_are_no_seeds(pretrained, 
     assert seeds_after(3) == [2, 1, 1]
 
 
+def test_a_metric_and_a_setting_of_one_name_get_two(finetuned, tmp_path):
+    config = shutil.copytree(finetuned, tmp_path / "other") / "config.yaml"
+    config.write_text(config.read_text().replace("loss: ce", "loss: bce"))
+    rows = csv.DictReader(run("compare", f"{finetuned} {config.parent} --metric loss --format csv").splitlines())
+    assert [(float(row["loss"]) > 0, row["loss_setting"]) for row in rows] == [(True, "ce"), (True, "bce")]
+
+
 def test_a_plugins_metric_keeps_its_direction_without_the_plugin(tiny, clothes, tmp_path, monkeypatch):
     errors = iter([3.0, 1.0, 2.0])
 

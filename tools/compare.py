@@ -91,7 +91,8 @@ def tabulate(
             value = value[0] if isinstance(value, list) and len(value) == 1 else value
             row.append(value if type(value) in (int, float) else "" if value is None else show(value))
         rows.append(row)
-    return ["run", "seeds", "epochs", *spread, *differing], rows
+    header = ["run", "seeds", "epochs", *spread]
+    return header + [f"{name}_setting" if name in header else name for name in differing], rows
 
 
 def _cells(header: list[str], rows: list[list[Any]]) -> list[list[str]]:
