@@ -24,12 +24,16 @@ def warn_about_shared_groups(train: ImageSet, val: ImageSet) -> None:
         log.warning(
             f"{shared} groups have images in both the training and the validation set, which flatters the scores."
         )
+    elif (hint := _group_hint(train)) and _group_hint(val):
+        log.warning(
+            f"Images with one {hint} may lie in both the training and the validation set, and flatter. "
+            f"--group_column {shlex.quote(hint)} checks that."
+        )
 
 
 def warn_about_unnamed_groups(images: ImageSet) -> None:
     """For data of which a tenth is held out."""
-    source = images.source
-    if hint := source.tables.group_hint if isinstance(source, Index) else getattr(source, "group_hint", ""):
+    if hint := _group_hint(images):
         log.warning(
             f"Images with one {hint} may lie on both sides of a held-out split, and flatter. "
             f"Give --group_column {shlex.quote(hint)}."
@@ -65,6 +69,11 @@ def warn_about_one_sided_labels(images: ImageSet, title: str) -> None:
             f"No {title} image has a 0 for {', '.join(names[:5])}, so any model gets an AP of 100 there. A blank is "
             "unknown; write 0 where a label does not apply."
         )
+
+
+def _group_hint(images: ImageSet) -> str:
+    source = images.source
+    return source.tables.group_hint if isinstance(source, Index) else getattr(source, "group_hint", "")
 
 
 def _names(images: ImageSet) -> set[str]:

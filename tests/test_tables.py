@@ -233,7 +233,9 @@ def test_what_would_flatter_a_score_is_named(tmp_path):
     (tmp_path / "a.csv").write_text("Path,Edema,Normal\n" + "".join(lines))
     data = f"--root {tmp_path}/a.csv --task multilabel --num_workers 0"
     flags = f"{data} {NANO} --img_size 16 --config few_labels --max_epoch 1 --overwrite --output_dir {tmp_path}/run"
-    assert "Normal: 13 with it, 0 without, 7 unknown" in run("check_data", data)
+    checked = run("check_data", data)
+    for words in ("Normal: 13 with it, 0 without, 7 unknown", "--group_column Path", "has a 0 for Normal"):
+        assert words in checked
     assert "--group_column Path" in run("finetune", f"{flags} --dry_run")
     assert "has a 0 for Normal" in run("finetune", f"{flags} --group_column Path")
     held = [line for line in (tmp_path / "run" / "split.csv").read_text().splitlines() if line.endswith(",val")]
@@ -248,6 +250,18 @@ def test_what_would_flatter_a_score_is_named(tmp_path):
     (tmp_path / "a.csv").write_text("path,time\n" + "".join(f"{path},{17e8 + n}\n" for n, path in enumerate(paths * 2)))
     printed = attempt("finetune", f"{flags} --task regress")[1]
     assert "Subtract an offset" in printed and "are in the training set too" in printed
+
+
+def test_patients_on_both_sides_of_a_given_split_are_named(tmp_path):
+    make(tmp_path, *FOUR)
+    rows = "a0.png,p1,train,elm\na1.png,p2,train,oak\na2.png,p1,val,elm\na3.png,p3,val,oak"
+    (tmp_path / "a.csv").write_text(f"Image,Patient ID,Split,label\n{rows}")
+    data = f"--root {tmp_path}/a.csv --num_workers 0"
+    probe = f"{data} {NANO} --pretrained random --img_size 16 --batch_size 2 --max_epoch 1 --output_dir {tmp_path}/run"
+    for printed in (run("check_data", data), run("lincls", probe)):
+        assert "--group_column 'Patient ID' checks that" in printed
+    printed = run("check_data", f"{data} --group_column 'Patient ID'")
+    assert "1 groups have images in both" in printed and "checks that" not in printed
 
 
 def test_masks_that_disagree(tmp_path):

@@ -40,7 +40,7 @@ def check_data(settings: Settings) -> None:
     import numpy as np
 
     from data.layouts import open_splits
-    from data.split_checks import warn_about_shared_groups
+    from data.split_checks import warn_about_one_sided_labels, warn_about_shared_groups, warn_about_unnamed_groups
     from data.survey import Surveyor, advise_range, guess_channels
     from data.table_options import SeveralColumns, TableOptions
     from data.targets import TargetOptions
@@ -74,6 +74,10 @@ def check_data(settings: Settings) -> None:
     if splits.val:
         _report_duplicates(splits.train, splits.val, findings)
         warn_about_shared_groups(splits.train, splits.val)
+    elif splits.train.labels is not None or splits.train.targets is not None:
+        warn_about_unnamed_groups(splits.train)
+    if kind == "labels":
+        warn_about_one_sided_labels(splits.val or splits.train, "validation" if splits.val else "labelled")
     unreadable = sum(len(found.unreadable) for found in findings)
     is_any_readable = len(findings[0].unreadable) < len(splits.train)
     if sheet and is_any_readable:
