@@ -18,6 +18,7 @@ from data.image_set import ImageSet
 from data.index import Index
 from data.labels import other_task
 from data.split_checks import (
+    warn_about_classes_for_unknown,
     warn_about_one_sided_labels,
     warn_about_shared_files,
     warn_about_shared_groups,
@@ -243,6 +244,7 @@ def _check_classes(train: ImageSet, *, is_meant: bool) -> None:
         raise JobError(
             f"The label {other[0]!r} looks like no class. Give --task {other[1]}, or --task classify if it is one."
         )
+    warn_about_classes_for_unknown(train)
     used = np.count_nonzero(np.bincount(train.labels)) if train.labels is not None else 0
     if train.numbered and len(train.classes) > 1.25 * used + 5:
         log.warning(

@@ -13,6 +13,7 @@ from .index import Index
 log = logging.getLogger("selfsight")
 
 COMPARED_UP_TO = 1_000_000  # images; their names take a second or two
+MAY_MEAN_UNKNOWN = ("na", "n/a", "#n/a", "<na>", "nan", "null", "#ref!", "#value!", "?", "-")
 
 
 def warn_about_shared_groups(train: ImageSet, val: ImageSet) -> None:
@@ -68,6 +69,16 @@ def warn_about_one_sided_labels(images: ImageSet, title: str) -> None:
         log.warning(
             f"No {title} image has a 0 for {', '.join(names[:5])}, so any model gets an AP of 100 there. A blank is "
             "unknown; write 0 where a label does not apply."
+        )
+
+
+def warn_about_classes_for_unknown(images: ImageSet) -> None:
+    """Only a warning, since NA may be North America."""
+    is_table = isinstance(images.source, Index) and not images.source.tables.folders
+    if is_table and (names := [name for name in images.classes if name.lower() in MAY_MEAN_UNKNOWN]):
+        log.warning(
+            f"These labels are taken for classes: {', '.join(names)}. Where a label is unknown, write -1, which leaves "
+            "the image out."
         )
 
 

@@ -264,6 +264,17 @@ def test_patients_on_both_sides_of_a_given_split_are_named(tmp_path):
     assert "1 groups have images in both" in printed and "checks that" not in printed
 
 
+def test_a_spreadsheets_mark_for_unknown_is_no_silent_class(tmp_path):
+    table(tmp_path, "path,label\na0.png,elm\na1.png,elm\na2.png,#N/A\na3.png,NA")
+    data = f"--root {tmp_path}/train.csv --num_workers 0"
+    probe = f"{data} {NANO} --pretrained random --img_size 16 --batch_size 2 --max_epoch 1 --output_dir {tmp_path}/run"
+    for printed in (run("check_data", data), run("lincls", probe)):
+        assert "taken for classes: #N/A, NA." in printed
+    table(tmp_path, "path,label\na0.png,1\na1.png,2\na2.png,3\na3.png,3")
+    printed = run("check_data", data)
+    assert "taken for classes" not in printed and "gets 4 outputs" in printed
+
+
 def test_masks_that_disagree(tmp_path):
     for split, names in (("train", "sky\nroad"), ("other", "road\nsky")):
         make(tmp_path / split, *(f"images/{number}.png" for number in range(3)))

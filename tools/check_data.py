@@ -178,11 +178,15 @@ def _report_classes(title: str, images: "ImageSet") -> None:
     import numpy as np
 
     from data.labels import other_task
+    from data.split_checks import warn_about_classes_for_unknown
 
     assert images.labels is not None
     counts = {name: count for name, count in zip(images.classes, np.bincount(images.labels), strict=False) if count}
     log.info(f"{title}: {len(images)} images in {len(counts)} classes")
     log.info("\n".join(f"  {count:8d}  {name}" for name, count in counts.items()))
+    warn_about_classes_for_unknown(images)
+    if images.numbered and len(images.classes) > len(counts):
+        log.info(f"  Whole numbers are class indices from 0, so a classifier gets {len(images.classes)} outputs.")
     rare, common = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
     if other := other_task(images.classes):
         log.info(f"  {other[0]!r} looks like no class. Give --task {other[1]}, here and in training.")
