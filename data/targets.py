@@ -213,6 +213,13 @@ def _label_sets(texts: Sequence[str], heading: str, separator: str | None) -> li
                 "Give --label_separator, such as ' ' or '|'."
             )
         separator = marks[0] if marks else "|"
+        written = {part.strip() for text in plain for part in text.split(separator)}
+        for name in sorted(written):  # one such as "Mass, benign" is no two labels, unless its parts stand alone too
+            if len(parts := re.split(r"\s*[;,]\s*", name)) > 1 and written.issuperset(parts):
+                raise DataError(
+                    f"In {heading}, {name!r} may be several labels, which other cells part by {separator!r}. Write "
+                    f"them alike, or give --label_separator {separator!r} if it is one."
+                )
     sets: list[set[str] | None] = []
     for text in texts:
         is_list = LIST_CELL.fullmatch(text)

@@ -306,6 +306,14 @@ def test_cells_that_name_no_labels(cell, words, tmp_path):
         table(tmp_path, f'image,labels\na0.png,"{cell}"', holds="labels")
 
 
+def test_two_separators_in_one_column(tmp_path):
+    text = 'image,labels\na0.png,rust|mould\na1.png,"rust; {}"'
+    with pytest.raises(DataError, match="'rust; mould' may be several"):
+        table(tmp_path, text.format("mould"), holds="labels")
+    assert table(tmp_path, text.format("mild"), holds="labels").train.classes == ("mould", "rust", "rust; mild")
+    assert len(table(tmp_path, text.format("mould"), holds="labels", separator="|").train.classes) == 3
+
+
 @pytest.mark.parametrize("options", [{}, {"label_column": ["weight"]}])
 def test_an_unquoted_decimal_comma_is_not_cut_off(options, tmp_path):
     with pytest.raises(DataError, match="line 2: more cells than headings"):
