@@ -90,6 +90,11 @@ class Locator:
             index.watch(relative := os.path.relpath(folder, index.base))
             for path in (os.path.normpath(f"{relative}/{name}") for name in names if not is_clutter(name)):
                 files.setdefault("/".join(_without_suffix(path).split("/")[-depth:]), []).append(path)
+        if all(re.fullmatch(r"0|[1-9]\d*", name) for name in first):  # a spreadsheet drops an id's leading zeros
+            padded: dict[str, list[str]] = {}
+            for stem in filter(re.compile(r"0[0-9]+").fullmatch, files):
+                padded.setdefault(stem.lstrip("0") or "0", []).extend(files[stem])
+            files = padded | files
         self.found, self.table = files, table
 
     def locate(self, names: list[str]) -> list[str]:

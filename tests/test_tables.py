@@ -43,6 +43,15 @@ def test_ids_and_names_find_their_files(folder, text, options, tmp_path):
     assert contents(table(tmp_path, text, folder, **options).train) == {0: "elm", 1: "oak", 2: "elm", 3: "oak"}
 
 
+def test_ids_whose_zeros_a_spreadsheet_dropped(tmp_path):
+    make(tmp_path, "img/000.png", "img/007.png", "img/010.png", "img/100.png")
+    assert contents(table(tmp_path, "id,label\n0,a\n7,b\n10,c\n100,d").train) == {0: "a", 1: "b", 2: "c", 3: "d"}
+    assert table(tmp_path, "id,label\n7,a\n010,b").train.name(0) == f"{tmp_path}/7"  # this table has kept its zeros
+    make(tmp_path, "img/07.png")
+    with pytest.raises(DataError, match="7 of .* may be"):
+        table(tmp_path, "id,label\n7,b")
+
+
 def test_a_name_in_two_folders_needs_the_image_root(tmp_path):
     make(tmp_path, "old/x.png", "old/a0.png")
     with pytest.raises(DataError, match="--image_root"):
