@@ -167,7 +167,9 @@ class FormFinder:
         labels = labels or [column for column, name in enumerate(names) if name in usual and column != path] or others
         may_be_several = kind == "labels" or (kind == "numbers" and self.options.label_column)
         if len(labels) > 1 and not may_be_several:
-            which = ", ".join(self.headings[column] for column in labels if column < len(names)) or "by its number"
+            blank = {column for column, name in enumerate(names) if name and not "".join(cells[column : column + 1])}
+            offered = sorted(blank.union(labels)) if labels is others else labels
+            which = ", ".join(self.headings[column] for column in offered if column < len(names)) or "by its number"
             raise line_error(
                 self.path,
                 line,

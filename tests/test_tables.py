@@ -69,7 +69,7 @@ def test_a_split_column_splits_and_minus_one_is_unlabelled(tmp_path):
 
 def test_pre_training_needs_no_clear_labels(tmp_path):
     make(tmp_path, *FOUR)
-    (tmp_path / "findings.csv").write_text("Path,View,Crack,Dent\n" + "".join(f"{name},front,0,1\n" for name in FOUR))
+    (tmp_path / "findings.csv").write_text("Path,View,Crack,Dent\n" + "".join(f"{name},front,,1\n" for name in FOUR))
     flags = f"--root {tmp_path}/findings.csv {NANO} --img_size 16 --batch_size 4 -accu 1 --max_epoch 1 --num_workers 0"
     assert "4 training" in run("pretrain", f"{flags} --output_dir {tmp_path}/run")
     assert "--label_column (View, Crack, Dent)" in refused("finetune", f"{flags} --output_dir {tmp_path}/tuned")
