@@ -348,6 +348,18 @@ def test_masks_that_are_replaced_under_their_names_are_read_again(scenes, tmp_pa
     assert "Encoding 24 images" in printed and "have been replaced" in printed and "of another set" in printed
 
 
+def test_the_sheet_shows_the_tasks_crops(scenes, tmp_path, monkeypatch):
+    sheets = []
+    monkeypatch.setattr(
+        "models.pictures.lay_out", lambda columns, _: sheets.append(columns) or np.zeros((1, 1, 3), "u1")
+    )
+    for task in ("regress", "classify"):
+        flags = f"--task {task} --root {scenes}/{ROOTS[task]} --img_size 32 --hflip 0 --num_workers 0"
+        run("check_data", f"{flags} --sheet {tmp_path}/{task}.png")
+    for column in ("evaluation", "fine-tuning"):
+        assert [torch.equal(sheet[column], sheet["whole, squashed"]) for sheet in sheets] == [True, False]
+
+
 def test_check_data_counts_dense_targets_and_draws_them(tmp_path):
     flags = f"--root {tmp_path} --num_workers 0 --img_size 16 --hflip 0"
     pair(tmp_path, "depth", np.array([[1500.0, 500.0]]), "a.npy")

@@ -44,10 +44,13 @@ def check_data(settings: Settings) -> None:
     from data.survey import Surveyor, advise_range, guess_channels
     from data.table_options import SeveralColumns, TableOptions
     from data.targets import TargetOptions
+    from engine_finetune import own_flags
     from engine_inputs import pixel_format, settle_bands
     from models.tasks import find_task
 
-    kind = find_task(settings.task or "classify").kind
+    task = find_task(settings.task or "classify")
+    kind = task.kind
+    settings.offer(Source.RECIPE, **own_flags(settings, task.recipe))  # its crops, for the sheet
     splits = open_splits(
         flags.required(settings, "root"),
         settings.val_root,
@@ -243,11 +246,13 @@ def draw_sheet(images: "ImageSet", pixel_format: "PixelFormat", settings: Settin
     from data.transforms import AugmentedView, CentreView, JitteredView, RandomView
     from engine_inputs import height_and_width
     from models.pictures import lay_out, note_on_channels
+    from models.tasks import find_task
 
     size, grey = tuple(height_and_width(settings.img_size)), [0.5] * pixel_format.channels
+    recipe = find_task(settings.task or "classify").recipe
     policy = {
-        "policy": parse_policy("rand-m9-mstd0.5-inc1"),
-        "reprob": 0.25,
+        "policy": parse_policy(recipe.get("aa", "rand-m9-mstd0.5-inc1")),
+        "reprob": recipe.get("reprob", 0.25),
         "mean": grey,
         "std": np.multiply(grey, 0.5),
     }
