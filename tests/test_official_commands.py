@@ -101,6 +101,11 @@ def test_the_answer_runs(flags, clothes, tmp_path):
     run("pretrain", f"--{command} --img_size 64 --knn_images 0 --num_workers 0 --output_dir {tmp_path}")
 
 
+@pytest.mark.parametrize(("script", "flags"), [("pretrain", "--teacher T -m resnet18"), ("lincls", "--pretrained W")])
+def test_one_of_their_flags_among_ours_is_a_slip(script, flags):
+    assert "no flag --data_path. Here it is --root" in refused(script, f"--data_path D {flags}")
+
+
 def test_all_unknown_flags_are_named_at_once(tmp_path):
     message = refused("pretrain", "--root D --epochs 3 --sed 1 --wobble -acc 2")
     for words in ("--epochs. Here it is --max_epoch", "Did you mean --seed?", "no flag --wobble", "no flag -acc"):

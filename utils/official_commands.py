@@ -36,6 +36,8 @@ SIGNS = {
     "MAE": {"blr", "accum_iter", "data_path", "job_dir", "finetune", "dist_eval"},
     "MoCo v3": {"a", "arch", "moco_m_cos", "stop_grad_conv1", "multiprocessing_distributed"},
 }
+# A command with one of these is written for selfsight, whatever else has slipped into it.
+ONLY_OURS = {"config", "method", "teacher", "task", "m", "pretrained", "max_epoch", "wp_epoch", "val_root"}
 SWITCHES = {"norm_pix_loss", "eval", "dist_eval", "pin_mem", "no_pin_mem", "global_pool", "cls_token", "resplit"}
 SWITCHES |= {"dist_on_itp", "use_volta32", "moco_m_cos", "stop_grad_conv1", "multiprocessing_distributed"}
 # The launcher's business, or always on.
@@ -77,7 +79,7 @@ def translate(words: Sequence[str], script: str, ours: Collection[str]) -> Trans
     typed = _read(words)
     strange = typed.keys() - set(ours)
     origin = next((name for name, signs in SIGNS.items() if signs & strange), "")
-    if (origin, script) not in DEFAULTS or "config" in typed or ("root" in typed and origin != "MoCo v3"):
+    if (origin, script) not in DEFAULTS or ONLY_OURS & typed.keys() or ("root" in typed and origin != "MoCo v3"):
         return None
     values, remarks = _read(DEFAULTS[origin, script].split()), []
     for name, value in typed.items():
