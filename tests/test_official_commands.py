@@ -92,7 +92,7 @@ def test_the_answer_is_a_command_with_the_same_meaning(case, monkeypatch):
     "flags",
     [
         "-a resnet10t -b 16 --epochs 1 --warmup-epochs 0 --moco-mlp-dim 32 {}",
-        "--data_path {} --model convnext_atto --bs 16 --ep 1 --wp_ep 0",
+        "--data_path {} --model convnext_atto --bs 16 --ep 1",
     ],
 )
 def test_the_answer_runs(flags, clothes, tmp_path):

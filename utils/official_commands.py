@@ -95,6 +95,11 @@ def translate(words: Sequence[str], script: str, ours: Collection[str]) -> Trans
             remarks += _convert_moco(values, typed)
         else:
             _convert_spark(values, script)
+        if "max_epoch" in values and float(values.get("wp_epoch", ["0"])[0]) > (
+            epochs := float(values["max_epoch"][0])
+        ):
+            values["wp_epoch"] = [f"{epochs / 10:g}"]
+            remarks.append("Their warm-up would outlast this run, so it is a tenth of it.")
     except (ValueError, IndexError, ZeroDivisionError):
         return None  # it would not run there either
     if values.get("resume") and values["resume"] != [""]:
