@@ -21,4 +21,10 @@ def import_plugin(path: str, builtins: dict[str, Any] | None = None) -> None:
         sys.path.append(folder)  # for the modules beside it, which must not hide ours
     if builtins:
         vars(sys.modules[name])["__builtins__"] = builtins
-    spec.loader.exec_module(sys.modules[name])
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except (ImportError, AttributeError) as error:
+        for hidden in ("data", "models", "utils"):
+            if f"'{hidden}" in str(error) and any(file.with_name(hidden + end).exists() for end in (".py", "")):
+                error.add_note(f"In a plugin, {hidden} is selfsight's, not the one beside {path}. Rename yours.")
+        raise
