@@ -48,7 +48,7 @@ def test_ids_whose_zeros_a_spreadsheet_dropped(tmp_path):
     assert contents(table(tmp_path, "id,label\n0,a\n7,b\n10,c\n100,d").train) == {0: "a", 1: "b", 2: "c", 3: "d"}
     assert table(tmp_path, "id,label\n7,a\n010,b").train.name(0) == f"{tmp_path}/7"  # this table has kept its zeros
     make(tmp_path, "img/07.png")
-    with pytest.raises(DataError, match="7 of .* may be"):
+    with pytest.raises(DataError, match=r"7 of .* may be"):
         table(tmp_path, "id,label\n7,b")
 
 
