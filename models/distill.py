@@ -18,6 +18,7 @@ from .teachers import FrozenTeacher
 
 DEFAULT_TEACHER = "hf-hub:timm/vit_base_patch14_reg4_dinov2.lvd142m"
 MAP_COSINE_WEIGHT, MAP_L1_WEIGHT = 0.9, 0.1
+LEAST_STD = 0.1  # of a channel, as a fraction of the mean over the channels
 
 
 def head(width: int, teacher_width: int) -> nn.Sequential:
@@ -87,7 +88,9 @@ class Distill(Method):
         count, total, squares = sum_over_ranks(moments).unbind(1)
         count = count.clamp(min=1)  # a stop may have come before the first batch
         self.target_mean.copy_(total / count)
-        self.target_std.copy_((squares / count - (total / count).square()).clamp(min=0).sqrt())
+        std = (squares / count - (total / count).square()).clamp(min=0).sqrt()
+        # A ReLU's channel that is silent here may fire later, and would then be all of a target.
+        self.target_std.copy_(std.maximum(LEAST_STD * std.mean(1, keepdim=True)))
 
     @torch.no_grad()
     def before_step(self, micro_batches: Sequence[Batch], progress: float) -> None:

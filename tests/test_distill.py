@@ -43,6 +43,24 @@ def test_the_loss_is_that_of_a_plain_second_computation(monkeypatch):
     assert method(batches[1])["loss"].item() == pytest.approx(expected, rel=1e-4)
 
 
+@torch.no_grad()
+def test_a_channel_that_was_silent_at_first_does_not_swamp_the_targets(monkeypatch):
+    teacher = frozen_teacher(EncoderSpec("vit_nano", (32, 32), 3, 8))
+    method = build_method("distill", EncoderSpec("test_resnet", (32, 32)), {"teacher": teacher}).eval()
+    draws, width = torch.Generator().manual_seed(0), method.target_std.shape[1]
+    outputs = torch.randn(64, width, generator=draws), torch.randn(64, 2, 2, width, generator=draws)
+    monkeypatch.setattr(method, "_teach", lambda _: outputs)
+    batch = {"images": torch.rand(64, 3, 32, 32)}
+    for output in outputs:
+        output[..., 0] = 0
+    method.calibrate([batch])
+    for output in outputs:
+        output[0, ..., 0] = 1
+    method.before_step([batch], 0.0)
+    for target in (batch["summary_target"], batch["map_target"]):
+        assert target.abs().max() < 11 and target[..., 1:].std().item() == pytest.approx(1, abs=0.01)
+
+
 def test_teacher_and_student_see_the_same_mix():
     teacher = frozen_teacher(EncoderSpec("vit_nano", (32, 32), 3, 8))
     method = build_method("distill", EncoderSpec("test_resnet", (32, 32)), {"teacher": teacher})
