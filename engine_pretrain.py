@@ -84,8 +84,13 @@ def offer_teachers_input(settings: Settings) -> None:
         return
     weights = read_weights(settings.teacher, verify=False)
     io = weights.io
-    if weights.is_own and settings.peek("img_dim") in (None, io.img_dim) and not settings.peek("bands"):
-        settings.offer(Source.DATA, img_dim=io.img_dim, bands=io.bands, value_range=io.value_range)
+    if not weights.is_own:
+        return
+    if (bands := settings.peek("bands")) and bands != io.bands:
+        is_of_all_bands = len(io.value_range or ()) == 2
+        settings.offer(Source.TEACHER, value_range=io.value_range if is_of_all_bands else None)
+    elif settings.peek("img_dim") in (None, io.img_dim):
+        settings.offer(Source.TEACHER, img_dim=io.img_dim, bands=io.bands, value_range=io.value_range)
 
 
 def load_teacher(settings: Settings, world: World) -> FrozenTeacher:

@@ -1,5 +1,6 @@
 """Distillation: its loss against a second computation, and a teacher that never changes."""
 
+import re
 import shutil
 
 import numpy as np
@@ -148,6 +149,9 @@ def test_a_teacher_tells_how_to_read_the_images(tmp_path):
     )
     settings = checkpoint(tmp_path / "second")["settings"]
     assert [settings[flag] for flag in ("img_dim", "bands", "value_range")] == [2, [4, 1], [0, 4095]]
+    for bands in ("4 1", "1 2 3"):
+        printed = run("pretrain", f"{flags} --teacher {tmp_path}/first/encoder --bands {bands} --dry_run")
+        assert re.search("From the teacher: .*value_range 0 4095", printed) and "nearly blank" not in printed
     assert "only with labels" in refused(
         "pretrain", f"{flags} --teacher {tmp_path}/first/encoder_best --output_dir {tmp_path}/third"
     )

@@ -17,6 +17,7 @@ class Source(IntEnum):
     DEFAULT = auto()
     RECIPE = auto()  # the method's or the model family's own
     DATA = auto()
+    TEACHER = auto()
     WEIGHTS = auto()
     CHECKPOINT = auto()
     SCRIPT = auto()  # through `suggest` or `replace`
@@ -53,6 +54,7 @@ ORIGINS = {
     Source.DEFAULT: "the defaults",
     Source.RECIPE: "the built-in recipe",
     Source.DATA: "the data",
+    Source.TEACHER: "the teacher",
     Source.WEIGHTS: "the weights",
     Source.CHECKPOINT: "the resumed checkpoint",
     Source.SCRIPT: "the script",
@@ -186,7 +188,7 @@ class Settings:
     def describe_sources(self) -> list[str]:
         """A line for each source that decided something which the command does not show."""
         lines = []
-        for source in (Source.CONFIG, Source.WEIGHTS, Source.DATA, Source.RECIPE):
+        for source in (Source.CONFIG, Source.WEIGHTS, Source.TEACHER, Source.DATA, Source.RECIPE):
             values = [f"{name} {show(value)}" for name, value in self.as_dict().items() if self.source(name) == source]
             if values:
                 lines.append(f"From {self._origin(source)}: {', '.join(values)}")
