@@ -50,6 +50,10 @@ PICTURE_ROWS, NEIGHBOURS = 8, 4
 SPREAD_IMAGES = 1024
 COLLAPSED_SPREAD = 0.01
 FEW_QUERIES = 200
+NO_DECODER = (
+    "--eval needs weights with their decoder. Give --pretrained or --resume a whole checkpoint. For the k-NN accuracy "
+    "of an encoder alone, use main_lincls.py --eval --knn."
+)
 
 
 def settle_method(run: Run) -> type[Method]:
@@ -60,6 +64,8 @@ def settle_method(run: Run) -> type[Method]:
     settings.offer(Source.RECIPE, method=default_method(settings.model))
     kind = find_method(settings.method)
     settings.refuse(METHOD_FLAGS - set(kind.flags), because_of="method")
+    if settings.eval and weights and issubclass(kind, MaskedMethod) and not weights.method_state:
+        raise JobError(NO_DECODER)  # before a method that the user never chose can find fault with the model
     offered = weights.method_settings if weights and weights.method == settings.method else {}
     if settings.peek("decoder") in (None, offered.get("decoder")):  # else their decoder's sizes do not apply
         settings.offer(
@@ -97,7 +103,10 @@ def load_teacher(settings: Settings, world: World) -> FrozenTeacher:
     """At its own size and with its own statistics, in the aspect ratio of --img_size."""
     if not (settings.teacher.startswith("hf") or Path(settings.teacher.removeprefix("local-dir:")).exists()):
         needs_labels = " A run keeps an encoder_best only with labels." if "encoder_best" in settings.teacher else ""
-        raise JobError(f"The teacher {settings.teacher} does not exist. Give --teacher its place.{needs_labels}")
+        raise JobError(
+            f"The teacher {settings.teacher} does not exist. Give --teacher its place, or hf-hub:OWNER/NAME."
+            + needs_labels
+        )
     weights = world.in_turn(lambda: read_weights(settings.teacher, verify=world.is_main))
     model = settings.teacher_model or weights.io.model
     if model is None:
@@ -163,7 +172,7 @@ def build_method(
             is_whole = not report.fresh
         report.print(weights)
     if settings.eval and (weights is None or (method.mask_cells and not is_whole)):
-        raise JobError("--eval needs weights with their decoder. Give --pretrained or --resume a whole checkpoint.")
+        raise JobError(NO_DECODER)
     return method
 
 

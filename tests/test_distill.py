@@ -139,6 +139,12 @@ def test_other_families_give_a_summary_and_a_map(model, grid):
         assert (summary.shape, maps.shape) == ((2, encoder.num_features), (2, encoder.num_features, grid, grid))
 
 
+def test_mistakes_name_the_cure(tiny, tmp_path):
+    flags = f"{tiny} --output_dir {tmp_path}"
+    assert "main_lincls.py --eval --knn" in refused("pretrain", f"{flags} --eval --pretrained {TEACHER}")
+    assert "hf-hub:OWNER/NAME" in refused("pretrain", f"{flags} {NANO} --teacher facebook/dinov2-small")
+
+
 def test_a_teacher_tells_how_to_read_the_images(tmp_path):
     for number in range(8):
         np.save(tmp_path / f"{number}.npy", np.random.default_rng(number).integers(0, 4096, (16, 16, 4), np.uint16))
