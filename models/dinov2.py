@@ -131,6 +131,8 @@ class DINOv2(Method):
             for token in (encoder.cls_token, encoder.reg_token):
                 if token is not None:
                     nn.init.normal_(token, std=1e-6)
+            if encoder.no_embed_class:  # the authors' class token has a position, which such a model holds in the token
+                nn.init.trunc_normal_(encoder.cls_token, std=0.02)
 
     def __init__(
         self,

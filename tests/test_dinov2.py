@@ -19,7 +19,7 @@ from data.multi_crop import MultiCrop, block_mask
 from data.sampler import sample_rng
 from engine_inputs import load_for_tool, read_weights
 from engine_pretrain import Monitor
-from models.dinov2 import MASK_BANDS
+from models.dinov2 import MASK_BANDS, DINOv2
 from models.encoders import EncoderSpec, build_encoder
 from models.loading import load_encoder, load_method
 from models.partial_block import drop_whole_samples
@@ -316,6 +316,14 @@ def test_the_best_encoder_survives_going_back_moving_and_other_images(pretrained
     run("pretrain", f"--resume {first}/checkpoint_last.pth --max_epoch 3")
     printed = run("pretrain", f"--resume {first}/checkpoint_0002.pth --max_epoch 3")
     assert "Better, at 50.0%: the starting weights" in printed and "from 50.0% to 45.0%" in printed
+
+
+@pytest.mark.parametrize("model", ["vit_small_patch14_dinov2", "vit_small_patch14_reg4_dinov2"])
+def test_the_class_token_enters_at_the_scale_of_a_position(model):
+    torch.manual_seed(0)
+    encoder = timm.create_model(model, depth=1, img_size=28)
+    DINOv2.initialise(encoder, {})
+    assert encoder._pos_embed(torch.zeros(1, 4, 384))[0, 0].std().item() == pytest.approx(0.02, rel=0.15)
 
 
 def test_an_export_of_dinov2_from_scratch_goes_on_with_dinov2(tiny, tmp_path):
