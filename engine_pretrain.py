@@ -351,6 +351,14 @@ class Monitor:
                 f"{self.job.folder.path / name} could not be written: {error.strerror}. Free some disk space."
             )
 
+    def export_if_missing(self, trainer: Trainer) -> None:
+        """A resume from the last epoch evaluates nothing, and its folder may be a new one."""
+        if self.job.world.from_main(not export_config(self.job.folder.path / "encoder")):
+            for name, method in trainer.weights_to_evaluate():
+                assert isinstance(method, Method)
+                self._export(method, "encoder" if name == "model" else "encoder_ema")
+            self.job.stop_if_failed()
+
     def summarise(self) -> None:
         folder = self.job.folder.path
         if self.job.world.is_main and (folder / "metrics.jsonl").exists():

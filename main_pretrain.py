@@ -166,6 +166,7 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
         baseline = monitor.baseline if settings.knn_images else None
         run.fit(trainer, batches, description, monitor.evaluate, baseline, extras=lambda: monitor.extras(trainer))
         if not settings.dry_run:
+            monitor.export_if_missing(trainer)
             monitor.summarise()
 
 

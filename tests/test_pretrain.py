@@ -139,6 +139,14 @@ def test_start_epoch_joins_the_schedule_there(tiny, pretrained, tmp_path):
     assert [(line["step"], line["lr"]) for line in metrics(tmp_path)] == [(8, metrics(pretrained)[-1]["lr"])]
 
 
+def test_a_finished_run_resumed_elsewhere_leaves_the_encoder_that_the_log_names(pretrained, tmp_path):
+    assert f"Encoder: {tmp_path}/encoder" in run(
+        "pretrain", f"--resume {pretrained}/checkpoint_last.pth --output_dir {tmp_path}"
+    )
+    ours, theirs = ((folder / "encoder" / "model.safetensors").read_bytes() for folder in (tmp_path, pretrained))
+    assert ours == theirs
+
+
 def test_without_labels_the_monitor_warns_of_collapse(tiny, clothes, tmp_path):
     printed = run("pretrain", f"{tiny} {NANO} --root {clothes}/train/bag --batch_size 8 --output_dir {tmp_path}/a")
     assert metrics(tmp_path / "a")[-1].keys() & {"feature_spread", "knn_acc1"} == {"feature_spread"}
