@@ -33,7 +33,7 @@ from models.pictures import draw_reconstructions
 from models.teachers import FrozenTeacher
 from models.weights import Weights
 from utils.atomic import atomic_files
-from utils.best_encoder import BEST_ENCODER, BestEncoder, knn_scores
+from utils.best_encoder import BEST_ENCODER, WORSE_THAN_START, BestEncoder, knn_scores
 from utils.checkpoint import Checkpoint, require_finite
 from utils.distributed import World
 from utils.dry_run import Extras
@@ -369,6 +369,8 @@ class Monitor:
             if best:
                 when = f"after epoch {best['epoch']}" if best["epoch"] else "with the starting weights"
                 log.info(f"The best, {best['knn_acc1']:.1f}% {when}: {folder / BEST_ENCODER}")
+                if best["knn_acc1"] < (best.get("knn_start") or 0):
+                    log.warning(WORSE_THAN_START)
         log.info(f"Encoder: {folder / 'encoder'}")
 
 

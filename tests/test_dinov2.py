@@ -316,6 +316,9 @@ def test_the_best_encoder_survives_going_back_moving_and_other_images(pretrained
     run("pretrain", f"--resume {first}/checkpoint_last.pth --max_epoch 3")
     printed = run("pretrain", f"--resume {first}/checkpoint_0002.pth --max_epoch 3")
     assert "Better, at 50.0%: the starting weights" in printed and "from 50.0% to 45.0%" in printed
+    assert (
+        "best encoder so far" not in printed and "worse than the starting weights" in printed.partition("The best,")[2]
+    )
 
 
 @pytest.mark.parametrize("model", ["vit_small_patch14_dinov2", "vit_small_patch14_reg4_dinov2"])

@@ -14,6 +14,7 @@ from .own_files import EXPORT_FILES, export_config
 from .run_folder import RunFolder, read_metrics
 
 BEST_ENCODER = "encoder_best"
+WORSE_THAN_START = f"Since this run went back, {BEST_ENCODER} is worse than the starting weights too."
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,10 @@ class BestEncoder:
         if accuracy >= best.get("knn_acc1", -1):  # of equals, the one that has seen more of the images
             export(knn_acc1=accuracy, epoch=epoch, knn_start=start, knn_set=self.knn_set)
         if start is not None and accuracy < start:
+            is_kept = best.get("knn_acc1", -1) >= start
             log.warning(
                 f"k-NN accuracy has fallen below its start, from {start:.1f}% to {accuracy:.1f}%. If that lasts, lower "
-                f"--base_lr. The best encoder so far is in {self.path}"
+                "--base_lr. " + (f"The best encoder so far is in {self.path}" if is_kept else WORSE_THAN_START)
             )
 
     def _start_without_record(self, accuracy: float) -> float | None:
