@@ -41,6 +41,7 @@ from utils.errors import NOT_FINITE, JobError
 from utils.log import log
 from utils.loop import Evaluation, Progress
 from utils.own_files import export_config
+from utils.results import read_metrics
 from utils.settings import Settings, Source
 from utils.settings import show as show_value
 from utils.supply import until_stopped
@@ -49,6 +50,11 @@ from utils.trainer import Trainer
 PICTURE_ROWS, NEIGHBOURS = 8, 4
 SPREAD_IMAGES = 1024
 COLLAPSED_SPREAD = 0.01
+BLANK_SPREAD = 1e-5  # what rounding alone may give
+COLLAPSED = (
+    "The features have collapsed: all images get nearly the same ones. If this lasts, lower --base_lr, and check with "
+    "tools.check_data that the images are not blank at this --value_range."
+)
 FEW_QUERIES = 200
 NO_DECODER = (
     "--eval needs weights with their decoder. Give --pretrained or --resume a whole checkpoint. For the k-NN accuracy "
@@ -263,7 +269,8 @@ class Monitor:
             assert isinstance(method, Method)
             require_finite(method.state_dict(), progress.step)
             if name == "model":
-                metrics |= self.measure(method, f"after epoch {epoch}")
+                metrics |= self.measure(method, f"after epoch {epoch}", may_warn=False)
+                self._watch_spread(metrics, is_last=epoch == trainer.schedule.max_epoch)
                 self._keep_best(method, metrics, epoch)
                 self.draw(method, f"epoch_{epoch:04d}", progress.step)
             else:
@@ -292,11 +299,22 @@ class Monitor:
             line = f"k-NN Acc@1 {metrics['knn_acc1']:.3f}, {line}"
         log.info(f" * {line}")
         if may_warn and not metrics["feature_spread"] >= COLLAPSED_SPREAD:
-            log.warning(
-                "The features have collapsed: all images get nearly the same ones. If this lasts, lower --base_lr, "
-                "and check with tools.check_data that the images are not blank at this --value_range."
-            )
+            log.warning(COLLAPSED)
         return metrics
+
+    def _watch_spread(self, metrics: dict[str, float], *, is_last: bool) -> None:
+        """With LayerScale, a new encoder starts without any spread. That is no collapse while it grows."""
+        if not self.job.world.is_main or (spread := metrics.get("feature_spread", 1.0)) >= COLLAPSED_SPREAD:
+            return
+        lines = [
+            line for line in read_metrics(self.job.folder.path) if "feature_spread" in line and not line.get("eval")
+        ]
+        if not (lines and spread > max(1.5 * lines[-1]["feature_spread"], BLANK_SPREAD)):
+            log.warning(COLLAPSED)
+        elif is_last:
+            log.warning(
+                "The features have only begun to spread: all images get nearly the same ones. Train for longer."
+            )
 
     def draw(self, method: Method, name: str, step: int) -> Path | None:
         """The same images under the same masks each time, so that epochs can be compared."""

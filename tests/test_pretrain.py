@@ -147,6 +147,17 @@ def test_a_finished_run_resumed_elsewhere_leaves_the_encoder_that_the_log_names(
     assert ours == theirs
 
 
+@pytest.mark.parametrize(
+    ("spreads", "collapses", "is_short"),
+    [([0, 1e-3, 0.1], 0, False), ([0, 1e-3, 3e-3], 0, True), ([0, 1e-3, 1e-3], 1, False), ([0.5, 1e-3, 0], 2, False)],
+)
+def test_a_spread_that_still_grows_is_no_collapse(spreads, collapses, is_short, tiny, tmp_path, monkeypatch):
+    values = iter(spreads)
+    monkeypatch.setattr("engine_pretrain.feature_spread", lambda _: next(values))
+    printed = run("pretrain", f"{tiny} {NANO} --eval_epoch 1 --output_dir {tmp_path}")
+    assert (printed.count("collapsed"), "Train for longer" in printed) == (collapses, is_short)
+
+
 def test_without_labels_the_monitor_warns_of_collapse(tiny, clothes, tmp_path):
     printed = run("pretrain", f"{tiny} {NANO} --root {clothes}/train/bag --batch_size 8 --output_dir {tmp_path}/a")
     assert metrics(tmp_path / "a")[-1].keys() & {"feature_spread", "knn_acc1"} == {"feature_spread"}
