@@ -119,6 +119,13 @@ def apply_loss_type(settings: Settings) -> None:
         settings.withdraw("loss_type")
 
 
+def warn_about_small_batches(settings: Settings, per_rank: int) -> None:
+    if settings.decorrelation and per_rank < 16:
+        log.warning(f"--decorrelation works within a rank's micro-batch, and {per_rank} images are too few for it.")
+    if settings.method == "dinov2" and per_rank == 1 and not settings.eval:
+        log.warning("KoLeo works within a rank's micro-batch, so with one image it is off. Raise --batch_size.")
+
+
 def pretrain(settings: Settings, stop: StopRequest) -> None:
     # Imported here, since torch takes seconds: --help is instant, and a signal during the import is caught.
     from engine_inputs import encoder_spec, open_data
@@ -145,8 +152,7 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
     with start_run("pretrain", settings, stop) as run:
         kind, spec = settle_method(run), encoder_spec(settings)
         run.apply_recipe(RECIPE | kind.recipe(spec, settings.as_dict()))
-        if settings.decorrelation and (per_rank := settings.batch_size // run.job.world.size) < 16:
-            log.warning(f"--decorrelation works within a rank's micro-batch, and {per_rank} images are too few for it.")
+        warn_about_small_batches(settings, settings.batch_size // run.job.world.size)
         teacher = load_teacher(settings, run.job.world) if settings.teacher else None
         method = build_method(kind, spec, settings, run.weights, teacher)
 

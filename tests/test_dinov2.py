@@ -329,6 +329,12 @@ def test_the_class_token_enters_at_the_scale_of_a_position(model):
     assert encoder._pos_embed(torch.zeros(1, 4, 384))[0, 0].std().item() == pytest.approx(0.02, rel=0.15)
 
 
+def test_one_image_on_a_rank_turns_koleo_off_with_a_warning(tiny, tmp_path):
+    flags = f"{tiny} {METHODS['dinov2']} --knn_images 0 --output_dir {tmp_path} --overwrite"
+    for batch in (1, 2):
+        assert ("KoLeo" in run("pretrain", f"{flags} --batch_size {batch}", stop=1)) == (batch == 1)
+
+
 def test_an_export_of_dinov2_from_scratch_goes_on_with_dinov2(tiny, tmp_path):
     flags = f"{tiny} --max_epoch 1 --knn_images 0 --head_dim 32 --prototypes 16 --local_crops 0 --output_dir {tmp_path}"
     run("pretrain", f"{flags}/a -m vit_nano --patch_size 8 --method dinov2")
