@@ -40,7 +40,7 @@ from utils.dry_run import Extras
 from utils.errors import NOT_FINITE, JobError
 from utils.log import log
 from utils.loop import Evaluation, Progress
-from utils.own_files import export_config
+from utils.own_files import EXPORT_FILES, export_config
 from utils.results import read_metrics
 from utils.settings import Settings, Source
 from utils.settings import show as show_value
@@ -371,7 +371,8 @@ class Monitor:
 
     def export_if_missing(self, trainer: Trainer) -> None:
         """A resume from the last epoch evaluates nothing, and its folder may be a new one."""
-        if self.job.world.from_main(not export_config(self.job.folder.path / "encoder")):
+        files = [self.job.folder.path / "encoder" / name for name in EXPORT_FILES]
+        if self.job.world.from_main(not any(map(Path.exists, files))):
             for name, method in trainer.weights_to_evaluate():
                 assert isinstance(method, Method)
                 self._export(method, "encoder" if name == "model" else "encoder_ema")
