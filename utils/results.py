@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from .errors import DamagedFile, JobError
+from .errors import JobError
 from .own_files import is_own_config, is_own_metrics
 
 LOWER_IS_BETTER = ("rmse", "mae", "abs_rel", "loss", "val_loss")  # besides those that a run's lines name
@@ -72,14 +72,10 @@ class Result:
 
     def describe_data(self) -> str | None:
         """Tells apart what one path held at different times. None without a checkpoint."""
-        from .checkpoint import LAST  # these import torch, which --help does without
-        from .weight_files import read_tensor_file
+        from .checkpoint import LAST, peek_checkpoint  # it imports torch, which --help does without
 
-        try:
-            data = read_tensor_file(self.folder / LAST)["data"]
-        except (FileNotFoundError, DamagedFile):
-            return None
-        return f"{data['images']} images ({data['fingerprint'][:6]})"
+        last = peek_checkpoint(self.folder / LAST)
+        return f"{last['data']['images']} images ({last['data']['fingerprint'][:6]})" if last else None
 
     @property
     def seconds(self) -> float:
