@@ -278,13 +278,10 @@ def draw_dense_sheet(images: "ImageSet", pixel_format: "PixelFormat", settings: 
     from data.loader import BatchMaker
     from data.sampler import Request
     from engine_inputs import dense_options, height_and_width
-    from models.tasks import find_task
     from utils.report import preview_row
 
     options = dense_options(settings, {"name": settings.task, "flags": {"scale_to": "fit"}})
     options["size"] = tuple(height_and_width(settings.img_size))
-    if not settings.is_set("crop_min"):
-        options["crop_min"] = find_task(settings.task).recipe.get("crop_min", 1.0)
     maker = BatchMaker(images, pixel_format, settings.section(DenseView, **options), 0)
     batch = maker[Request(images.spread(SHEET_ROWS), 0, 0)].batch
     pairs = zip(batch["images"].permute(0, 2, 3, 1).numpy(), batch["targets"].numpy(), strict=True)
