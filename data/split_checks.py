@@ -43,8 +43,7 @@ def warn_about_unnamed_groups(images: ImageSet) -> None:
 
 def warn_about_shared_files(train: ImageSet, val: ImageSet) -> None:
     """Only a table can name a file twice."""
-    is_table = isinstance(train.source, Index) and not train.source.tables.folders
-    if is_table and len(train) <= COMPARED_UP_TO and (shared := _names(val) & _names(train)):
+    if _is_table(train) and len(train) <= COMPARED_UP_TO and (shared := _names(val) & _names(train)):
         log.warning(
             f"{len(shared)} validation images, such as {min(shared)}, are in the training set too, which flatters the "
             "scores. Give each image one line."
@@ -74,12 +73,15 @@ def warn_about_one_sided_labels(images: ImageSet, title: str) -> None:
 
 def warn_about_classes_for_unknown(images: ImageSet) -> None:
     """Only a warning, since NA may be North America."""
-    is_table = isinstance(images.source, Index) and not images.source.tables.folders
-    if is_table and (names := [name for name in images.classes if name.lower() in MAY_MEAN_UNKNOWN]):
+    if _is_table(images) and (names := [name for name in images.classes if name.lower() in MAY_MEAN_UNKNOWN]):
         log.warning(
             f"These labels are taken for classes: {', '.join(names)}. Where a label is unknown, write -1, which leaves "
             "the image out."
         )
+
+
+def _is_table(images: ImageSet) -> bool:
+    return isinstance(images.source, Index) and not images.source.tables.folders
 
 
 def _group_hint(images: ImageSet) -> str:
