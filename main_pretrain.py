@@ -129,8 +129,8 @@ def warn_about_small_batches(settings: Settings, per_rank: int) -> None:
 def pretrain(settings: Settings, stop: StopRequest) -> None:
     # Imported here, since torch takes seconds: --help is instant, and a signal during the import is caught.
     from engine_inputs import encoder_spec, open_data
+    from engine_monitor import Monitor
     from engine_pretrain import (
-        Monitor,
         build_method,
         check_teacher,
         evaluate_weights,

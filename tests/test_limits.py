@@ -39,7 +39,7 @@ def test_by_products_cost_no_checkpoint(tiny, pretrained, tmp_path, monkeypatch)
     assert_same_run(pretrained, tmp_path)
 
 
-@pytest.mark.parametrize("target", ["engine_pretrain.write_timm", "utils.run_folder.RunFolder.add_metrics"])
+@pytest.mark.parametrize("target", ["engine_monitor.write_timm", "utils.run_folder.RunFolder.add_metrics"])
 def test_a_result_that_does_not_fit_the_disk_ends_the_run_after_a_save(target, tiny, pretrained, tmp_path):
     flags = f"{tiny} {NANO} --output_dir {tmp_path} --eval_epoch 1 --resume auto"
     run("pretrain", flags, stop=2)
