@@ -1,15 +1,12 @@
 """Labelled data and its evaluation, for fine-tuning and for probing."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from data.auto_augment import parse_policy
 from data.dense import DenseView
@@ -34,22 +31,20 @@ from models.classifiers import Classifier, Supervised, fine_tuning_recipe
 from models.encoders import EncoderSpec, build_encoder, family
 from models.headed import HeadedModel, build_head
 from models.loading import load_encoder
-from models.objective import Batch, Normalise
+from models.objective import Normalise
 from models.task import Task
 from models.tasks import TASKS, find_task
 from models.weights import Weights
 from utils.best import metric_of
 from utils.checkpoint import BEST
 from utils.errors import JobError
-from utils.job import Job
 from utils.log import by_product, log
 from utils.loop import Progress
 from utils.lr_decay import lr_scales
 from utils.run_folder import RunFolder
 from utils.settings import Settings, Source
 from utils.spreadsheet import write_csv
-from utils.validation import Validation as Validation
-from utils.validation import percent
+from utils.validation import Validation
 
 # How targets are read. An evaluation of the result takes these over.
 TARGET_FLAGS = ("label_column", "group_column", "label_separator", "depth_scale", "depth_range", "scale_to")
@@ -355,37 +350,3 @@ def _in_classes_of_head(images: ImageSet, weights: Weights, classes: int) -> Ima
         f"{', '.join(images.classes[:3])} and so on. For another order, give a list file with class indices."
     )
     return replace(images, numbered=False)
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Sums over all ranks, for each of H heads. For users' own scripts that classify, as `score` is."""
-
-    images: Tensor  # (classes,)
-    right: Tensor  # (H, classes)
-    right_in_five: Tensor  # (H,)
-    loss: Tensor  # (H,)
-
-    def metrics(self, head: int) -> dict[str, Any]:
-        total = int(self.images.sum())
-        metrics = {"acc1": percent(self.right[head].sum(), total)}
-        if len(self.images) >= 5:
-            metrics["acc5"] = percent(self.right_in_five[head], total)
-        return metrics | {"val_loss": float(self.loss[head]) / total, "val_images": total}
-
-
-@torch.no_grad()
-def score(job: Job, model: Any, batches: Iterable[Batch], classes: int, heads: int) -> Scores:
-    device = job.compute.device
-    images, right = (torch.zeros(*shape, classes, dtype=torch.long, device=device) for shape in ((), (heads,)))
-    right_in_five, loss = torch.zeros_like(right[:, 0]).contiguous(), torch.zeros(heads, device=device)
-    for batch in batches:
-        with job.compute.autocast():
-            logits, labels = model.logits(batch), batch["labels"]  # (B, H, classes), (B,)
-        targets = labels[:, None].expand(-1, heads)
-        hits = logits.topk(min(5, classes)).indices == targets[..., None]  # (B, H, 5)
-        images.index_add_(0, labels, torch.ones_like(labels))
-        right.index_add_(1, labels, hits[..., 0].T.long())
-        right_in_five += hits.sum((0, 2))
-        loss += F.cross_entropy(logits.mT, targets, reduction="none").sum(0)
-    return Scores(*(job.world.sum_(tensor).cpu() for tensor in (images, right, right_in_five, loss)))

@@ -12,7 +12,7 @@ import torch
 from data.dense import CentreWindow, DenseView
 from data.feature_file import FeatureBatches, FeatureFile, Features, RepeatedFeatures
 from data.transforms import RandomView
-from engine_finetune import LabelledData, Validation
+from engine_finetune import LabelledData
 from engine_inputs import chosen_pool, dense_options, encoder_spec
 from engine_passes import Passes
 from engine_setup import Run
@@ -30,6 +30,7 @@ from utils.loop import MAX_UNREADABLE_SHARE, BatchSource, Evaluation, Progress
 from utils.run_folder import FEATURE_FILES
 from utils.settings import Settings, Source
 from utils.trainer import Trainer
+from utils.validation import Validation
 
 
 def check_flags(settings: Settings) -> None:

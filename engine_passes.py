@@ -22,7 +22,7 @@ from utils.log import log, progress_bar
 from utils.settings import Settings
 from utils.supply import until_stopped
 from utils.trainer import Trainer
-from utils.validation import percent as percent
+from utils.validation import percent
 
 
 @dataclass

@@ -9,7 +9,7 @@ import numpy as np
 
 from data.builtin import BUILT_IN
 from data.transforms import Transform
-from data.views import find_view
+from data.views import VIEWS
 from engine_inputs import chosen_dataset, read_weights
 from engine_monitor import Monitor
 from engine_setup import Run
@@ -155,7 +155,7 @@ def build_method(
 
 
 def training_view(method: Method, spec: EncoderSpec, settings: Settings) -> Transform:
-    view = find_view(method.views, method.needs_two_views)
+    view = VIEWS[method.views]
     return settings.section(view, **{"size": spec.img_size} | method.view_options())
 
 

@@ -46,7 +46,8 @@ from utils.own_files import inputs_of
 from utils.preemption import StopRequest
 from utils.ranks import find_place
 from utils.recipe import apply_recipe, peak_lr
-from utils.run_folder import EXPORTS, IMAGE_RECORD, RunFolder, read_metrics
+from utils.results import read_metrics
+from utils.run_folder import EXPORTS, IMAGE_RECORD, RunFolder
 from utils.schedule import Schedule
 from utils.settings import Settings, SettingsError
 from utils.tracking import require_wandb
@@ -441,5 +442,3 @@ class Run:
         epoch, step = self.weights.trained_for if self.weights else (0, 0)
         source = self.weights.source if self.weights else "random"
         self.job.folder.add_metrics({"epoch": epoch, "step": step, "eval": True, "weights": source, **metrics})
-
-    describe_data, describe_model, open_folder = check_data, check_model, claim_folder

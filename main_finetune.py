@@ -57,7 +57,6 @@ def build_parser() -> cli.Parser:
 
 def finetune(settings: Settings, stop: StopRequest) -> None:
     from engine_finetune import (
-        Validation,
         build_model,
         evaluate_only,
         lr_factors,
@@ -70,6 +69,7 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
     from engine_setup import start_run
     from utils.dry_run import Extras
     from utils.mixup import Mixer
+    from utils.validation import Validation
 
     with start_run("finetune", settings, stop) as run:
         settle_recipe(run)

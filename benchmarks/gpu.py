@@ -23,7 +23,7 @@ from models.export import Preparation, Trained, write_timm
 from utils.device import DeviceOptions, choose_compute
 from utils.flops import flop_counter
 from utils.ranks import Place, usable_cores
-from utils.run_folder import read_metrics
+from utils.results import read_metrics
 
 from . import peers
 from .loaders import as_class_folders, packed
@@ -80,7 +80,7 @@ def compare_epochs(
         return result
 
     device, workers = bench.compute.device, max(usable_cores() - 1, 1)
-    transform = peers.MoCoViews() if method.needs_two_views else peers.crop_transform(contest.recipe["crop_min"])
+    transform = peers.MoCoViews() if method.views == "two" else peers.crop_transform(contest.recipe["crop_min"])
     if method.views == "multi_crop":
         transform = peers.multi_crop_transform()
     loader = peers.image_folder_loader(folder, transform, bench.batch_size, workers, pin=device.type == "cuda")

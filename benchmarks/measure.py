@@ -16,12 +16,10 @@ from unittest import mock
 import torch
 
 from utils.device import Compute
-from utils.flops import count_flops
 
 Work = Callable[[], Any]
 Result = dict[str, Any]
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-count_operations = count_flops
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def save(bench: Bench) -> Result:
     trainer.step([one_batch(bench, contest.view(method))], 1)
     writer, held, foreground = CheckpointWriter(bench.scratch), [], []
     for _ in range(bench.rounds):
-        held.append(bench.seconds(lambda: writer.start({"step": 1, **trainer.state(on_cpu=False)})))
+        held.append(bench.seconds(lambda: writer.start({"step": 1, **trainer.state()})))
         writer.wait()
         foreground.append(bench.seconds(lambda: save_checkpoint({"step": 1, **trainer.state()}, bench.scratch)))
     return {

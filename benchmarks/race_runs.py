@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from utils.config_file import find_config
-from utils.run_folder import read_metrics
+from utils.results import read_metrics
 
 ROOT = Path(__file__).resolve().parents[1]
 # The probe standardises the features, so that their scale, which differs between optimisers, decides nothing.

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from data.transforms import Transform
-from data.views import find_view
+from data.views import VIEWS
 from models.encoders import EncoderSpec, build_encoder
 from models.methods import METHODS
 from models.objective import Batch, Method, Normalise
@@ -62,7 +62,7 @@ class Contest:
 
     def view(self, method: Method) -> Transform:
         options = {"size": self.spec.img_size, "crop_min": self.recipe["crop_min"]} | method.view_options()
-        return find_view(method.views, method.needs_two_views)(**options)
+        return VIEWS[method.views](**options)
 
     def trainer(self, bench: Bench, method: Method, *, compiled: bool = False, steps: int = 10**6) -> Trainer:
         options = TrainerOptions(max_grad_norm=self.recipe.get("max_grad_norm", 0), compile=compiled)

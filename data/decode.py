@@ -16,7 +16,6 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from .decoded import CUT_IT, MAX_PIXELS, Decoded, check_size, find_band_axis, image_shape, looks_like_alpha, upright
-from .decoded import MAX_VALUES as MAX_VALUES
 from .errors import UnreadableImage
 from .extra_formats import decode_dicom, decode_heic, is_dicom, is_heic
 from .tiff import ORIENTATION_TAG, Tiff

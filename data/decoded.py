@@ -1,7 +1,6 @@
 """What every decoder returns, and the checks that they share."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -19,10 +18,6 @@ class Decoded:
     has_alpha: bool = False  # the last channel is transparency
     nodata: float | None = None  # the value that stands for no measurement
     doubt: str = ""  # how the file was read, if its owner may have meant it otherwise
-
-    def __getitem__(self, place: int) -> Any:
-        """Users' programs unpack it as a pair."""
-        return (self.pixels, self.has_alpha)[place]
 
     def missing(self) -> np.ndarray | None:
         """(H, W, C), true where there is no measurement. None if the file has no such mark."""

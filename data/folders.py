@@ -11,7 +11,6 @@ from .errors import DataError
 from .extra_formats import LIBRARIES, is_dicom, missing_libraries
 from .index import IMAGE_SUFFIXES, IndexBuilder
 from .left_out import PARQUET_NEEDS_PACKING, describe_left_out, readable_suffixes, suffix_of
-from .left_out import UNSUPPORTED_IMAGES as UNSUPPORTED_IMAGES
 from .shards import (
     COMPRESSED_SUFFIXES,
     INCOMPLETE,

@@ -36,13 +36,9 @@ class Shard(NamedTuple):
     items: range
 
 
-class Written(NamedTuple):
-    unreadable: dict[str, str]  # file: reason
-    refusal: str = ""  # why the pack cannot go on
-
-
 class Tally(NamedTuple):
-    written: Written
+    unreadable: dict[str, str]  # file: reason
+    refusal: str  # why the pack cannot go on
     samples: int
     empty: int  # tiles that were left out
     doubts: dict[str, str]  # how a file was read: the first such file
@@ -58,10 +54,7 @@ class ShardWriter:
     companions: Mapping[str, np.ndarray] = field(default_factory=dict)  # each image's row of its mask, or its depth
     img_dim: int | None = None
 
-    def __getitem__(self, shard: Shard) -> Written:
-        return self.write(shard).written
-
-    def write(self, shard: Shard) -> Tally:
+    def __getitem__(self, shard: Shard) -> Tally:
         unreadable, refusal, samples, empty = {}, "", 0, 0
         doubts: dict[str, str] = {}
         try:
@@ -78,7 +71,7 @@ class ShardWriter:
             refusal = str(error)
         except OSError as error:
             refusal = f"{shard.path} could not be written: {error}. Free some space and run this again."
-        return Tally(Written(unreadable, refusal), samples, empty, doubts)
+        return Tally(unreadable, refusal, samples, empty, doubts)
 
     def item_of(self, number: int) -> int:
         return number
@@ -152,16 +145,6 @@ class ShardWriter:
                 "jpg": cv2.imencode(".jpg", pixels[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])[1].tobytes()
             }
         return _exactly(decoded, compressed=self.encoding == "keep" and is_plain)
-
-
-@dataclass(frozen=True)
-class Counting:
-    """A writer whose results say how many samples each shard got."""
-
-    writer: ShardWriter
-
-    def __getitem__(self, shard: Shard) -> Tally:
-        return self.writer.write(shard)
 
 
 def add_members(archive: tarfile.TarFile, key: str, members: Mapping[str, bytes]) -> None:

@@ -9,7 +9,3 @@ VIEWS: dict[str, type[RandomView]] = {
     "two": TwoViews,
     "multi_crop": MultiCrop,
 }
-
-
-def find_view(name: str, needs_two_views: bool = False) -> type[RandomView]:
-    return VIEWS[name or ("two" if needs_two_views else "one")]

@@ -17,7 +17,6 @@ from .model_io import IMAGENET_MEAN, IMAGENET_STD
 from .own_format import read_checkpoint
 from .tensor_names import State
 from .weights import WeightFile, Weights
-from .weights import classifier_prefixes as classifier_prefixes
 
 # How to recognise each format, and how to read it. The first that fits is taken.
 FORMATS: tuple[tuple[Callable[[WeightFile], bool], Callable[[WeightFile], Weights]], ...] = (

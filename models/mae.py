@@ -26,7 +26,6 @@ from .vit import (
     zero_residual_branches,
 )
 
-DecoderBlock = PartialBlock
 LayerNorm = partial(nn.LayerNorm, eps=1e-6)
 # Encoder width: the decoder's width, heads and depth, and the cross decoder's depth.
 DECODERS = {96: (64, 4, 1, 2), 192: (192, 3, 4, 4), 384: (256, 8, 8, 8), 768: (512, 16, 8, 12)}

@@ -10,10 +10,8 @@ from torch import Tensor
 from .encoders import Encoder, EncoderSpec
 from .errors import ModelError, require_divisible
 from .objective import Batch, Method, freeze_unused
-from .patches import patchify, take, unpatchify
+from .patches import patchify, take
 from .vit import can_mask_patches, forward_vit
-
-to_patches, from_patches = patchify, unpatchify
 
 
 def last_map(encoder: Encoder, spec: EncoderSpec, method: str) -> tuple[int, int]:

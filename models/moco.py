@@ -40,7 +40,7 @@ class KeyEncoder(nn.Module):
 
 class MoCo(Method):
     flags = ("moco_dim", "moco_mlp_dim", "moco_m", "moco_t")
-    needs_two_views = True
+    views = "two"
     fsdp_obstacle = "MoCo runs its momentum encoder outside the forward pass, where FSDP has not gathered it"
 
     @staticmethod

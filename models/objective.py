@@ -91,8 +91,7 @@ class Method(Objective):
     flags: ClassVar[tuple[str, ...]] = ()
     also_takes: ClassVar[tuple[str, ...]] = ()  # flags of every method that its constructor wants too
     of_one_run: ClassVar[tuple[str, ...]] = ()  # those of `flags` that a new run does not take over from its weights
-    needs_two_views: ClassVar[bool] = False
-    views: ClassVar[str] = ""  # a key of data.views.VIEWS; else one random crop, or two by `needs_two_views`
+    views: ClassVar[str] = "one"  # a key of data.views.VIEWS
     model_args: ClassVar[str | None] = None  # for a ViT that starts without weights
     result_prefix: ClassVar[str] = "encoder."  # of the encoder that is monitored and exported
     calibration_steps: ClassVar[int] = 0  # the most steps' batches that `calibrate` sees

@@ -14,8 +14,6 @@ from torch.utils.checkpoint import checkpoint
 from .conv_stem import ConvStem
 from .errors import ModelError
 from .partial_block import PartialBlock, Wanted, select
-from .partial_block import attend as attend
-from .partial_block import block_output as block_output
 from .patches import patchify, take
 
 

@@ -23,7 +23,7 @@ import torch
 from PIL import Image
 
 from data.builtin import open_built_in
-from utils.run_folder import read_metrics
+from utils.results import read_metrics
 
 ROOT = Path(__file__).resolve().parents[1]
 NANO = "-m vit_nano --patch_size 8 --img_size 32"

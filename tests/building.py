@@ -50,7 +50,7 @@ def make_batch(method, spec, size=4):
         masks = torch.rand(size, 2, method.grid[0] * method.grid[1]).argsort(2) < torch.tensor([[0], [6]])
         local = torch.rand(size, spec.img_dim, method.local_crops * method.local_size, method.local_size)
         return {"images": images(), "second_images": images(), "local_images": local, "masks": masks}
-    if method.needs_two_views:
+    if method.views == "two":
         return {"images": images(), "second_images": images()}
     return {"images": images(), "order": torch.rand(size, method.mask_cells).argsort(1)}
 

@@ -43,8 +43,7 @@ def resolve(command):
         raise Settled(run.settings.as_dict())
 
     script, *flags = command.replace("PACK", "STORED/pack").replace("STORED", str(STORED)).split()
-    hook = "check_model" if hasattr(Run, "check_model") else "describe_model"
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Run, hook, leave):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Run, "check_model", leave):
         try:
             with contextlib.redirect_stdout(io.StringIO()):
                 importlib.import_module(f"main_{script}").main([*flags, "--output_dir", folder])

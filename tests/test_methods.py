@@ -15,10 +15,9 @@ from benchmarks.peers import DenseSparK
 from models.classifiers import Classifier, LinearProbe
 from models.encoders import EncoderSpec, build_encoder, count_gflops, features
 from models.knn import feature_spread, knn_predict
-from models.masking import from_patches, to_patches
 from models.objective import Normalise
 from models.partial_block import PartialBlock
-from models.patches import take
+from models.patches import patchify, take, unpatchify
 from models.vit import forward_vit
 
 
@@ -33,12 +32,12 @@ def test_hidden_pixels_change_no_prediction(case):
     method = shake(build_method(name, spec, chosen))
     batch = make_batch(method, spec)
     before, hidden = method.predict(batch["images"], batch["order"], every_patch=True)
-    patches = to_patches(batch["images"], method.patch)
+    patches = patchify(batch["images"], method.patch)
     is_hidden = torch.zeros(*patches.shape[:2], dtype=torch.bool).scatter(1, hidden, True)[..., None]
     assert is_hidden.float().mean() == pytest.approx(1 - method.visible / method.mask_cells)
 
     def predict_with_noise(where):
-        images = from_patches(torch.where(where, torch.rand_like(patches), patches), method.patch, spec.img_size)
+        images = unpatchify(torch.where(where, torch.rand_like(patches), patches), method.patch, spec.img_size)
         return method.predict(images, batch["order"], every_patch=True)[0]
 
     assert torch.equal(predict_with_noise(is_hidden), before)

@@ -9,7 +9,7 @@ from building import ALL, build_method
 from running import METHODS, NANO, assert_same_losses, assert_same_run, checkpoint, losses, refused, run, torchrun
 
 from models.encoders import EncoderSpec, build_encoder
-from utils.lr_decay import rate_scales
+from utils.lr_decay import lr_scales
 from utils.muon import block_matrices
 from utils.optimizer import OptimizerOptions, build_optimizer, load_optimizer_state, optimizer_state, set_rates
 
@@ -24,7 +24,7 @@ def test_steps_are_those_of_torchs_muon_and_adamw_under_layer_decay(monkeypatch)
     monkeypatch.setattr("utils.muon.MAX_VALUES_AT_ONCE", 3 * 96 * 384)
     torch.manual_seed(0)
     ours = build_encoder(EncoderSpec("vit_nano", (16, 16), 1, 8, "avg", 5))
-    plain, scales = copy.deepcopy(ours), rate_scales(ours, 0.7)
+    plain, scales = copy.deepcopy(ours), lr_scales(ours, 0.7)
     optimizer = build_optimizer(ours, OptimizerOptions("muon", 0.95, (0.9, 0.95), scales))
     set_rates(optimizer, 0.01, 0.1)
     peers = []

@@ -14,7 +14,7 @@ from models.encoders import EncoderSpec, build_encoder
 from models.objective import Normalise, Objective
 from utils.device import Compute
 from utils.distributed import World
-from utils.lr_decay import rate_scales
+from utils.lr_decay import lr_scales
 from utils.optimizer import OptimizerOptions, build_optimizer, set_rates, undecayed
 from utils.schedule import Schedule
 from utils.trainer import Trainer, TrainerOptions
@@ -83,7 +83,7 @@ def test_each_parameter_gets_the_recipes_rate_and_decay(model, decay):
     with torch.device("meta"):
         encoder = build_encoder(EncoderSpec(model, pool="avg", num_classes=10))
     assert fine_tuning_recipe(model)["layer_decay"] == decay
-    optimizer = build_optimizer(encoder, OptimizerOptions("lamb", rate_scales=rate_scales(encoder, decay)))
+    optimizer = build_optimizer(encoder, OptimizerOptions("lamb", rate_scales=lr_scales(encoder, decay)))
     set_rates(optimizer, 2.0, 0.05)
     groups = {name: group for group in optimizer.param_groups for name in group["param_names"]}
     assert groups.keys() == dict(encoder.named_parameters()).keys()
@@ -95,7 +95,7 @@ def test_each_parameter_gets_the_recipes_rate_and_decay(model, decay):
 
 
 def test_layer_decay_of_another_family_rises_from_stem_to_head():
-    scales = rate_scales(build_encoder(EncoderSpec("mobilenetv3_small_050", num_classes=3)), 0.9)
+    scales = lr_scales(build_encoder(EncoderSpec("mobilenetv3_small_050", num_classes=3)), 0.9)
     assert scales["conv_stem.weight"] < scales["blocks.3.0.conv_pw.weight"] < scales["classifier.weight"] == 1
 
 

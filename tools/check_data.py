@@ -99,12 +99,6 @@ def check_data(settings: Settings) -> None:
         raise JobError(f"Unreadable images: {unreadable}, named above. Restore or remove them.")
 
 
-def survey(title: str, images: "ImageSet", pixel_format: "PixelFormat", workers: int) -> "Findings":
-    found = _decode_all(title, images, pixel_format, workers)
-    _report(title, images, pixel_format, found)
-    return found
-
-
 def _decode_all(title: str, images: "ImageSet", pixel_format: "PixelFormat", workers: int) -> "Findings":
     from data.survey import Findings, Surveyor
     from data.workers import map_in_workers

@@ -186,7 +186,7 @@ def plan_shards(images: "ImageSet", settings: Settings) -> tuple["ShardWriter", 
 
 
 def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[Path]:
-    from data.packing import Counting, Shard
+    from data.packing import Shard
     from data.workers import map_in_workers
 
     folder.mkdir(exist_ok=True)
@@ -196,13 +196,13 @@ def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[P
     doubts: set[str] = set()
     samples = empty = 0
     with (
-        map_in_workers(Counting(writer), shards, workers=settings.num_workers) as results,
+        map_in_workers(writer, shards, workers=settings.num_workers) as results,
         progress_bar(ranges[-1].stop, f"packing {folder.name}") as bar,
     ):
         for shard, tally in zip(shards, results, strict=True):
-            if tally.written.refusal:
-                raise JobError(tally.written.refusal)
-            for name, reason in tally.written.unreadable.items():
+            if tally.refusal:
+                raise JobError(tally.refusal)
+            for name, reason in tally.unreadable.items():
                 if name not in left_out:
                     log.warning(
                         f"Unreadable image, left out{' from there on' if settings.tile else ''}: {name}: {reason}"

@@ -11,7 +11,8 @@ from .best import ACCEPT
 from .checkpoint import LAST, Checkpoint, peek_checkpoint
 from .log import log
 from .own_files import EXPORT_FILES, export_config
-from .run_folder import RunFolder, read_metrics
+from .results import read_metrics
+from .run_folder import RunFolder
 
 BEST_ENCODER = "encoder_best"
 WORSE_THAN_START = f"Since this run went back, {BEST_ENCODER} is worse than the starting weights too."

@@ -45,8 +45,8 @@ positive_count = number(int, "a whole number of 1 or more", lambda value: value 
 real = number(float, "a number", lambda value: True)
 amount = number(float, "a number of 0 or more", lambda value: value >= 0)
 positive = number(float, "a number above 0", lambda value: value > 0)
-fraction = share = number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
-positive_fraction = positive_share = number(float, "a number above 0 and at most 1", lambda value: 0 < value <= 1)
+fraction = number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+positive_fraction = number(float, "a number above 0 and at most 1", lambda value: 0 < value <= 1)
 below_one = number(float, "a number of at least 0 and below 1", lambda value: 0 <= value < 1)
 
 

@@ -10,7 +10,8 @@ from .checkpoint import BEST, LAST, Checkpoint, epoch_in_name, find_newest, list
 from .errors import JobError
 from .log import log
 from .own_files import is_own_checkpoint
-from .run_folder import SET_ASIDE, RunFolder, read_metrics
+from .results import read_metrics
+from .run_folder import SET_ASIDE, RunFolder
 
 
 def holds_another_run(folder: RunFolder, resumed: Checkpoint | None, source: str | None) -> bool:

@@ -297,7 +297,7 @@ class Loop:
 
     def _save(self, *copies: str) -> None:
         if self.job.world.is_main or self.trainer.options.fsdp:
-            checkpoint = {**self.description, **asdict(self.progress), **self.trainer.state(on_cpu=False)}
+            checkpoint = {**self.description, **asdict(self.progress), **self.trainer.state()}
             if self.job.world.is_main:
                 self._writer.start(checkpoint, copies)
         self._saved, self._saved_at = (self.progress.step, self.progress.epoch), time.monotonic()

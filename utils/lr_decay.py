@@ -20,9 +20,6 @@ def lr_scales(model: nn.Module, decay: float, prefix: str = "") -> dict[str, flo
     return {prefix + name: decay ** (top - layer) for name, layer in layers.items()}
 
 
-rate_scales = lr_scales
-
-
 def _layer_rule(model: nn.Module) -> Callable[[str], int]:
     if isinstance(model, VisionTransformer):
         return lambda name: _vit_layer(name, len(model.blocks))

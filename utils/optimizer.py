@@ -74,13 +74,13 @@ def set_rates(optimizer: Optimizer, rate: float, weight_decay: float, progress: 
         group["weight_decay"] = weight_decay if group["decays"] else 0.0
 
 
-def optimizer_state(optimizer: Optimizer, *, on_cpu: bool = True) -> dict[str, dict[str, Any]]:
+def optimizer_state(optimizer: Optimizer, *, gathers: bool = False) -> dict[str, dict[str, Any]]:
     """Whole tensors by parameter name, so that neither groups nor sharding shape the checkpoint."""
     named = {}
     for group in optimizer.param_groups:
         for name, parameter in zip(group["param_names"], group["params"], strict=True):
             own = optimizer.state.get(parameter, {})
-            state = {key: whole(value) if on_cpu and torch.is_tensor(value) else value for key, value in own.items()}
+            state = {key: whole(value) if gathers and torch.is_tensor(value) else value for key, value in own.items()}
             if "step" in group:  # LAMB counts per group
                 state["group_step"] = torch.as_tensor(group["step"]).clone()
             named[name] = state

@@ -28,7 +28,7 @@ from .atomic import PARTIAL, atomic_file, atomic_files
 from .checkpoint import epoch_in_name, list_checkpoints
 from .errors import JobError
 from .log import by_product, copy_log_to, log
-from .results import read_metrics as read_metrics
+from .results import read_metrics
 from .tracking import Tracker
 
 LOCK_WAIT_S = 5  # a job that was just killed may still be exiting

@@ -20,7 +20,7 @@ class Source(IntEnum):
     TEACHER = auto()
     WEIGHTS = auto()
     CHECKPOINT = auto()
-    SCRIPT = auto()  # through `suggest` or `replace`
+    SCRIPT = auto()  # through `replace`
     CONFIG = auto()
     COMMAND_LINE = auto()
 
@@ -162,12 +162,6 @@ class Settings:
             if self.source(flag) >= Source.CONFIG and not self.outranks(because_of, flag):
                 raise JobError(f"--{flag} does not apply to --{because_of} {getattr(self, because_of)}. Leave it out.")
         self.withdraw(*flags)
-
-    def suggest(self, values: Mapping[str, Any]) -> None:
-        """For users' own scripts: fills the flags that are still open, and passes over names that are no flags."""
-        for name, value in values.items():
-            if name in self and value is not None and not self.is_set(name):
-                self._values[name] = _Value(value, Source.SCRIPT)
 
     def replace(self, **values: Any) -> None:
         """Overrules every source, and is not checked: for facts of the machine, and for users' own scripts."""

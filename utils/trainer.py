@@ -236,17 +236,17 @@ class Trainer:
                 yield name, self._plain.to(self.compute.device)
                 self._plain.cpu()
 
-    def state(self, *, on_cpu: bool = True) -> dict[str, Any]:
-        """Under FSDP every rank must call this. Without `on_cpu`, unsharded tensors are the trainer's own."""
-        on_cpu = on_cpu or self.options.fsdp
+    def state(self) -> dict[str, Any]:
+        """The trainer's own tensors, not copies. Under FSDP every rank must call this, which gathers them."""
+        gathers = self.options.fsdp
 
         def state_of(module: nn.Module) -> dict[str, Tensor]:
-            return _whole_state(module) if on_cpu else dict(module.state_dict())
+            return _whole_state(module) if gathers else dict(module.state_dict())
 
         return {
             "model": state_of(self.objective),
             "ema": state_of(self.ema) if self.ema else None,
-            "optimizer": optimizer_state(self.optimizer, on_cpu=on_cpu),
+            "optimizer": optimizer_state(self.optimizer, gathers=gathers),
             "scaler": self.scaler.state_dict(),
             "syncs_on_cpu": self._syncs_on_cpu,
         }
