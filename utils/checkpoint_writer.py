@@ -11,7 +11,7 @@ from torch import Tensor
 from .activity import waiting_for
 from .atomic import WRITER_THREAD
 from .checkpoint import Checkpoint, save_checkpoint
-from .distributed import announce_write
+from .rendezvous import announce_write
 
 
 class CheckpointWriter:

@@ -1,8 +1,5 @@
-"""The process group: joining it, small collectives, and leaving it together, in success or in failure."""
+"""The process group: joining it, and small collectives."""
 
-import contextlib
-import os
-import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -14,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from . import rendezvous
 from .activity import waiting_for
-from .atomic import finish_writes
 from .errors import JobError
 from .log import log
 from .ranks import Place, export_srun_meeting_point, under_torchrun
@@ -23,11 +20,6 @@ from .ranks import Place, export_srun_meeting_point, under_torchrun
 T = TypeVar("T")
 RENDEZVOUS_TIMEOUT = timedelta(minutes=15)
 COLLECTIVE_TIMEOUT = timedelta(hours=24)  # a stall is the watchdog's business, and a long listing is none
-WRITE_TIMEOUT = timedelta(minutes=2)
-
-_store: dist.Store | None = None
-_size = 1
-_leaving = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -78,7 +70,6 @@ class World(Place):
 
 
 def join(place: Place, device: torch.device, *, url: str, backend: str | None) -> World:
-    global _store, _size
     if place.launcher is None:
         return World()
     if backend == "nccl" and device.type != "cuda":
@@ -109,9 +100,7 @@ def join(place: Place, device: torch.device, *, url: str, backend: str | None) -
         reason = " ".join(str(error).split())  # NCCL gives its own cause in the last line
         cure = "NCCL_DEBUG=INFO shows more" if backend == "nccl" else "GLOO_SOCKET_IFNAME names the network to use"
         raise JobError(f"The ranks have met, but {backend} failed to start: {reason} ({cure}.)") from None
-    _size, _store = place.size, store
-    _leaving.clear()
-    threading.Thread(target=_exit_when_a_rank_fails, args=(store,), daemon=True).start()
+    rendezvous.enter(rendezvous.Rendezvous(store, place.size, _wait_for_all, dist.destroy_process_group))
     return World(**vars(place))
 
 
@@ -134,55 +123,6 @@ def _agree_on_attempt(store: dist.Store, place: Place) -> str:
     return mine
 
 
-def _exit_when_a_rank_fails(store: dist.Store) -> None:
-    """An NCCL collective waits for a failed rank until it times out, so each rank watches for one."""
-    while not _leaving.wait(1):
-        try:
-            if store.check(["failures"]) and not _leaving.wait(2):
-                finish_writes()
-                os._exit(1)
-        except RuntimeError:  # the store's host is gone, which the collectives or the stop request will notice
-            return
-
-
-def rendezvous_store() -> tuple[dist.Store, int] | None:
-    """With the number of ranks, once they have joined."""
-    return None if _store is None else (_store, _size)
-
-
-def is_joined() -> bool:
-    return _store is not None
-
-
-def announce_failure() -> bool:
-    """Tell the other ranks to exit. True on the first rank to fail, whose error is the cause."""
-    _leaving.set()
-    try:
-        return _store is None or _store.add("failures", 1) == 1
-    except RuntimeError:
-        return True
-
-
-def announce_write(*, in_flight: bool) -> None:
-    """Rank 0 tells the others that it is writing a checkpoint, or that it has done so."""
-    if _store is not None:
-        with contextlib.suppress(RuntimeError):  # the store's host is gone; the checkpoint matters all the more
-            _store.add("writes", 1 if in_flight else -1)
-
-
-def await_write() -> None:
-    """For a rank that has failed: once it exits, the launcher ends rank 0 too, and the write in flight with it."""
-    deadline = time.monotonic() + WRITE_TIMEOUT.total_seconds()
-    with contextlib.suppress(RuntimeError):
-        while _store is not None and _store.add("writes", 0) > 0 and time.monotonic() < deadline:
-            time.sleep(0.1)
-
-
-def leave() -> None:
-    global _store
-    if _store is not None:
-        with waiting_for("the other ranks to finish"):  # rank 0 may still be writing
-            dist.all_gather_object([None] * dist.get_world_size(), None)
-        _leaving.set()
-        dist.destroy_process_group()
-        _store = None
+def _wait_for_all() -> None:
+    with waiting_for("the other ranks to finish"):  # rank 0 may still be writing
+        dist.all_gather_object([None] * dist.get_world_size(), None)

@@ -7,7 +7,6 @@ import gc
 import os
 import re
 import resource
-import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlparse
 
+from . import rendezvous
 from .cli import Parser
 from .errors import JobError, Stopped
 from .log import log, start_log
@@ -56,8 +56,7 @@ def run_script(parser: Parser, run: Callable[[Settings, StopRequest], None], arg
                 stop.mark_stalled()
                 # While signals are still caught: the launcher's SIGTERM must not cut the message.
                 _fail(error, settings)
-            if ranks := sys.modules.get("utils.distributed"):
-                ranks.leave()
+            rendezvous.leave()
     except JobError as error:
         _fail(error, settings)
 
@@ -102,16 +101,15 @@ def _parse(parser: Parser, argv: Sequence[str] | None) -> Settings:
 
 
 def _fail(error: Exception, settings: Settings) -> NoReturn:
-    ranks = sys.modules.get("utils.distributed")  # not imported here, since that would load torch
-    if ranks is None or not ranks.is_joined():
+    if not rendezvous.joined():
         _report(error, settings)
         raise SystemExit(1)
-    if ranks.announce_failure():
+    if rendezvous.announce_failure():
         _report(error, settings)
     else:
         time.sleep(1)  # the first rank to fail is printing the cause
     if not LOST_PEER.search(str(error)):  # the lost one may be the writer
-        ranks.await_write()
+        rendezvous.await_write()
     os._exit(1)  # an orderly exit would wait for collectives that the others will never join
 
 

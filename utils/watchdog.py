@@ -12,7 +12,7 @@ from collections import defaultdict
 from types import FrameType
 from typing import Any, NamedTuple
 
-from . import activity
+from . import activity, rendezvous
 from .atomic import finish_writes
 from .log import log
 from .preemption import StopRequest
@@ -92,20 +92,18 @@ class Watchdog:
             return
         threading.Timer(LAST_WRITE_S, os._exit, [1]).start()
         self._stop.mark_stalled()
-        ranks: Any = sys.modules.get("utils.distributed")
         finish_writes()
         if self._speaks():
             message = f"{self._stop.failure} It cannot save now. Go on from its last checkpoint with --resume auto."
             _in_background(_say, logging.ERROR, message).join(5)
         if self._size > 1:
-            _in_background(ranks.await_write).join(0 if self._rank == 0 or self._speaks() else LAST_WRITE_S)
-            _in_background(ranks.announce_failure).join(2)
+            _in_background(rendezvous.await_write).join(0 if self._rank == 0 or self._speaks() else LAST_WRITE_S)
+            _in_background(rendezvous.announce_failure).join(2)
         os._exit(1)
 
     def _connect(self) -> None:
-        ranks = sys.modules.get("utils.distributed")  # not imported here, since that would load torch
-        if joined := hasattr(ranks, "leave") and ranks and ranks.rendezvous_store():
-            store, size = joined
+        if joined := rendezvous.joined():
+            store, size = joined.store, joined.size
             self._heard = dict.fromkeys(range(size), (b"", time.monotonic()))
             self._size = size
             self._threads.append(_in_background(self._exchange, store))  # a frozen host blocks the store's callers
