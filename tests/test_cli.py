@@ -186,7 +186,7 @@ def test_the_import_check_sees_every_form(tmp_path):
 def test_imports_run_one_way():
     scripts = {"tools", "benchmarks", *(path.stem for path in ROOT.glob("main_*.py"))}
     own = scripts | {"models", "data", "utils", *(path.stem for path in ROOT.glob("engine_*.py"))}
-    for path in (path for folder in ("models", "data", "utils") for path in (ROOT / folder).glob("*.py")):
+    for path in (path for folder in ("models", "data", "utils") for path in (ROOT / folder).rglob("*.py")):
         assert not own.intersection(imports_of(path)), path
     for path in ROOT.glob("engine_*.py"):
         assert not (scripts | {"argparse"}).intersection(imports_of(path)), path

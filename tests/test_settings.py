@@ -28,7 +28,7 @@ PARSERS = parsers()
 FLAGS = {flag for parser in PARSERS.values() for flag in parser.defaults}
 SOURCE_FILES = [
     *ROOT.glob("*.py"),
-    *(path for name in ("models", "data", "utils", "tools", "benchmarks") for path in (ROOT / name).glob("*.py")),
+    *(path for name in ("models", "data", "utils", "tools", "benchmarks") for path in (ROOT / name).rglob("*.py")),
 ]
 
 
