@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from data.auto_augment import parse_policy
-from data.dense import DenseView
-from data.errors import UnreadableImage
-from data.image_set import ImageSet
-from data.index import Index
-from data.labels import other_task
-from data.split_checks import (
+from selfsight.data.auto_augment import parse_policy
+from selfsight.data.dense import DenseView
+from selfsight.data.errors import UnreadableImage
+from selfsight.data.image_set import ImageSet
+from selfsight.data.index import Index
+from selfsight.data.labels import other_task
+from selfsight.data.split_checks import (
     warn_about_classes_for_unknown,
     warn_about_one_sided_labels,
     warn_about_shared_files,
@@ -22,29 +22,29 @@ from data.split_checks import (
     warn_about_training_images,
     warn_about_unnamed_groups,
 )
-from data.targets import require_same_classes
-from data.transforms import AugmentedView, Transform
-from engine_inputs import chosen_pool, dense_options, encoder_spec, load_trained, open_data
-from engine_passes import Passes
-from engine_setup import Run
-from models.classifiers import Classifier, Supervised, fine_tuning_recipe
-from models.encoders import EncoderSpec, build_encoder, family
-from models.headed import HeadedModel, build_head
-from models.loading import load_encoder
-from models.objective import Normalise
-from models.task import Task
-from models.tasks import TASKS, find_task
-from models.weights import Weights
-from utils.best import metric_of
-from utils.checkpoint import BEST
-from utils.errors import JobError
-from utils.log import by_product, log
-from utils.loop import Progress
-from utils.lr_decay import lr_scales
-from utils.run_folder import RunFolder
-from utils.settings import Settings, Source
-from utils.spreadsheet import write_csv
-from utils.validation import Validation
+from selfsight.data.targets import require_same_classes
+from selfsight.data.transforms import AugmentedView, Transform
+from selfsight.engine_inputs import chosen_pool, dense_options, encoder_spec, load_trained, open_data
+from selfsight.engine_passes import Passes
+from selfsight.engine_setup import Run
+from selfsight.models.classifiers import Classifier, Supervised, fine_tuning_recipe
+from selfsight.models.encoders import EncoderSpec, build_encoder, family
+from selfsight.models.headed import HeadedModel, build_head
+from selfsight.models.loading import load_encoder
+from selfsight.models.objective import Normalise
+from selfsight.models.task import Task
+from selfsight.models.tasks import TASKS, find_task
+from selfsight.models.weights import Weights
+from selfsight.utils.best import metric_of
+from selfsight.utils.checkpoint import BEST
+from selfsight.utils.errors import JobError
+from selfsight.utils.log import by_product, log
+from selfsight.utils.loop import Progress
+from selfsight.utils.lr_decay import lr_scales
+from selfsight.utils.run_folder import RunFolder
+from selfsight.utils.settings import Settings, Source
+from selfsight.utils.spreadsheet import write_csv
+from selfsight.utils.validation import Validation
 
 # How targets are read. An evaluation of the result takes these over.
 TARGET_FLAGS = ("label_column", "group_column", "label_separator", "depth_scale", "depth_range", "scale_to")

@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data.dense import WholeView
-from data.errors import DataError
-from data.given import GivenImages
-from data.image_set import ImageSet
-from data.inspection import inspect_images
-from data.loader import BatchMaker, single_pass
-from engine_inputs import centre_view, dense_options, load_for_tool, pixel_format
-from models.export import Outputs, Trained
-from utils import cli, flags
-from utils.device import Compute
-from utils.errors import NOT_FINITE, JobError
-from utils.log import log
-from utils.settings import Settings
+from selfsight.data.dense import WholeView
+from selfsight.data.errors import DataError
+from selfsight.data.given import GivenImages
+from selfsight.data.image_set import ImageSet
+from selfsight.data.inspection import inspect_images
+from selfsight.data.loader import BatchMaker, single_pass
+from selfsight.engine_inputs import centre_view, dense_options, load_for_tool, pixel_format
+from selfsight.models.export import Outputs, Trained
+from selfsight.utils import cli, flags
+from selfsight.utils.device import Compute
+from selfsight.utils.errors import NOT_FINITE, JobError
+from selfsight.utils.log import log
+from selfsight.utils.settings import Settings
 
 
 class TrainedModel:
@@ -105,7 +105,7 @@ def _in_eval_mode(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def load(source: str, device: Any, chosen: Mapping[str, Any]) -> TrainedModel:
+def load_model(source: str, device: Any, chosen: Mapping[str, Any]) -> TrainedModel:
     """It leaves torch's global settings and random state as they are."""
     parser = cli.Parser("", "")
     flags.add_inference(parser)

@@ -6,27 +6,27 @@ from typing import Any
 
 import timm
 
-from data.builtin import BUILT_IN, is_download_folder, open_built_in
-from data.image_set import Splits
-from data.layouts import open_splits
-from data.pixels import PixelFormat
-from data.table_options import LabelError, TableOptions
-from data.targets import TargetOptions
-from data.transforms import CentreView
-from models.containers import add_what_the_name_tells, interpret
-from models.encoders import VITS, EncoderSpec, build_encoder, family, published_means
-from models.export import Preparation, Trained
-from models.headed import build_head
-from models.loading import load_encoder
-from models.model_io import IMAGENET_MEAN
-from models.tensor_names import under
-from models.weights import Weights
-from utils.checkpoint import is_checkpoint, require_known_version
-from utils.distributed import World
-from utils.errors import JobError
-from utils.log import log
-from utils.settings import Scope, Settings, Source
-from utils.weight_files import read_source
+from selfsight.data.builtin import BUILT_IN, is_download_folder, open_built_in
+from selfsight.data.image_set import Splits
+from selfsight.data.layouts import open_splits
+from selfsight.data.pixels import PixelFormat
+from selfsight.data.table_options import LabelError, TableOptions
+from selfsight.data.targets import TargetOptions
+from selfsight.data.transforms import CentreView
+from selfsight.models.containers import add_what_the_name_tells, interpret
+from selfsight.models.encoders import VITS, EncoderSpec, build_encoder, family, published_means
+from selfsight.models.export import Preparation, Trained
+from selfsight.models.headed import build_head
+from selfsight.models.loading import load_encoder
+from selfsight.models.model_io import IMAGENET_MEAN
+from selfsight.models.tensor_names import under
+from selfsight.models.weights import Weights
+from selfsight.utils.checkpoint import is_checkpoint, require_known_version
+from selfsight.utils.distributed import World
+from selfsight.utils.errors import JobError
+from selfsight.utils.log import log
+from selfsight.utils.settings import Scope, Settings, Source
+from selfsight.utils.weight_files import read_source
 
 
 def read_weights(source: str, verify: bool = True) -> Weights:

@@ -9,28 +9,28 @@ from typing import Any
 
 import torch
 
-from data.dense import CentreWindow, DenseView
-from data.feature_file import FeatureBatches, FeatureFile, Features, RepeatedFeatures
-from data.transforms import RandomView
-from engine_finetune import LabelledData
-from engine_inputs import chosen_pool, dense_options, encoder_spec
-from engine_passes import Passes
-from engine_setup import Run
-from models.classifiers import LinearProbe
-from models.encoders import EncoderSpec, build_encoder
-from models.headed import MapProbe, build_head
-from models.loading import load_encoder
-from models.objective import Batch, Normalise
-from models.tasks import find_task
-from utils.atomic import PARTIAL
-from utils.dry_run import Extras
-from utils.errors import JobError
-from utils.log import log
-from utils.loop import MAX_UNREADABLE_SHARE, BatchSource, Evaluation, Progress
-from utils.run_folder import FEATURE_FILES
-from utils.settings import Settings, Source
-from utils.trainer import Trainer
-from utils.validation import Validation
+from selfsight.data.dense import CentreWindow, DenseView
+from selfsight.data.feature_file import FeatureBatches, FeatureFile, Features, RepeatedFeatures
+from selfsight.data.transforms import RandomView
+from selfsight.engine_finetune import LabelledData
+from selfsight.engine_inputs import chosen_pool, dense_options, encoder_spec
+from selfsight.engine_passes import Passes
+from selfsight.engine_setup import Run
+from selfsight.models.classifiers import LinearProbe
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.models.headed import MapProbe, build_head
+from selfsight.models.loading import load_encoder
+from selfsight.models.objective import Batch, Normalise
+from selfsight.models.tasks import find_task
+from selfsight.utils.atomic import PARTIAL
+from selfsight.utils.dry_run import Extras
+from selfsight.utils.errors import JobError
+from selfsight.utils.log import log
+from selfsight.utils.loop import MAX_UNREADABLE_SHARE, BatchSource, Evaluation, Progress
+from selfsight.utils.run_folder import FEATURE_FILES
+from selfsight.utils.settings import Settings, Source
+from selfsight.utils.trainer import Trainer
+from selfsight.utils.validation import Validation
 
 
 def check_flags(settings: Settings) -> None:

@@ -8,30 +8,30 @@ from typing import Any
 import numpy as np
 import torch
 
-from data.image_set import ImageSet, Splits
-from data.loader import BatchMaker, load_grid
-from data.sampler import Request
-from engine_passes import Passes
-from engine_setup import Run
-from models.encoders import EncoderSpec
-from models.export import Preparation, Trained, write_timm
-from models.feature_pictures import draw_features, nearest_neighbours
-from models.knn import feature_spread
-from models.masking import MaskedMethod
-from models.methods import find_method
-from models.objective import Method
-from models.pictures import draw_reconstructions
-from utils.atomic import atomic_files
-from utils.best_encoder import BEST_ENCODER, WORSE_THAN_START, BestEncoder, knn_scores
-from utils.checkpoint import require_finite
-from utils.dry_run import Extras
-from utils.errors import NOT_FINITE, JobError
-from utils.log import log
-from utils.loop import Evaluation, Progress
-from utils.own_files import EXPORT_FILES, export_config
-from utils.results import read_metrics
-from utils.supply import until_stopped
-from utils.trainer import Trainer
+from selfsight.data.image_set import ImageSet, Splits
+from selfsight.data.loader import BatchMaker, load_grid
+from selfsight.data.sampler import Request
+from selfsight.engine_passes import Passes
+from selfsight.engine_setup import Run
+from selfsight.models.encoders import EncoderSpec
+from selfsight.models.export import Preparation, Trained, write_timm
+from selfsight.models.feature_pictures import draw_features, nearest_neighbours
+from selfsight.models.knn import feature_spread
+from selfsight.models.masking import MaskedMethod
+from selfsight.models.methods import find_method
+from selfsight.models.objective import Method
+from selfsight.models.pictures import draw_reconstructions
+from selfsight.utils.atomic import atomic_files
+from selfsight.utils.best_encoder import BEST_ENCODER, WORSE_THAN_START, BestEncoder, knn_scores
+from selfsight.utils.checkpoint import require_finite
+from selfsight.utils.dry_run import Extras
+from selfsight.utils.errors import NOT_FINITE, JobError
+from selfsight.utils.log import log
+from selfsight.utils.loop import Evaluation, Progress
+from selfsight.utils.own_files import EXPORT_FILES, export_config
+from selfsight.utils.results import read_metrics
+from selfsight.utils.supply import until_stopped
+from selfsight.utils.trainer import Trainer
 
 PICTURE_ROWS, NEIGHBOURS = 8, 4
 SPREAD_IMAGES = 1024

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from data.dense import WholeView
-from data.image_set import ImageSet
-from data.loader import Batch, BatchMaker, Loaded, repeated_passes, require_batch, single_pass
-from data.pixels import PixelFormat
-from data.transforms import Transform
-from engine_inputs import centre_view, dense_options, pixel_format
-from models.knn import knn_predict
-from models.objective import Objective
-from utils.job import Job
-from utils.log import log, progress_bar
-from utils.settings import Settings
-from utils.supply import until_stopped
-from utils.trainer import Trainer
-from utils.validation import percent
+from selfsight.data.dense import WholeView
+from selfsight.data.image_set import ImageSet
+from selfsight.data.loader import Batch, BatchMaker, Loaded, repeated_passes, require_batch, single_pass
+from selfsight.data.pixels import PixelFormat
+from selfsight.data.transforms import Transform
+from selfsight.engine_inputs import centre_view, dense_options, pixel_format
+from selfsight.models.knn import knn_predict
+from selfsight.models.objective import Objective
+from selfsight.utils.job import Job
+from selfsight.utils.log import log, progress_bar
+from selfsight.utils.settings import Settings
+from selfsight.utils.supply import until_stopped
+from selfsight.utils.trainer import Trainer
+from selfsight.utils.validation import percent
 
 
 @dataclass

@@ -7,26 +7,26 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from data.builtin import BUILT_IN
-from data.transforms import Transform
-from data.views import VIEWS
-from engine_inputs import chosen_dataset, read_weights
-from engine_monitor import Monitor
-from engine_setup import Run
-from models.containers import add_what_the_name_tells
-from models.encoders import EncoderSpec, build_encoder, family
-from models.loading import load_encoder, load_method
-from models.masking import MaskedMethod
-from models.methods import METHOD_FLAGS, default_method, find_method
-from models.objective import Method, Normalise
-from models.teachers import FrozenTeacher
-from models.weights import Weights
-from utils.checkpoint import Checkpoint
-from utils.distributed import World
-from utils.errors import JobError
-from utils.log import log
-from utils.settings import Settings, Source
-from utils.settings import show as show_value
+from selfsight.data.builtin import BUILT_IN
+from selfsight.data.transforms import Transform
+from selfsight.data.views import VIEWS
+from selfsight.engine_inputs import chosen_dataset, read_weights
+from selfsight.engine_monitor import Monitor
+from selfsight.engine_setup import Run
+from selfsight.models.containers import add_what_the_name_tells
+from selfsight.models.encoders import EncoderSpec, build_encoder, family
+from selfsight.models.loading import load_encoder, load_method
+from selfsight.models.masking import MaskedMethod
+from selfsight.models.methods import METHOD_FLAGS, default_method, find_method
+from selfsight.models.objective import Method, Normalise
+from selfsight.models.teachers import FrozenTeacher
+from selfsight.models.weights import Weights
+from selfsight.utils.checkpoint import Checkpoint
+from selfsight.utils.distributed import World
+from selfsight.utils.errors import JobError
+from selfsight.utils.log import log
+from selfsight.utils.settings import Settings, Source
+from selfsight.utils.settings import show as show_value
 
 NO_DECODER = (
     "--eval needs weights with their decoder. Give --pretrained or --resume a whole checkpoint. For the k-NN accuracy "

@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from data.builtin import BUILT_IN
-from engine_inputs import height_and_width
-from utils.checkpoint import Checkpoint
-from utils.config_file import RECIPES, find_config
-from utils.errors import JobError
-from utils.log import log
-from utils.settings import Scope, Settings, Source, show
+from selfsight.data.builtin import BUILT_IN
+from selfsight.engine_inputs import height_and_width
+from selfsight.utils.checkpoint import Checkpoint
+from selfsight.utils.config_file import find_config
+from selfsight.utils.errors import JobError
+from selfsight.utils.log import log
+from selfsight.utils.paths import RECIPES
+from selfsight.utils.settings import Scope, Settings, Source, show
 
 # For each edition of the files in configs/, the flags in which it differs from the one before. A job script names its
 # recipe again at every restart, and an upgrade between two must not change the run.

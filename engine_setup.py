@@ -12,46 +12,53 @@ from typing import Any
 
 import torch
 
-import engine_resume
-from data.builtin import BUILT_IN
-from data.colour import without_meaning
-from data.image_set import ImageSet
-from data.index import Index, cache_folder
-from data.inspection import inspect_images
-from data.loader import BatchMaker, TrainingBatches
-from data.record import describe_change, write_record
-from data.sampler import Sampler, require_divisible
-from data.transforms import Transform
-from engine_inputs import chosen_dataset, pixel_format, read_weights, settle_dataset, settle_images, settle_model
-from models.containers import interpret
-from models.encoders import EncoderSpec, count_gflops
-from models.objective import Batch, Objective
-from models.weights import Weights
-from utils.atomic import atomic_file
-from utils.checkpoint import Checkpoint, find_newest, list_checkpoints, load_checkpoint
-from utils.compiling import keep_compiled_code_in
-from utils.cores import default_workers
-from utils.device import DeviceOptions, choose_compute
-from utils.distributed import World, join
-from utils.dry_run import DryRun, Extras
-from utils.errors import JobError, Stopped
-from utils.flops import flop_counter, peak_flops
-from utils.history import go_back_to, holds_another_run, require_free
-from utils.job import Job
-from utils.log import by_product, log
-from utils.loop import BatchSource, Evaluation, Loop, LoopOptions, Progress
-from utils.meter import Utilisation
-from utils.optimizer import OptimizerOptions
-from utils.own_files import inputs_of
-from utils.preemption import StopRequest
-from utils.ranks import find_place
-from utils.recipe import apply_recipe, peak_lr
-from utils.results import read_metrics
-from utils.run_folder import EXPORTS, IMAGE_RECORD, RunFolder
-from utils.schedule import Schedule
-from utils.settings import Settings, SettingsError
-from utils.tracking import require_wandb
-from utils.trainer import Trainer, TrainerOptions
+from selfsight import engine_resume
+from selfsight.data.builtin import BUILT_IN
+from selfsight.data.colour import without_meaning
+from selfsight.data.image_set import ImageSet
+from selfsight.data.index import Index, cache_folder
+from selfsight.data.inspection import inspect_images
+from selfsight.data.loader import BatchMaker, TrainingBatches
+from selfsight.data.record import describe_change, write_record
+from selfsight.data.sampler import Sampler, require_divisible
+from selfsight.data.transforms import Transform
+from selfsight.engine_inputs import (
+    chosen_dataset,
+    pixel_format,
+    read_weights,
+    settle_dataset,
+    settle_images,
+    settle_model,
+)
+from selfsight.models.containers import interpret
+from selfsight.models.encoders import EncoderSpec, count_gflops
+from selfsight.models.objective import Batch, Objective
+from selfsight.models.weights import Weights
+from selfsight.utils.atomic import atomic_file
+from selfsight.utils.checkpoint import Checkpoint, find_newest, list_checkpoints, load_checkpoint
+from selfsight.utils.compiling import keep_compiled_code_in
+from selfsight.utils.cores import default_workers
+from selfsight.utils.device import DeviceOptions, choose_compute
+from selfsight.utils.distributed import World, join
+from selfsight.utils.dry_run import DryRun, Extras
+from selfsight.utils.errors import JobError, Stopped
+from selfsight.utils.flops import flop_counter, peak_flops
+from selfsight.utils.history import go_back_to, holds_another_run, require_free
+from selfsight.utils.job import Job
+from selfsight.utils.log import by_product, log
+from selfsight.utils.loop import BatchSource, Evaluation, Loop, LoopOptions, Progress
+from selfsight.utils.meter import Utilisation
+from selfsight.utils.optimizer import OptimizerOptions
+from selfsight.utils.own_files import inputs_of
+from selfsight.utils.preemption import StopRequest
+from selfsight.utils.ranks import find_place
+from selfsight.utils.recipe import apply_recipe, peak_lr
+from selfsight.utils.results import read_metrics
+from selfsight.utils.run_folder import EXPORTS, IMAGE_RECORD, RunFolder
+from selfsight.utils.schedule import Schedule
+from selfsight.utils.settings import Settings, SettingsError
+from selfsight.utils.tracking import require_wandb
+from selfsight.utils.trainer import Trainer, TrainerOptions
 
 Evaluator = Callable[[Trainer, Progress], Evaluation]
 

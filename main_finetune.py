@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from utils import cli, flags
-from utils.launch import run_script
-from utils.preemption import StopRequest
-from utils.settings import Settings
+from selfsight.utils import cli, flags
+from selfsight.utils.launch import run_script
+from selfsight.utils.preemption import StopRequest
+from selfsight.utils.settings import Settings
 
 
 def build_parser() -> cli.Parser:
@@ -56,7 +56,7 @@ def build_parser() -> cli.Parser:
 
 
 def finetune(settings: Settings, stop: StopRequest) -> None:
-    from engine_finetune import (
+    from selfsight.engine_finetune import (
         build_model,
         evaluate_only,
         lr_factors,
@@ -65,11 +65,11 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
         settle_recipe,
         training_view,
     )
-    from engine_passes import Passes
-    from engine_setup import start_run
-    from utils.dry_run import Extras
-    from utils.mixup import Mixer
-    from utils.validation import Validation
+    from selfsight.engine_passes import Passes
+    from selfsight.engine_setup import start_run
+    from selfsight.utils.dry_run import Extras
+    from selfsight.utils.mixup import Mixer
+    from selfsight.utils.validation import Validation
 
     with start_run("finetune", settings, stop) as run:
         settle_recipe(run)

@@ -3,11 +3,11 @@
 import argparse
 from collections.abc import Sequence
 
-from utils import cli, flags
-from utils.errors import JobError
-from utils.launch import run_script
-from utils.preemption import StopRequest
-from utils.settings import Scope, Settings
+from selfsight.utils import cli, flags
+from selfsight.utils.errors import JobError
+from selfsight.utils.launch import run_script
+from selfsight.utils.preemption import StopRequest
+from selfsight.utils.settings import Scope, Settings
 
 RECIPE = {"batch_size": 1024, "eval_epoch": 1, "print_freq": 10}  # of both protocols
 MOCO_SPELLINGS = {
@@ -47,10 +47,10 @@ def build_parser() -> cli.Parser:
 
 
 def probe(settings: Settings, stop: StopRequest) -> None:
-    from engine_finetune import evaluate_only, open_labelled, own_flags, report_best, settle_task
-    from engine_lincls import Probing, build_probe, check_flags, head_of, knn_only, map_head
-    from engine_setup import start_run
-    from models.classifiers import probing_recipe
+    from selfsight.engine_finetune import evaluate_only, open_labelled, own_flags, report_best, settle_task
+    from selfsight.engine_lincls import Probing, build_probe, check_flags, head_of, knn_only, map_head
+    from selfsight.engine_setup import start_run
+    from selfsight.models.classifiers import probing_recipe
 
     with start_run("lincls", settings, stop) as run:
         if not (run.weights or run.resumed or settings.pretrained == "random"):

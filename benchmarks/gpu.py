@@ -18,19 +18,18 @@ import numpy as np
 import torch
 from PIL import Image
 
-from data.builtin import open_built_in
-from models.export import Preparation, Trained, write_timm
-from utils.device import DeviceOptions, choose_compute
-from utils.flops import flop_counter
-from utils.ranks import Place, usable_cores
-from utils.results import read_metrics
-
-from . import peers
-from .loaders import as_class_folders, packed
-from .measure import MEAN, STD, Bench, Result, scratch_folder
-from .overheads import OVERHEADS
-from .run import HEADING, describe
-from .steps import CONTESTS, compare_steps, one_batch
+from selfsight.benchmarks import peers
+from selfsight.benchmarks.loaders import as_class_folders, packed
+from selfsight.benchmarks.measure import MEAN, STD, Bench, Result, scratch_folder
+from selfsight.benchmarks.overheads import OVERHEADS
+from selfsight.benchmarks.run import HEADING, describe
+from selfsight.benchmarks.steps import CONTESTS, compare_steps, one_batch
+from selfsight.data.builtin import open_built_in
+from selfsight.models.export import Preparation, Trained, write_timm
+from selfsight.utils.device import DeviceOptions, choose_compute
+from selfsight.utils.flops import flop_counter
+from selfsight.utils.ranks import Place, usable_cores
+from selfsight.utils.results import read_metrics
 
 TARGETS = {"mae_epoch_compiled": 2.5, "mae_compiled_to_eager": 1.4, "mae_compiled_to_compiled": 1.0}  # on an H100
 PACKED_TARGET = 0.5  # of the measured bf16 rate, for MAE ViT-B from packed data

@@ -5,18 +5,17 @@ from typing import Any
 
 import torch
 
-from data.auto_augment import parse_policy
-from data.layouts import open_everything
-from data.loader import BatchMaker, TrainingBatches
-from data.multi_crop import MultiCrop
-from data.pixels import PixelFormat
-from data.sampler import Sampler
-from data.transforms import AugmentedView, RandomView, Transform, TwoViews
-from models.dinov2 import MASK_BANDS
-from tools import pack
-
-from . import peers
-from .measure import MEAN, STD, Bench, Result
+from selfsight.benchmarks import peers
+from selfsight.benchmarks.measure import MEAN, STD, Bench, Result
+from selfsight.data.auto_augment import parse_policy
+from selfsight.data.layouts import open_everything
+from selfsight.data.loader import BatchMaker, TrainingBatches
+from selfsight.data.multi_crop import MultiCrop
+from selfsight.data.pixels import PixelFormat
+from selfsight.data.sampler import Sampler
+from selfsight.data.transforms import AugmentedView, RandomView, Transform, TwoViews
+from selfsight.models.dinov2 import MASK_BANDS
+from selfsight.tools import pack
 
 BATCH_SIZE, LEAST_IMAGES = 64, 512
 MAE_VIEW = RandomView(size=(224, 224), crop_min=0.2, mask_cells=196)

@@ -11,19 +11,19 @@ import numpy as np
 import psutil
 import torch
 
-from data.builtin import open_built_in
-from data.pixels import PixelFormat
-from data.transforms import CentreView
-from engine_passes import Passes
-from models.classifiers import LinearProbe
-from models.encoders import EncoderSpec, build_encoder
-from models.knn import knn_predict
-from models.objective import Normalise
-from utils.device import Compute
-from utils.distributed import World
-from utils.job import Job
-from utils.preemption import StopRequest
-from utils.run_folder import RunFolder
+from selfsight.data.builtin import open_built_in
+from selfsight.data.pixels import PixelFormat
+from selfsight.data.transforms import CentreView
+from selfsight.engine_passes import Passes
+from selfsight.models.classifiers import LinearProbe
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.models.knn import knn_predict
+from selfsight.models.objective import Normalise
+from selfsight.utils.device import Compute
+from selfsight.utils.distributed import World
+from selfsight.utils.job import Job
+from selfsight.utils.preemption import StopRequest
+from selfsight.utils.run_folder import RunFolder
 
 QUERIES, CLASSES, WIDTH = 50_000, 21_841, 768
 KNN_CAP_MB, PROBE_TARGET_KB = 500, 8

@@ -7,20 +7,19 @@ from unittest import mock
 
 import torch
 
-import main_pretrain
-from models.encoders import EncoderSpec, build_encoder
-from models.methods import METHODS
-from models.objective import Batch, Method, Normalise
-from models.partial_block import select
-from utils.checkpoint import save_checkpoint
-from utils.checkpoint_writer import CheckpointWriter
-from utils.distributed import World
-from utils.optimizer import OptimizerOptions
-from utils.schedule import Schedule
-from utils.trainer import Trainer, TrainerOptions
-
-from .measure import MEAN, STD, Bench, Result
-from .steps import CONTESTS, one_batch
+from selfsight import main_pretrain
+from selfsight.benchmarks.measure import MEAN, STD, Bench, Result
+from selfsight.benchmarks.steps import CONTESTS, one_batch
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.models.methods import METHODS
+from selfsight.models.objective import Batch, Method, Normalise
+from selfsight.models.partial_block import select
+from selfsight.utils.checkpoint import save_checkpoint
+from selfsight.utils.checkpoint_writer import CheckpointWriter
+from selfsight.utils.distributed import World
+from selfsight.utils.optimizer import OptimizerOptions
+from selfsight.utils.schedule import Schedule
+from selfsight.utils.trainer import Trainer, TrainerOptions
 
 
 def save(bench: Bench) -> Result:
@@ -79,7 +78,9 @@ def last_block(bench: Bench, name: str) -> Result:
         trainer.step([dict(batch)], 1)
 
     def step_with_whole_blocks() -> None:
-        with mock.patch("models.partial_block.block_output", lambda block, x, wanted: select(block(x), wanted)):
+        with mock.patch(
+            "selfsight.models.partial_block.block_output", lambda block, x, wanted: select(block(x), wanted)
+        ):
             step()
 
     return bench.compare(step, step_with_whole_blocks, bench.batch_size)

@@ -16,10 +16,9 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from models.spark import SparK
-from utils.device import Compute
-
-from .measure import MEAN, STD
+from selfsight.benchmarks.measure import MEAN, STD
+from selfsight.models.spark import SparK
+from selfsight.utils.device import Compute
 
 TO_INPUT = [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
 

@@ -4,23 +4,22 @@ import timm
 import torch
 import torch.nn.functional as F
 
-from data.feature_file import FeatureBatches, FeatureFile
-from data.layouts import open_everything
-from data.loader import BatchMaker, single_pass
-from data.pixels import PixelFormat
-from data.sampler import Sampler
-from data.transforms import CentreView
-from models.classifiers import LinearProbe
-from models.encoders import EncoderSpec, build_encoder
-from models.objective import Normalise
-from utils.distributed import World
-from utils.optimizer import OptimizerOptions
-from utils.schedule import Schedule
-from utils.trainer import Trainer, TrainerOptions
-
-from . import peers
-from .loaders import as_class_folders
-from .measure import MEAN, STD, Bench, Result
+from selfsight.benchmarks import peers
+from selfsight.benchmarks.loaders import as_class_folders
+from selfsight.benchmarks.measure import MEAN, STD, Bench, Result
+from selfsight.data.feature_file import FeatureBatches, FeatureFile
+from selfsight.data.layouts import open_everything
+from selfsight.data.loader import BatchMaker, single_pass
+from selfsight.data.pixels import PixelFormat
+from selfsight.data.sampler import Sampler
+from selfsight.data.transforms import CentreView
+from selfsight.models.classifiers import LinearProbe
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.models.objective import Normalise
+from selfsight.utils.distributed import World
+from selfsight.utils.optimizer import OptimizerOptions
+from selfsight.utils.schedule import Schedule
+from selfsight.utils.trainer import Trainer, TrainerOptions
 
 IMAGES, BATCH_SIZE, CLASSES, EPOCHS, RATES = 128, 64, 1000, 30, 8
 

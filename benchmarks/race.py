@@ -18,14 +18,13 @@ from typing import Any
 
 import torch
 
-import main_pretrain
-from data.errors import DataError
-from data.layouts import open_splits
-from utils import cli
-from utils.errors import JobError
-from utils.ranks import usable_cores
-
-from .race_runs import Entry, Runner
+from selfsight import main_pretrain
+from selfsight.benchmarks.race_runs import Entry, Runner
+from selfsight.data.errors import DataError
+from selfsight.data.layouts import open_splits
+from selfsight.utils import cli
+from selfsight.utils.errors import JobError
+from selfsight.utils.ranks import usable_cores
 
 BASELINE = "--method mae --norm_pix_loss --optimizer adamw --grad_accumulate 1 --crop_min 1"
 BASELINE_BATCH, BASELINE_EPOCHS = 128, 20

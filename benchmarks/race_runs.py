@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from utils.config_file import find_config
-from utils.results import read_metrics
+from selfsight.utils.config_file import find_config
+from selfsight.utils.results import read_metrics
 
 ROOT = Path(__file__).resolve().parents[1]
 # The probe standardises the features, so that their scale, which differs between optimisers, decides nothing.

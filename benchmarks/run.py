@@ -11,12 +11,11 @@ from pathlib import Path
 
 import torch
 
-from utils.device import Compute
-
-from . import loaders, steps
-from .measure import Bench, Result, scratch_folder
-from .overheads import OVERHEADS
-from .probe import probe
+from selfsight.benchmarks import loaders, steps
+from selfsight.benchmarks.measure import Bench, Result, scratch_folder
+from selfsight.benchmarks.overheads import OVERHEADS
+from selfsight.benchmarks.probe import probe
+from selfsight.utils.device import Compute
 
 
 def time_to_help(bench: Bench) -> Result:

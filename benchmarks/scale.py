@@ -13,15 +13,14 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from data.errors import UnreadableImage
-from data.image_set import ImageSet
-from data.layouts import open_everything, open_splits
-from data.sampler import Request, Sampler
-from data.workers import map_in_workers
-from utils.config_file import read_config
-from utils.errors import JobError
-
-from .measure import scratch_folder
+from selfsight.benchmarks.measure import scratch_folder
+from selfsight.data.errors import UnreadableImage
+from selfsight.data.image_set import ImageSet
+from selfsight.data.layouts import open_everything, open_splits
+from selfsight.data.sampler import Request, Sampler
+from selfsight.data.workers import map_in_workers
+from selfsight.utils.config_file import read_config
+from selfsight.utils.errors import JobError
 
 BATCH_SIZE = 1000
 

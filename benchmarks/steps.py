@@ -11,26 +11,25 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from data.transforms import Transform
-from data.views import VIEWS
-from models.encoders import EncoderSpec, build_encoder
-from models.methods import METHODS
-from models.objective import Batch, Method, Normalise
-from models.teachers import FrozenTeacher
-from utils.distributed import World
-from utils.flops import count_flops
-from utils.job import Job
-from utils.loop import Evaluation, Loop, LoopOptions, Progress
-from utils.optimizer import OptimizerOptions
-from utils.preemption import StopRequest
-from utils.run_folder import RunFolder
-from utils.schedule import Schedule
-from utils.supply import StepSupply
-from utils.trainer import Trainer, TrainerOptions
-
-from . import peers
-from .loaders import as_class_folders, training_batches
-from .measure import MEAN, STD, Bench, Result, Work
+from selfsight.benchmarks import peers
+from selfsight.benchmarks.loaders import as_class_folders, training_batches
+from selfsight.benchmarks.measure import MEAN, STD, Bench, Result, Work
+from selfsight.data.transforms import Transform
+from selfsight.data.views import VIEWS
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.models.methods import METHODS
+from selfsight.models.objective import Batch, Method, Normalise
+from selfsight.models.teachers import FrozenTeacher
+from selfsight.utils.distributed import World
+from selfsight.utils.flops import count_flops
+from selfsight.utils.job import Job
+from selfsight.utils.loop import Evaluation, Loop, LoopOptions, Progress
+from selfsight.utils.optimizer import OptimizerOptions
+from selfsight.utils.preemption import StopRequest
+from selfsight.utils.run_folder import RunFolder
+from selfsight.utils.schedule import Schedule
+from selfsight.utils.supply import StepSupply
+from selfsight.utils.trainer import Trainer, TrainerOptions
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import colour
-from .errors import DataError
-from .geometry import warp
+from selfsight.data import colour
+from selfsight.data.errors import DataError
+from selfsight.data.geometry import warp
 
 ENHANCEMENTS = ("saturation", "contrast", "brightness", "sharpness")
 WARPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from .errors import DataError
-from .image_set import ArrayImages, ImageSet, Splits
-from .index import cache_folder
+from selfsight.data.errors import DataError
+from selfsight.data.image_set import ArrayImages, ImageSet, Splits
+from selfsight.data.index import cache_folder
+from selfsight.utils.paths import ROOT
 
-SAMPLE_FILE = Path(__file__).parent / "sample" / "fashion_mnist.npz"
+SAMPLE_FILE = ROOT / "data" / "sample" / "fashion_mnist.npz"
 
 _FASHION = {"img_size": [28], "img_dim": 1, "patch_size": 7, "mean": [0.286], "std": [0.353], "crop_pct": 1.0}
 _CIFAR = {"img_size": [32], "img_dim": 3, "patch_size": 4, "crop_pct": 1.0}

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import cv2
 import numpy as np
 
-from .geometry import by_four_channels
-from .pixels import full_scale
+from selfsight.data.geometry import by_four_channels
+from selfsight.data.pixels import full_scale
 
 LEVELS = np.arange(256, dtype=np.float32)
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)

@@ -15,10 +15,19 @@ import cv2
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from .decoded import CUT_IT, MAX_PIXELS, Decoded, check_size, find_band_axis, image_shape, looks_like_alpha, upright
-from .errors import UnreadableImage
-from .extra_formats import decode_dicom, decode_heic, is_dicom, is_heic
-from .tiff import ORIENTATION_TAG, Tiff
+from selfsight.data.decoded import (
+    CUT_IT,
+    MAX_PIXELS,
+    Decoded,
+    check_size,
+    find_band_axis,
+    image_shape,
+    looks_like_alpha,
+    upright,
+)
+from selfsight.data.errors import UnreadableImage
+from selfsight.data.extra_formats import decode_dicom, decode_heic, is_dicom, is_heic
+from selfsight.data.tiff import ORIENTATION_TAG, Tiff
 
 MAX_PICTURE_BYTES = 2**30  # of a format that is read whole, which TIFF and .npy are not
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")

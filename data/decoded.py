@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .errors import UnreadableImage
+from selfsight.data.errors import UnreadableImage
 
 MAX_PIXELS = 180_000_000
 MAX_VALUES = 4 * MAX_PIXELS  # pixels × bands

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .geometry import Size, resize
-from .transforms import JitteredView, Sample, Transform
+from selfsight.data.geometry import Size, resize
+from selfsight.data.transforms import JitteredView, Sample, Transform
 
 
 class Window(NamedTuple):

@@ -5,8 +5,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .decoded import Decoded, check_size
-from .errors import UnreadableImage, WrongFormat
+from selfsight.data.decoded import Decoded, check_size
+from selfsight.data.errors import UnreadableImage, WrongFormat
 
 LIBRARIES = {".dcm": "pydicom", ".dicom": "pydicom", ".ima": "pydicom", ".heic": "pillow_heif", ".heif": "pillow_heif"}
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .errors import DataError
-from .sampler import Sampler
+from selfsight.data.errors import DataError
+from selfsight.data.sampler import Sampler
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from .errors import DataError
-from .extra_formats import LIBRARIES, is_dicom, missing_libraries
-from .index import IMAGE_SUFFIXES, IndexBuilder
-from .left_out import PARQUET_NEEDS_PACKING, describe_left_out, readable_suffixes, suffix_of
-from .shards import (
+from selfsight.data.errors import DataError
+from selfsight.data.extra_formats import LIBRARIES, is_dicom, missing_libraries
+from selfsight.data.index import IMAGE_SUFFIXES, IndexBuilder
+from selfsight.data.left_out import PARQUET_NEEDS_PACKING, describe_left_out, readable_suffixes, suffix_of
+from selfsight.data.shards import (
     COMPRESSED_SUFFIXES,
     INCOMPLETE,
     MANIFEST,

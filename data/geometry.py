@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from .pixels import full_scale
+from selfsight.data.pixels import full_scale
 
 Size = tuple[int, int]  # height, width
 WARP_FILTERS = {"bicubic": cv2.INTER_CUBIC, "bilinear": cv2.INTER_LINEAR, "nearest": cv2.INTER_NEAREST}

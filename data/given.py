@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .decode import as_unreadable, decode, from_array, from_pillow
-from .decoded import Decoded
-from .errors import DataError, UnreadableImage
+from selfsight.data.decode import as_unreadable, decode, from_array, from_pillow
+from selfsight.data.decoded import Decoded
+from selfsight.data.errors import DataError, UnreadableImage
 
 
 class GivenImages:

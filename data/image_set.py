@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .decode import Decoded, decode
-from .errors import DataError, UnreadableImage
-from .given import GivenImages
-from .index import Index
+from selfsight.data.decode import Decoded, decode
+from selfsight.data.errors import DataError, UnreadableImage
+from selfsight.data.given import GivenImages
+from selfsight.data.index import Index
 
 if TYPE_CHECKING:
-    from .parquet import ParquetImages
+    from selfsight.data.parquet import ParquetImages
 
 
 @dataclass(frozen=True)

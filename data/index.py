@@ -20,7 +20,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .errors import DataChanged, DataError, UnreadableImage
+from selfsight.data.errors import DataChanged, DataError, UnreadableImage
 
 log = logging.getLogger("selfsight")
 

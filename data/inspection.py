@@ -4,9 +4,9 @@ import logging
 
 import numpy as np
 
-from .errors import DataError, UnreadableImage, WrongFormat
-from .image_set import ImageSet
-from .pixels import PixelFormat, suggest_range
+from selfsight.data.errors import DataError, UnreadableImage, WrongFormat
+from selfsight.data.image_set import ImageSet
+from selfsight.data.pixels import PixelFormat, suggest_range
 
 log = logging.getLogger("selfsight")
 

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from .errors import DataError
-from .extra_formats import missing_libraries
-from .folders import list_folder
-from .image_set import ImageSet, Splits
-from .index import IMAGE_SUFFIXES, NO_LABEL, Index, IndexBuilder, cached_index
-from .labels import are_indices, as_index, find_ambiguous
-from .left_out import PARQUET_NEEDS_PACKING
-from .lists import LIST_SUFFIXES, base_of, read_list
-from .shards import list_tar, refuse_compressed
-from .table_options import LABEL_HEADINGS, TEST, TRAIN, UNLABELLED, VAL, TableOptions
-from .targets import FOLDERS, TargetOptions, with_targets
+from selfsight.data.errors import DataError
+from selfsight.data.extra_formats import missing_libraries
+from selfsight.data.folders import list_folder
+from selfsight.data.image_set import ImageSet, Splits
+from selfsight.data.index import IMAGE_SUFFIXES, NO_LABEL, Index, IndexBuilder, cached_index
+from selfsight.data.labels import are_indices, as_index, find_ambiguous
+from selfsight.data.left_out import PARQUET_NEEDS_PACKING
+from selfsight.data.lists import LIST_SUFFIXES, base_of, read_list
+from selfsight.data.shards import list_tar, refuse_compressed
+from selfsight.data.table_options import LABEL_HEADINGS, TEST, TRAIN, UNLABELLED, VAL, TableOptions
+from selfsight.data.targets import FOLDERS, TargetOptions, with_targets
 
 log = logging.getLogger("selfsight")
 

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping
 
-from .extra_formats import missing_libraries
-from .index import IMAGE_SUFFIXES
+from selfsight.data.extra_formats import missing_libraries
+from selfsight.data.index import IMAGE_SUFFIXES
 
 UNSUPPORTED_IMAGES = {".nii", ".nii.gz", ".jxl", ".exr", ".dng", ".cr2", ".nef", ".fits", ".svg", ".npz"}
 SIDE_FILES = {"", ".txt", ".csv", ".tsv", ".json", ".jsonl", ".md", ".xml", ".yaml", ".yml", ".db", ".ini", ".tfw"}

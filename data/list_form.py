@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from .errors import DataError
-from .index import IMAGE_SUFFIXES
-from .list_text import (
+from selfsight.data.errors import DataError
+from selfsight.data.index import IMAGE_SUFFIXES
+from selfsight.data.list_text import (
     NO_DELIMITER,
     PATH_AT_END,
     PATH_THEN_DELIMITER,
@@ -17,8 +17,8 @@ from .list_text import (
     line_error,
     split_rows,
 )
-from .table_cells import is_image
-from .table_options import (
+from selfsight.data.table_cells import is_image
+from selfsight.data.table_options import (
     COUNTER_HEADINGS,
     GROUP_HEADING,
     IMAGE_HEADINGS,
@@ -29,7 +29,7 @@ from .table_options import (
     find_column,
     plain_heading,
 )
-from .targets import FOLDERS
+from selfsight.data.targets import FOLDERS
 
 MAX_HEADING_LINES = 100
 GROUP_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|sub|case)[_-]?\d+)/", re.IGNORECASE)

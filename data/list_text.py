@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from .errors import DataError
-from .index import IMAGE_SUFFIXES
-from .table_cells import is_image
+from selfsight.data.errors import DataError
+from selfsight.data.index import IMAGE_SUFFIXES
+from selfsight.data.table_cells import is_image
 
 MAX_LINE = 2**16  # characters
 SPACE, NO_DELIMITER = " ", "\x1f"

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from .errors import DataError
-from .index import IMAGE_SUFFIXES, IndexBuilder
-from .labels import MAX_CLASSES, find_ambiguous
-from .list_form import GROUP_FOLDER, MAX_HEADING_LINES, Form, FormFinder
-from .list_text import NO_DELIMITER, is_blank, line_error, open_lines, split_rows
-from .table_cells import Locator, NumberColumn, is_image
-from .table_options import (
+from selfsight.data.errors import DataError
+from selfsight.data.index import IMAGE_SUFFIXES, IndexBuilder
+from selfsight.data.labels import MAX_CLASSES, find_ambiguous
+from selfsight.data.list_form import GROUP_FOLDER, MAX_HEADING_LINES, Form, FormFinder
+from selfsight.data.list_text import NO_DELIMITER, is_blank, line_error, open_lines, split_rows
+from selfsight.data.table_cells import Locator, NumberColumn, is_image
+from selfsight.data.table_options import (
     IS_VALID,
     SPLITS,
     UNLABELLED,
@@ -28,7 +28,7 @@ from .table_options import (
     TableOptions,
     plain_heading,
 )
-from .targets import COLUMN_MARK, FOLDERS
+from selfsight.data.targets import COLUMN_MARK, FOLDERS
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 CHUNK_ROWS = 2**10  # few enough to stay in the processor's cache

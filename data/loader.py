@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
-from .errors import DataError, UnreadableImage
-from .image_set import ImageSet
-from .inspection import read_fitting_target
-from .pixels import PixelFormat
-from .sampler import Request, Sampler, sample_rng
-from .transforms import Sample, Transform
-from .workers import free_shared_memory, lasting_workers, map_in_workers, require_shared_memory
+from selfsight.data.errors import DataError, UnreadableImage
+from selfsight.data.image_set import ImageSet
+from selfsight.data.inspection import read_fitting_target
+from selfsight.data.pixels import PixelFormat
+from selfsight.data.sampler import Request, Sampler, sample_rng
+from selfsight.data.transforms import Sample, Transform
+from selfsight.data.workers import free_shared_memory, lasting_workers, map_in_workers, require_shared_memory
 
 # "images" (B, C, H, W): channels-last, uint8 or float32 from 0 to 1. "items" (B,). Perhaps "labels" (B,) and others.
 Batch = dict[str, Tensor]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import colour
-from .geometry import Size, flip, random_crop, resize
-from .transforms import JitteredView, Sample
+from selfsight.data import colour
+from selfsight.data.geometry import Size, flip, random_crop, resize
+from selfsight.data.transforms import JitteredView, Sample
 
 LEAST_LOCAL_AREA = 0.05
 GLOBAL_BLUR_CHANCES, LOCAL_BLUR_CHANCE, SOLARIZE_CHANCE = (0.0, 0.9), 0.5, 0.2  # as in the authors' code, not DINO's

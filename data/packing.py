@@ -14,17 +14,17 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from .decode import TIFF_STARTS, decode
-from .decoded import Decoded
-from .dense import resize_by_nearest
-from .errors import DataError, UnreadableImage
-from .extra_formats import is_dicom
-from .geometry import resize_to_cover
-from .given import GivenImages
-from .image_set import ArrayImages, ImageSet
-from .index import IMAGE_SUFFIXES
-from .pixels import PixelFormat
-from .tiff import NODATA_TAG
+from selfsight.data.decode import TIFF_STARTS, decode
+from selfsight.data.decoded import Decoded
+from selfsight.data.dense import resize_by_nearest
+from selfsight.data.errors import DataError, UnreadableImage
+from selfsight.data.extra_formats import is_dicom
+from selfsight.data.geometry import resize_to_cover
+from selfsight.data.given import GivenImages
+from selfsight.data.image_set import ArrayImages, ImageSet
+from selfsight.data.index import IMAGE_SUFFIXES
+from selfsight.data.pixels import PixelFormat
+from selfsight.data.tiff import NODATA_TAG
 
 JPEG_QUALITY = 90
 JPEG_START = b"\xff\xd8\xff"

@@ -11,12 +11,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .errors import DataError, UnreadableImage
-from .image_set import ImageSet, Splits
-from .index import IMAGE_SUFFIXES
-from .labels import MAX_CLASSES
-from .shards import SPLIT_IN_NAME, group_number, is_clutter
-from .table_options import (
+from selfsight.data.errors import DataError, UnreadableImage
+from selfsight.data.image_set import ImageSet, Splits
+from selfsight.data.index import IMAGE_SUFFIXES
+from selfsight.data.labels import MAX_CLASSES
+from selfsight.data.shards import SPLIT_IN_NAME, group_number, is_clutter
+from selfsight.data.table_options import (
     GROUP_HEADING,
     IS_VALID,
     LABEL_HEADINGS,

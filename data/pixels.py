@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import cv2
 import numpy as np
 
-from .decoded import HUGE, Decoded
-from .errors import UnreadableImage, WrongFormat
+from selfsight.data.decoded import HUGE, Decoded
+from selfsight.data.errors import UnreadableImage, WrongFormat
 
 
 def full_scale(image: np.ndarray) -> float:

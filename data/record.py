@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .image_set import ImageSet
-from .index import Index
+from selfsight.data.image_set import ImageSet
+from selfsight.data.index import Index
 
 CHUNK_IMAGES = 2**16
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .errors import DataError
+from selfsight.data.errors import DataError
 
 
 class Request(NamedTuple):

@@ -6,10 +6,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .decode import TIFF_STARTS, as_unreadable, decode
-from .decoded import Decoded
-from .extra_formats import is_dicom
-from .tiff import Tiff
+from selfsight.data.decode import TIFF_STARTS, as_unreadable, decode
+from selfsight.data.decoded import Decoded
+from selfsight.data.extra_formats import is_dicom
+from selfsight.data.tiff import Tiff
 
 WINDOW_BYTES = 2**27
 GLASS, EMPTY_FROM = 220, 0.95  # a slide's background is at least this bright; the blank fraction of an empty tile

@@ -11,9 +11,9 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import DataError
-from .index import IMAGE_SUFFIXES, NO_LABEL, IndexBuilder
-from .left_out import describe_left_out, readable_suffixes, suffix_of
+from selfsight.data.errors import DataError
+from selfsight.data.index import IMAGE_SUFFIXES, NO_LABEL, IndexBuilder
+from selfsight.data.left_out import describe_left_out, readable_suffixes, suffix_of
 
 MANIFEST = "selfsight_pack.json"  # written last by tools.pack: the class names, and every shard's size
 INCOMPLETE = "PACK_INCOMPLETE"  # exists while tools.pack is at work

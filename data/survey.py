@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .decoded import HUGE
-from .errors import UnreadableImage
-from .image_set import ImageSet
-from .inspection import fault_of_range, read_fitting_target
-from .pixels import PixelFormat, full_scale, range_for
+from selfsight.data.decoded import HUGE
+from selfsight.data.errors import UnreadableImage
+from selfsight.data.image_set import ImageSet
+from selfsight.data.inspection import fault_of_range, read_fitting_target
+from selfsight.data.pixels import PixelFormat, full_scale, range_for
 
 NARROW_BAND = 1 / 16  # of the range of all bands; such a band would look blank under it
 

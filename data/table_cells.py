@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .errors import DataError
-from .index import IMAGE_SUFFIXES, IndexBuilder
-from .shards import is_clutter
-from .table_options import LabelError
+from selfsight.data.errors import DataError
+from selfsight.data.index import IMAGE_SUFFIXES, IndexBuilder
+from selfsight.data.shards import is_clutter
+from selfsight.data.table_options import LabelError
 
 UNKNOWN = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.ASCII)

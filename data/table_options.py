@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .errors import DataError
+from selfsight.data.errors import DataError
 
 IMAGE_HEADINGS = (
     "path",

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from .decode import decode
-from .errors import DataError, UnreadableImage, WrongFormat
-from .image_set import ImageSet
-from .index import NO_LABEL, Index
-from .labels import as_index, find_ambiguous
+from selfsight.data.decode import decode
+from selfsight.data.errors import DataError, UnreadableImage, WrongFormat
+from selfsight.data.image_set import ImageSet
+from selfsight.data.index import NO_LABEL, Index
+from selfsight.data.labels import as_index, find_ambiguous
 
 log = logging.getLogger("selfsight")
 

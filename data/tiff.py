@@ -8,8 +8,8 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from .decoded import Decoded, check_size, find_band_axis, image_shape, looks_like_alpha, upright
-from .errors import UnreadableImage
+from selfsight.data.decoded import Decoded, check_size, find_band_axis, image_shape, looks_like_alpha, upright
+from selfsight.data.errors import UnreadableImage
 
 ORIENTATION_TAG, MODEL_SCALE_TAG, NODATA_TAG = 274, 33550, 42113
 FAX_AND_OLD_JPEG = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4, COMPRESSION.OJPEG)

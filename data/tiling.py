@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from .decoded import Decoded
-from .errors import DataError, UnreadableImage
-from .packing import ShardWriter, add_members
-from .scenes import Scene, is_empty, tile_starts, windowed_tiff
+from selfsight.data.decoded import Decoded
+from selfsight.data.errors import DataError, UnreadableImage
+from selfsight.data.packing import ShardWriter, add_members
+from selfsight.data.scenes import Scene, is_empty, tile_starts, windowed_tiff
 
 TILES_OF_A_PICTURE = 16  # a guess at an image that tells its size only when decoded; it only spreads the work
 

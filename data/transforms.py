@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import colour
-from .auto_augment import RandAugment, TrivialAugment, apply_step
-from .geometry import Size, centre_crop, flip, random_crop, resize, resize_to_cover
-from .pixels import full_scale
+from selfsight.data import colour
+from selfsight.data.auto_augment import RandAugment, TrivialAugment, apply_step
+from selfsight.data.geometry import Size, centre_crop, flip, random_crop, resize, resize_to_cover
+from selfsight.data.pixels import full_scale
 
 Sample = dict[str, np.ndarray]
 

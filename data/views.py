@@ -1,7 +1,7 @@
 """The table of the views that a pre-training method can ask for."""
 
-from .multi_crop import MultiCrop
-from .transforms import JitteredView, RandomView, TwoViews
+from selfsight.data.multi_crop import MultiCrop
+from selfsight.data.transforms import JitteredView, RandomView, TwoViews
 
 VIEWS: dict[str, type[RandomView]] = {
     "one": RandomView,

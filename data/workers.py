@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from .errors import DataError
+from selfsight.data.errors import DataError
 
 # Launchers signal the whole process group. The rank still needs its workers to finish the step.
 HELD_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .encoders import VITS, family
-from .errors import ModelError
-from .model_io import IMAGENET_MEAN, IMAGENET_STD
-from .tensor_names import State, renamed, under, unwrapped, with_timm_names
-from .weights import WeightFile, Weights
+from selfsight.models.encoders import VITS, family
+from selfsight.models.errors import ModelError
+from selfsight.models.model_io import IMAGENET_MEAN, IMAGENET_STD
+from selfsight.models.tensor_names import State, renamed, under, unwrapped, with_timm_names
+from selfsight.models.weights import WeightFile, Weights
 
 
 def _named_model(content: Mapping[str, Any]) -> str | None:

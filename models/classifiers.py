@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .encoders import VITS, Encoder, family
-from .heads import enlarged, in_windows
-from .objective import Batch, Normalise, Objective, sum_over_ranks
-from .task import Task
-from .task_classify import Classify
+from selfsight.models.encoders import VITS, Encoder, family
+from selfsight.models.heads import enlarged, in_windows
+from selfsight.models.objective import Batch, Normalise, Objective, sum_over_ranks
+from selfsight.models.task import Task
+from selfsight.models.task_classify import Classify
 
 # Model: base learning rate, layer decay, weight decay, drop path, epochs, warm-up. A size without a published recipe
 # takes its family's first.

@@ -8,15 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .authors_formats import is_fastmim, is_mae, read_fastmim, read_mae, read_moco, read_spark, read_state_dict
-from .dino_format import is_dinov2, read_dinov2, read_dinov3
-from .encoders import POOLS, VITS, Encoder, EncoderSpec, build_encoder, family, timm_config, timm_tag_config
-from .errors import ModelError
-from .library_formats import is_transformers, read_timm, read_transformers, timm_preparation
-from .model_io import IMAGENET_MEAN, IMAGENET_STD
-from .own_format import read_checkpoint
-from .tensor_names import State
-from .weights import WeightFile, Weights
+from selfsight.models.authors_formats import (
+    is_fastmim,
+    is_mae,
+    read_fastmim,
+    read_mae,
+    read_moco,
+    read_spark,
+    read_state_dict,
+)
+from selfsight.models.dino_format import is_dinov2, read_dinov2, read_dinov3
+from selfsight.models.encoders import (
+    POOLS,
+    VITS,
+    Encoder,
+    EncoderSpec,
+    build_encoder,
+    family,
+    timm_config,
+    timm_tag_config,
+)
+from selfsight.models.errors import ModelError
+from selfsight.models.library_formats import is_transformers, read_timm, read_transformers, timm_preparation
+from selfsight.models.model_io import IMAGENET_MEAN, IMAGENET_STD
+from selfsight.models.own_format import read_checkpoint
+from selfsight.models.tensor_names import State
+from selfsight.models.weights import WeightFile, Weights
 
 # How to recognise each format, and how to read it. The first that fits is taken.
 FORMATS: tuple[tuple[Callable[[WeightFile], bool], Callable[[WeightFile], Weights]], ...] = (

@@ -9,11 +9,11 @@ import timm
 import torch
 from timm.models import eva
 
-from .encoders import VITS
-from .errors import ModelError
-from .model_io import IMAGENET_MEAN, IMAGENET_STD
-from .tensor_names import State, renamed, under
-from .weights import WeightFile, Weights
+from selfsight.models.encoders import VITS
+from selfsight.models.errors import ModelError
+from selfsight.models.model_io import IMAGENET_MEAN, IMAGENET_STD
+from selfsight.models.tensor_names import State, renamed, under
+from selfsight.models.weights import WeightFile, Weights
 
 SIZES = {384: ("small", 12), 768: ("base", 12), 1024: ("large", 24)}  # by width, with the depth
 GIANT = (1536, 40)

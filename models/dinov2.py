@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .dino_losses import centred, cross_entropy, dino_loss, koleo_loss, sinkhorn_knopp
-from .encoders import Encoder, EncoderSpec
-from .errors import ModelError
-from .objective import Batch, Method, Normalise, at_least_fp32, without_autocast
-from .partial_block import drop_whole_samples
-from .positions import resizing_matrix
-from .teachers import EmaTeacher
-from .vit import can_mask_patches, forward_vit, freeze_head
+from selfsight.models.dino_losses import centred, cross_entropy, dino_loss, koleo_loss, sinkhorn_knopp
+from selfsight.models.encoders import Encoder, EncoderSpec
+from selfsight.models.errors import ModelError
+from selfsight.models.objective import Batch, Method, Normalise, at_least_fp32, without_autocast
+from selfsight.models.partial_block import drop_whole_samples
+from selfsight.models.positions import resizing_matrix
+from selfsight.models.teachers import EmaTeacher
+from selfsight.models.vit import can_mask_patches, forward_vit, freeze_head
 
 FIRST_TEMPERATURE, KOLEO_WEIGHT, PATCH_EMBEDDING_LR = 0.04, 0.1, 0.2
 # The masked fraction of a crop lies in one of these bands. Samples take them in turn, which bounds a batch's count.

@@ -10,11 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .encoders import Encoder, EncoderSpec, blank_image, family
-from .errors import ModelError
-from .feature_maps import summary_and_map
-from .objective import Batch, Method, Normalise, at_least_fp32, freeze_unused, sum_over_ranks, without_autocast
-from .teachers import FrozenTeacher
+from selfsight.models.encoders import Encoder, EncoderSpec, blank_image, family
+from selfsight.models.errors import ModelError
+from selfsight.models.feature_maps import summary_and_map
+from selfsight.models.objective import (
+    Batch,
+    Method,
+    Normalise,
+    at_least_fp32,
+    freeze_unused,
+    sum_over_ranks,
+    without_autocast,
+)
+from selfsight.models.teachers import FrozenTeacher
 
 DEFAULT_TEACHER = "hf-hub:timm/vit_base_patch14_reg4_dinov2.lvd142m"
 MAP_COSINE_WEIGHT, MAP_L1_WEIGHT = 0.9, 0.1

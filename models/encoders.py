@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from .conv_stem import ConvStem
-from .errors import ModelError, require_divisible
-from .partial_block import PartialBlock
-from .vit import class_token, init_vit, is_vit
+from selfsight.models.conv_stem import ConvStem
+from selfsight.models.errors import ModelError, require_divisible
+from selfsight.models.partial_block import PartialBlock
+from selfsight.models.vit import class_token, init_vit, is_vit
 
 MAX_PATCHES = 2**16
 Encoder = Any  # a timm model; they share conventions, but no base class that says so

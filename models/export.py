@@ -17,19 +17,19 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from .classifiers import Classifier, Supervised
-from .conv_stem import ConvStem
-from .encoders import Encoder, EncoderSpec, features, has_conv_stem, timm_arguments, timm_config
-from .errors import ModelError
-from .headed import HeadedModel
-from .heads import enlarged
-from .model_io import DEFAULT_CROP_PCT, ModelIO
-from .objective import Normalise
-from .task import Task
-from .task_classify import Classify
-from .tasks import find_task
-from .transformers_format import describe_processor, dinov2_for_transformers, to_transformers
-from .vit import can_mask_patches, has_linear_patches
+from selfsight.models.classifiers import Classifier, Supervised
+from selfsight.models.conv_stem import ConvStem
+from selfsight.models.encoders import Encoder, EncoderSpec, features, has_conv_stem, timm_arguments, timm_config
+from selfsight.models.errors import ModelError
+from selfsight.models.headed import HeadedModel
+from selfsight.models.heads import enlarged
+from selfsight.models.model_io import DEFAULT_CROP_PCT, ModelIO
+from selfsight.models.objective import Normalise
+from selfsight.models.task import Task
+from selfsight.models.task_classify import Classify
+from selfsight.models.tasks import find_task
+from selfsight.models.transformers_format import describe_processor, dinov2_for_transformers, to_transformers
+from selfsight.models.vit import can_mask_patches, has_linear_patches
 
 TOLERANCE = 1e-3  # of the output's largest magnitude
 

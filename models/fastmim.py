@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .encoders import Encoder, EncoderSpec
-from .errors import ModelError
-from .hog import BINS, cell_side, hog
-from .mae import LayerNorm
-from .masking import MaskedMethod, convnet_tokens, last_map
-from .objective import Normalise
-from .partial_block import PartialBlock
-from .patches import as_mask, patchify, take, unpatchify
-from .vit import forward_vit, freeze_head, init_fixed_positions, init_xavier, is_vit, run_blocks
+from selfsight.models.encoders import Encoder, EncoderSpec
+from selfsight.models.errors import ModelError
+from selfsight.models.hog import BINS, cell_side, hog
+from selfsight.models.mae import LayerNorm
+from selfsight.models.masking import MaskedMethod, convnet_tokens, last_map
+from selfsight.models.objective import Normalise
+from selfsight.models.partial_block import PartialBlock
+from selfsight.models.patches import as_mask, patchify, take, unpatchify
+from selfsight.models.vit import forward_vit, freeze_head, init_fixed_positions, init_xavier, is_vit, run_blocks
 
 
 class FastMIM(MaskedMethod):

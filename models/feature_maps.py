@@ -4,9 +4,9 @@ import math
 
 from torch import Tensor
 
-from .encoders import Encoder
-from .errors import ModelError
-from .vit import forward_vit, is_vit
+from selfsight.models.encoders import Encoder
+from selfsight.models.errors import ModelError
+from selfsight.models.vit import forward_vit, is_vit
 
 
 def summary_and_map(encoder: Encoder, images: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .encoders import Encoder
-from .errors import ModelError
-from .feature_maps import summary_and_map
-from .objective import Normalise
-from .pictures import lay_out, note_on_channels
+from selfsight.models.encoders import Encoder
+from selfsight.models.errors import ModelError
+from selfsight.models.feature_maps import summary_and_map
+from selfsight.models.objective import Normalise
+from selfsight.models.pictures import lay_out, note_on_channels
 
 OUTLIERS = 0.02  # at each end of a component, so that a few patches of high norm do not take all the colour
 

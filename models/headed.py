@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .classifiers import LinearProbe, Supervised
-from .encoders import Encoder, EncoderSpec, blank_image
-from .heads import HEADS
-from .objective import Batch, Normalise, freeze_unused
-from .task import Task
+from selfsight.models.classifiers import LinearProbe, Supervised
+from selfsight.models.encoders import Encoder, EncoderSpec, blank_image
+from selfsight.models.heads import HEADS
+from selfsight.models.objective import Batch, Normalise, freeze_unused
+from selfsight.models.task import Task
 
 
 def build_head(name: str, encoder: Encoder, spec: EncoderSpec, outputs: int) -> Any:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .encoders import Encoder
-from .feature_maps import summary_and_map
-from .vit import forward_vit, is_vit
+from selfsight.models.encoders import Encoder
+from selfsight.models.feature_maps import summary_and_map
+from selfsight.models.vit import forward_vit, is_vit
 
 PYRAMID_WIDTH = 128
 

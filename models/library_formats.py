@@ -5,16 +5,16 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from .authors_formats import add_mae_decoder, vit_like
-from .dino_format import (
+from selfsight.models.authors_formats import add_mae_decoder, vit_like
+from selfsight.models.dino_format import (
     backbone_for_timm,
     dinov2_weights,
 )
-from .encoders import family
-from .model_io import ModelIO
-from .own_format import own_weights
-from .transformers_format import from_transformers, read_labels, read_processor
-from .weights import WeightFile, Weights
+from selfsight.models.encoders import family
+from selfsight.models.model_io import ModelIO
+from selfsight.models.own_format import own_weights
+from selfsight.models.transformers_format import from_transformers, read_labels, read_processor
+from selfsight.models.weights import WeightFile, Weights
 
 log = logging.getLogger("selfsight")
 

@@ -9,13 +9,13 @@ from timm.layers import resample_patch_embed
 from timm.models import VisionTransformer, adapt_input_conv
 from torch import Tensor, nn
 
-from .containers import attention_heads
-from .encoders import Encoder, EncoderSpec, timm_config
-from .errors import ModelError
-from .objective import Method
-from .positions import resize_positions
-from .tensor_names import State
-from .weights import Weights, classifier_prefixes
+from selfsight.models.containers import attention_heads
+from selfsight.models.encoders import Encoder, EncoderSpec, timm_config
+from selfsight.models.errors import ModelError
+from selfsight.models.objective import Method
+from selfsight.models.positions import resize_positions
+from selfsight.models.tensor_names import State
+from selfsight.models.weights import Weights, classifier_prefixes
 
 log = logging.getLogger("selfsight")
 

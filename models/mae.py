@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from timm.layers import Mlp
 from torch import Tensor, nn
 
-from .encoders import VITS, Encoder, EncoderSpec
-from .errors import ModelError
-from .masking import MaskedMethod
-from .objective import Batch, Normalise, at_least_fp32, without_autocast
-from .partial_block import PartialBlock, attend
-from .vit import (
+from selfsight.models.encoders import VITS, Encoder, EncoderSpec
+from selfsight.models.errors import ModelError
+from selfsight.models.masking import MaskedMethod
+from selfsight.models.objective import Batch, Normalise, at_least_fp32, without_autocast
+from selfsight.models.partial_block import PartialBlock, attend
+from selfsight.models.vit import (
     can_mask_patches,
     forward_vit,
     freeze_head,

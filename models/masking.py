@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from timm.models import VisionTransformer
 from torch import Tensor
 
-from .encoders import Encoder, EncoderSpec
-from .errors import ModelError, require_divisible
-from .objective import Batch, Method, freeze_unused
-from .patches import patchify, take
-from .vit import can_mask_patches, forward_vit
+from selfsight.models.encoders import Encoder, EncoderSpec
+from selfsight.models.errors import ModelError, require_divisible
+from selfsight.models.objective import Batch, Method, freeze_unused
+from selfsight.models.patches import patchify, take
+from selfsight.models.vit import can_mask_patches, forward_vit
 
 
 def last_map(encoder: Encoder, spec: EncoderSpec, method: str) -> tuple[int, int]:

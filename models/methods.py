@@ -1,15 +1,15 @@
 """The table of pre-training methods."""
 
-from .dinov2 import DINOv2
-from .distill import Distill
-from .encoders import family
-from .errors import ModelError
-from .fastmim import FastMIM
-from .mae import MAE
-from .moco import MoCo
-from .objective import Method
-from .simmim import SimMIM
-from .spark import SparK
+from selfsight.models.dinov2 import DINOv2
+from selfsight.models.distill import Distill
+from selfsight.models.encoders import family
+from selfsight.models.errors import ModelError
+from selfsight.models.fastmim import FastMIM
+from selfsight.models.mae import MAE
+from selfsight.models.moco import MoCo
+from selfsight.models.objective import Method
+from selfsight.models.simmim import SimMIM
+from selfsight.models.spark import SparK
 
 METHODS: dict[str, type[Method]] = {
     "mae": MAE,

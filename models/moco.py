@@ -11,9 +11,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .encoders import Encoder, EncoderSpec, family, features
-from .objective import Batch, Method, Normalise, at_least_fp32, freeze_unused, without_autocast
-from .vit import has_linear_patches, init_fixed_positions, is_plain_vit
+from selfsight.models.encoders import Encoder, EncoderSpec, family, features
+from selfsight.models.objective import Batch, Method, Normalise, at_least_fp32, freeze_unused, without_autocast
+from selfsight.models.vit import has_linear_patches, init_fixed_positions, is_plain_vit
 
 VIEWS = ("images", "second_images")
 

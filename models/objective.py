@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .encoders import Encoder, EncoderSpec, blank_image, features
-from .errors import ModelError
+from selfsight.models.encoders import Encoder, EncoderSpec, blank_image, features
+from selfsight.models.errors import ModelError
 
 Batch = dict[str, Tensor]
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from .classifiers import fold_head
-from .encoders import timm_config
-from .methods import METHODS
-from .model_io import DEFAULT_CROP_PCT, ModelIO
-from .tensor_names import State, under
-from .weights import Weights, first_name
+from selfsight.models.classifiers import fold_head
+from selfsight.models.encoders import timm_config
+from selfsight.models.methods import METHODS
+from selfsight.models.model_io import DEFAULT_CROP_PCT, ModelIO
+from selfsight.models.tensor_names import State, under
+from selfsight.models.weights import Weights, first_name
 
 
 def own_weights(source: str, kind: str, encoder: State, io: ModelIO, *, has_classifier: bool) -> Weights:

@@ -9,7 +9,7 @@ from timm.layers import Attention
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-from .patches import take
+from selfsight.models.patches import take
 
 Wanted = slice | Tensor  # the same tokens of every image, or (B, K) token numbers
 

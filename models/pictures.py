@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .fastmim import FastMIM
-from .hog import BINS
-from .masking import MaskedMethod, patch_statistics
-from .patches import patchify, take, unpatchify
+from selfsight.models.fastmim import FastMIM
+from selfsight.models.hog import BINS
+from selfsight.models.masking import MaskedMethod, patch_statistics
+from selfsight.models.patches import patchify, take, unpatchify
 
 LEAST_SIDE, GAP, LINE = 140, 4, 20  # pixels
 GLYPH_SIDE = 15  # pixels for the histogram of one cell

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .encoders import Encoder, EncoderSpec
-from .masking import MaskedMethod, convnet_tokens, last_map
-from .objective import Normalise
-from .patches import as_mask, patchify, take, unpatchify
-from .vit import can_mask_patches, forward_vit, freeze_head
+from selfsight.models.encoders import Encoder, EncoderSpec
+from selfsight.models.masking import MaskedMethod, convnet_tokens, last_map
+from selfsight.models.objective import Normalise
+from selfsight.models.patches import as_mask, patchify, take, unpatchify
+from selfsight.models.vit import can_mask_patches, forward_vit, freeze_head
 
 
 def square_side(size: tuple[int, int], unit: int) -> int:

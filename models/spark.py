@@ -8,13 +8,13 @@ import torch
 from timm.layers import LayerNorm2d
 from torch import Tensor, nn
 
-from .encoders import Encoder, EncoderSpec, family
-from .errors import ModelError, require_divisible
-from .masking import MaskedMethod
-from .objective import Normalise
-from .patches import patchify, take
-from .sparse import STRIDE, Cells, stage_outputs
-from .vit import run
+from selfsight.models.encoders import Encoder, EncoderSpec, family
+from selfsight.models.errors import ModelError, require_divisible
+from selfsight.models.masking import MaskedMethod
+from selfsight.models.objective import Normalise
+from selfsight.models.patches import patchify, take
+from selfsight.models.sparse import STRIDE, Cells, stage_outputs
+from selfsight.models.vit import run
 
 SUPPORTED = re.compile(r"resnet(18|26|34|50|101|152|200)d?|convnext_(atto|femto|pico|nano|tiny|small|base|x?large)")
 DROP_PATH = {

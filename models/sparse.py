@@ -9,8 +9,8 @@ import torch
 from timm.models import ResNet
 from torch import Tensor, nn
 
-from .encoders import Encoder
-from .vit import run
+from selfsight.models.encoders import Encoder
+from selfsight.models.vit import run
 
 STRIDE = 32
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from .task import HIGHER, Records, Table, Task
+from selfsight.models.task import HIGHER, Records, Table, Task
 
 MAX_CONFUSION_CLASSES = 1000
 

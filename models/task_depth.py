@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .errors import ModelError
-from .task import HIGHER, LOWER, Records, Table, Task
-from .task_segment import DENSE_RECIPE
+from selfsight.models.errors import ModelError
+from selfsight.models.task import HIGHER, LOWER, Records, Table, Task
+from selfsight.models.task_segment import DENSE_RECIPE
 
 
 class Depth(Task):

@@ -7,7 +7,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from .task import HIGHER, Records, Table, Task, mean_percent
+from selfsight.models.task import HIGHER, Records, Table, Task, mean_percent
 
 # A crop may cut away the very thing that a label or a number is about.
 WHOLE_IMAGE = {"crop_min": 1.0, "crop_pct": 1.0, "crop_mode": "squash", "reprob": 0.0}

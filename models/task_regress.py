@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .errors import ModelError
-from .task import HIGHER, LOWER, Records, Table, Task
-from .task_multilabel import WHOLE_IMAGE
+from selfsight.models.errors import ModelError
+from selfsight.models.task import HIGHER, LOWER, Records, Table, Task
+from selfsight.models.task_multilabel import WHOLE_IMAGE
 
 
 class Regress(Task):

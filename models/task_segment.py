@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .task import HIGHER, Records, Table, Task, mean_percent
+from selfsight.models.task import HIGHER, Records, Table, Task, mean_percent
 
 DENSE_RECIPE = {
     "optimizer": "adamw",

@@ -1,12 +1,12 @@
 """The table of supervised tasks."""
 
-from .errors import ModelError
-from .task import Task
-from .task_classify import Classify
-from .task_depth import Depth
-from .task_multilabel import MultiLabel
-from .task_regress import Regress
-from .task_segment import Segment
+from selfsight.models.errors import ModelError
+from selfsight.models.task import Task
+from selfsight.models.task_classify import Classify
+from selfsight.models.task_depth import Depth
+from selfsight.models.task_multilabel import MultiLabel
+from selfsight.models.task_regress import Regress
+from selfsight.models.task_segment import Segment
 
 TASKS: dict[str, type[Task]] = {
     "classify": Classify,

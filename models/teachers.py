@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .encoders import Encoder, EncoderSpec, without_memory
-from .feature_maps import summary_and_map
-from .objective import Normalise
+from selfsight.models.encoders import Encoder, EncoderSpec, without_memory
+from selfsight.models.feature_maps import summary_and_map
+from selfsight.models.objective import Normalise
 
 
 class EmaTeacher(nn.ModuleDict):

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .errors import ModelError
-from .model_io import ModelIO
+from selfsight.models.errors import ModelError
+from selfsight.models.model_io import ModelIO
 
 State = dict[str, Tensor]
 RESAMPLE = {"nearest": 0, "bilinear": 2, "bicubic": 3}  # Pillow's numbers

@@ -11,10 +11,10 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .conv_stem import ConvStem
-from .errors import ModelError
-from .partial_block import PartialBlock, Wanted, select
-from .patches import patchify, take
+from selfsight.models.conv_stem import ConvStem
+from selfsight.models.errors import ModelError
+from selfsight.models.partial_block import PartialBlock, Wanted, select
+from selfsight.models.patches import patchify, take
 
 
 def sincos_table(grid: tuple[int, int], width: int) -> Tensor:

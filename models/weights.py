@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from .encoders import timm_config
-from .model_io import ModelIO
-from .tensor_names import State
+from selfsight.models.encoders import timm_config
+from selfsight.models.model_io import ModelIO
+from selfsight.models.tensor_names import State
 
 
 @dataclass

@@ -6,14 +6,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-import main_lincls
-import main_pretrain
-from models.classifiers import fine_tuning_recipe, probing_recipe
-from models.encoders import EncoderSpec
-from models.methods import METHODS
-from utils.cli import RECIPE_DEFAULTS, Parser
-from utils.recipe import apply_recipe
-from utils.settings import Source, show
+from selfsight import main_lincls, main_pretrain
+from selfsight.models.classifiers import fine_tuning_recipe, probing_recipe
+from selfsight.models.encoders import EncoderSpec
+from selfsight.models.methods import METHODS
+from selfsight.utils.cli import RECIPE_DEFAULTS, Parser
+from selfsight.utils.recipe import apply_recipe
+from selfsight.utils.settings import Source, show
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "flags.md"
 MARK = "<!-- The rest is written by: python -m scripts.make_flags_page -->\n"
@@ -23,7 +22,7 @@ PROGRAMS = (*SCRIPTS, *(f"tools.{name}" for name in TOOLS))
 
 
 def parsers() -> dict[str, Parser]:
-    return {name: importlib.import_module(name).build_parser() for name in PROGRAMS}
+    return {name: importlib.import_module(f"selfsight.{name}").build_parser() for name in PROGRAMS}
 
 
 def describe_flags() -> dict[str, dict[str, Any]]:

@@ -2,10 +2,10 @@
 
 import torch
 
-from models.encoders import EncoderSpec, build_encoder
-from models.methods import METHODS
-from models.objective import Normalise
-from models.teachers import FrozenTeacher
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.models.methods import METHODS
+from selfsight.models.objective import Normalise
+from selfsight.models.teachers import FrozenTeacher
 
 NANO = EncoderSpec("vit_nano", (32, 48), 2, 8)
 MOCO = {"moco_dim": 16, "moco_mlp_dim": 32}

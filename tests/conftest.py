@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
-from data.builtin import open_built_in
+from selfsight.data.builtin import open_built_in
 
 with contextlib.suppress(ModuleNotFoundError):  # the GPU's tests run without it
     from hypothesis import settings
@@ -98,8 +98,8 @@ def unset_weights(monkeypatch):
 @pytest.fixture
 def hub():
     """Fetches a model's files, or skips."""
-    from utils.errors import JobError
-    from utils.weight_files import read_source
+    from selfsight.utils.errors import JobError
+    from selfsight.utils.weight_files import read_source
 
     def fetch(name):
         try:

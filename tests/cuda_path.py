@@ -14,9 +14,9 @@ import pretend_cuda
 from pretend_cuda import timeline
 from running import _capture
 
-from models.objective import Normalise
-from utils.loop import Loop
-from utils.trainer import Trainer
+from selfsight.models.objective import Normalise
+from selfsight.utils.loop import Loop
+from selfsight.utils.trainer import Trainer
 
 # Faults to plant in every forward pass, to show that the checks can fail.
 PLANTED = {

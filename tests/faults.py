@@ -14,7 +14,7 @@ from unittest import mock
 
 def perform(script, argv, faults):
     """`faults` maps a kind to the steps at which it strikes, on `rank` alone if that is among them."""
-    name = f"main_{script}" if script in ("pretrain", "finetune", "lincls") else f"tools.{script}"
+    name = f"selfsight.main_{script}" if script in ("pretrain", "finetune", "lincls") else f"selfsight.tools.{script}"
     gc.set_threshold(50_000)  # as the script would before it imports torch, which a fault does sooner
     with contextlib.ExitStack() as stack:
         rank = int(os.environ.get("RANK", 0))
@@ -29,7 +29,7 @@ def perform(script, argv, faults):
 
 
 def _stall_data(stack, batches):
-    from data.loader import BatchMaker
+    from selfsight.data.loader import BatchMaker
 
     make, made = BatchMaker.__getitem__, []
 
@@ -43,21 +43,21 @@ def _stall_data(stack, batches):
 
 
 def _slow_down_saves(stack, seconds):
-    from utils.checkpoint import save_checkpoint
+    from selfsight.utils.checkpoint import save_checkpoint
 
     def slow_save(*arguments):
         time.sleep(seconds)
         save_checkpoint(*arguments)
 
-    stack.enter_context(mock.patch("utils.checkpoint_writer.save_checkpoint", slow_save))
+    stack.enter_context(mock.patch("selfsight.utils.checkpoint_writer.save_checkpoint", slow_save))
 
 
 def _inject(stack, faults):
     import torch
 
-    from engine_passes import Passes
-    from utils.preemption import StopRequest
-    from utils.trainer import Trainer
+    from selfsight.engine_passes import Passes
+    from selfsight.utils.preemption import StopRequest
+    from selfsight.utils.trainer import Trainer
 
     step, over, requested, asked = Trainer.step, Passes.over, StopRequest.requested, []
 

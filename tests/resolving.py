@@ -37,7 +37,7 @@ class Settled(BaseException):
 
 def resolve(command):
     """Runs the real script up to the point where it has built its model."""
-    from engine_setup import Run
+    from selfsight.engine_setup import Run
 
     def leave(run, *_):
         raise Settled(run.settings.as_dict())
@@ -46,7 +46,7 @@ def resolve(command):
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(Run, "check_model", leave):
         try:
             with contextlib.redirect_stdout(io.StringIO()):
-                importlib.import_module(f"main_{script}").main([*flags, "--output_dir", folder])
+                importlib.import_module(f"selfsight.main_{script}").main([*flags, "--output_dir", folder])
         except Settled as settled:
             values = {
                 flag: value for flag, value in settled.args[0].items() if flag not in ("num_workers", "output_dir")

@@ -18,7 +18,7 @@ import pytest
 import torch
 from faults import perform
 
-from models.encoders import count_gflops, is_vit
+from selfsight.models.encoders import count_gflops, is_vit
 
 ROOT = Path(__file__).resolve().parents[1]
 NANO = "-m vit_nano --patch_size 8"
@@ -49,7 +49,7 @@ def _count_each_vit_once(encoder, spec):
 
 def _capture(script, flags, faults):
     output, status = io.StringIO(), 0
-    counting = mock.patch("engine_setup.count_gflops", _count_each_vit_once)
+    counting = mock.patch("selfsight.engine_setup.count_gflops", _count_each_vit_once)
     with counting, contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         try:
             perform(script, shlex.split(flags), faults)

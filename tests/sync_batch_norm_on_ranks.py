@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from building import shake
 
-from utils.sync_batch_norm import synchronise_batch_norms
+from selfsight.utils.sync_batch_norm import synchronise_batch_norms
 
 LAYERS = [  # with the shape of the input, its mean, its type, and the bound on errors
     (nn.BatchNorm2d(5), (6, 5, 3, 4), 0, torch.float64, 1e-10),

@@ -6,9 +6,9 @@ import time
 import torch
 from running import NANO, assert_same_run, checkpoint, refused, run, torchrun
 
-from utils.checkpoint import save_checkpoint
-from utils.errors import JobError
-from utils.trainer import Trainer
+from selfsight.utils.checkpoint import save_checkpoint
+from selfsight.utils.errors import JobError
+from selfsight.utils.trainer import Trainer
 
 
 def test_training_goes_on_during_a_write_and_does_not_change_what_is_written(tiny, pretrained, tmp_path, monkeypatch):
@@ -25,7 +25,7 @@ def test_training_goes_on_during_a_write_and_does_not_change_what_is_written(tin
         save_checkpoint(*arguments)
 
     monkeypatch.setattr(Trainer, "step", watched_step)
-    monkeypatch.setattr("utils.checkpoint_writer.save_checkpoint", late_save)
+    monkeypatch.setattr("selfsight.utils.checkpoint_writer.save_checkpoint", late_save)
     run("pretrain", f"{tiny} {NANO} --eval_epoch 1 --output_dir {tmp_path}")
     for part in ("model", "optimizer"):
         torch.testing.assert_close(*(checkpoint(run, "0001")[part] for run in (tmp_path, pretrained)), rtol=0, atol=0)
@@ -59,7 +59,7 @@ def test_a_failed_write_ends_the_run_before_the_next_save(tiny, tmp_path, monkey
             time.sleep(0.01)
         return step(self, micro_batches, number, votes)
 
-    monkeypatch.setattr("utils.checkpoint_writer.save_checkpoint", fail)
+    monkeypatch.setattr("selfsight.utils.checkpoint_writer.save_checkpoint", fail)
     monkeypatch.setattr(Trainer, "step", counted_step)
     assert "The disk is full" in refused("pretrain", f"{tiny} {NANO} --knn_images 0 --output_dir {tmp_path}")
     assert steps == [0, 1, 2, 3, 4]

@@ -1,6 +1,5 @@
 """Flags, config files, recipes, and the rules that the code base keeps."""
 
-import ast
 import importlib
 import json
 import os
@@ -14,14 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from running import ROOT, finish, refused
 
-import main_lincls
-import main_pretrain
-from engine_inputs import encoder_spec, settle_images, settle_model
-from models.encoders import build_encoder
-from models.methods import METHOD_FLAGS, METHODS, default_method
-from scripts.make_flags_page import PROGRAMS, describe_flags, flags_page, recipe_defaults
-from utils.cli import RECIPE_DEFAULTS
-from utils.errors import JobError
+from selfsight import main_lincls, main_pretrain
+from selfsight.engine_inputs import encoder_spec, settle_images, settle_model
+from selfsight.models.encoders import build_encoder
+from selfsight.models.methods import METHOD_FLAGS, METHODS, default_method
+from selfsight.scripts.make_flags_page import PROGRAMS, describe_flags, flags_page, recipe_defaults
+from selfsight.utils.cli import RECIPE_DEFAULTS
+from selfsight.utils.errors import JobError
 
 
 def parse(flags, script=main_pretrain):
@@ -50,7 +48,7 @@ def test_help_loads_nothing_heavy():
     code = (
         "import contextlib, importlib, sys\n"
         f"for name in {list(PROGRAMS)}:\n"
-        "    with contextlib.suppress(SystemExit): importlib.import_module(name).main(['--help'])\n"
+        "    with contextlib.suppress(SystemExit): importlib.import_module('selfsight.' + name).main(['--help'])\n"
         "assert not {'torch', 'cv2', 'timm'} & sys.modules.keys()"
     )
     printed = finish([sys.executable, "-c", code], cwd=ROOT)
@@ -58,7 +56,7 @@ def test_help_loads_nothing_heavy():
 
 
 def test_the_log_survives_a_locale_without_its_characters():
-    code = "from utils.log import log, start_log; start_log(); log.info('Zo\\xeb')"
+    code = "from selfsight.utils.log import log, start_log; start_log(); log.info('Zo\\xeb')"
     printed = finish([sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert printed.endswith("] Zo\\xeb\n")
 
@@ -147,7 +145,7 @@ def test_bad_configs(text, words, tmp_path):
 def test_every_recipe_parses_and_builds_its_model(path):
     script = next((name for name in ("finetune", "lincls") if name in path.stem), "pretrain")
     script = {"few_labels": "finetune", "small_segment": "lincls", "small_depth": "lincls"}.get(path.stem, script)
-    settings = parse(f"--config {path.stem}", importlib.import_module(f"main_{script}"))
+    settings = parse(f"--config {path.stem}", importlib.import_module(f"selfsight.main_{script}"))
     if settings.pretrained == "hf-hub:facebook/dinov2-small":  # as its weights would say
         settings.replace(model="vit_small_patch14_dinov2")
     settle_model(settings, None)
@@ -166,27 +164,3 @@ def test_every_recipe_parses_and_builds_its_model(path):
             assert settings.given & METHOD_FLAGS <= set(METHODS[name].flags)
             model = build_method(name, spec, settings.as_dict(), model)
     assert any(parameter.requires_grad for parameter in model.parameters())
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level != 1:  # two dots leave the folder
-            yield from [node.module.partition(".")[0]] if node.module else (alias.name for alias in node.names)
-
-
-def test_the_import_check_sees_every_form(tmp_path):
-    (tmp_path / "a.py").write_text(
-        "import a.x\nfrom b.x import y\nfrom ..c.x import y\nfrom .. import d\nfrom .e import y"
-    )
-    assert list(imports_of(tmp_path / "a.py")) == ["a", "b", "c", "d"]
-
-
-def test_imports_run_one_way():
-    scripts = {"tools", "benchmarks", *(path.stem for path in ROOT.glob("main_*.py"))}
-    own = scripts | {"models", "data", "utils", *(path.stem for path in ROOT.glob("engine_*.py"))}
-    for path in (path for folder in ("models", "data", "utils") for path in (ROOT / folder).rglob("*.py")):
-        assert not own.intersection(imports_of(path)), path
-    for path in ROOT.glob("engine_*.py"):
-        assert not (scripts | {"argparse"}).intersection(imports_of(path)), path

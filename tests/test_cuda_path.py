@@ -20,9 +20,9 @@ from running import (
     run,
 )
 
-from utils.optimizer import OptimizerOptions, build_optimizer, set_rates
-from utils.sharding import shard, whole
-from utils.skipping import step_and_undo
+from selfsight.utils.optimizer import OptimizerOptions, build_optimizer, set_rates
+from selfsight.utils.sharding import shard, whole
+from selfsight.utils.skipping import step_and_undo
 
 pytestmark = pytest.mark.xdist_group("cuda_path")
 RUNS = {name: ("pretrain", f"{flags} --knn_images 8") for name, flags in METHODS.items()} | {

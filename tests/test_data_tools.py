@@ -10,9 +10,9 @@ import webdataset
 from PIL import Image
 from running import NANO, checkpoint, refused, run
 
-from data.layouts import open_splits
-from data.packing import ShardWriter
-from data.pixels import PixelFormat
+from selfsight.data.layouts import open_splits
+from selfsight.data.packing import ShardWriter
+from selfsight.data.pixels import PixelFormat
 
 
 @pytest.mark.parametrize("encoding", ["keep", "raw"])
@@ -78,7 +78,7 @@ def test_an_interrupted_or_half_copied_pack_is_never_taken_for_a_whole_one(cloth
 
 
 def test_check_data(clothes, tmp_path, capsys):
-    from tools.check_data import main
+    from selfsight.tools.check_data import main
 
     root = shutil.copytree(clothes, tmp_path / "data")
     pixels = np.array([np.asarray(Image.open(path)) for path in root.glob("train/*/*")]) / 255

@@ -14,21 +14,21 @@ from building import build_method, gradient_norm, shake
 from running import METHODS, NANO, checkpoint, metrics, refused, run
 from test_known_answers import assert_matches
 
-import main_pretrain
-from data.multi_crop import MultiCrop, block_mask
-from data.sampler import sample_rng
-from engine_inputs import load_for_tool, read_weights
-from engine_pretrain import Monitor
-from models.dinov2 import MASK_BANDS, DINOv2
-from models.encoders import EncoderSpec, build_encoder
-from models.loading import load_encoder, load_method
-from models.partial_block import drop_whole_samples
-from tools.export import build_parser
-from utils.device import Compute
-from utils.distributed import World
-from utils.optimizer import OptimizerOptions, build_optimizer, set_rates
-from utils.schedule import Schedule
-from utils.trainer import Trainer, TrainerOptions
+from selfsight import main_pretrain
+from selfsight.data.multi_crop import MultiCrop, block_mask
+from selfsight.data.sampler import sample_rng
+from selfsight.engine_inputs import load_for_tool, read_weights
+from selfsight.engine_pretrain import Monitor
+from selfsight.models.dinov2 import MASK_BANDS, DINOv2
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.models.loading import load_encoder, load_method
+from selfsight.models.partial_block import drop_whole_samples
+from selfsight.tools.export import build_parser
+from selfsight.utils.device import Compute
+from selfsight.utils.distributed import World
+from selfsight.utils.optimizer import OptimizerOptions, build_optimizer, set_rates
+from selfsight.utils.schedule import Schedule
+from selfsight.utils.trainer import Trainer, TrainerOptions
 
 REFERENCE = Path(__file__).parent / "reference"
 RECIPE = json.loads((REFERENCE / "dinov2_recipe.json").read_text())

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from building import build_method, frozen_teacher, shake
 from running import METHODS, NANO, TEACHER, checkpoint, metrics, refused, run
 
-from models.encoders import EncoderSpec, build_encoder
-from models.feature_maps import summary_and_map
-from utils.trainer import Trainer
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.models.feature_maps import summary_and_map
+from selfsight.utils.trainer import Trainer
 
 
 def cosine(first, second):

@@ -13,7 +13,7 @@ import transformers
 from PIL import Image
 from running import checkpoint, run
 
-from engine_inputs import read_weights
+from selfsight.engine_inputs import read_weights
 
 FILTERS = {"nearest": Image.NEAREST, "bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC}
 SEEDS = range(6)

@@ -9,9 +9,9 @@ import torch
 from building import build_method
 from running import checkpoint, run
 
-from models.encoders import EncoderSpec
-from models.hog import hog
-from models.pictures import draw_reconstructions
+from selfsight.models.encoders import EncoderSpec
+from selfsight.models.hog import hog
+from selfsight.models.pictures import draw_reconstructions
 
 
 @pytest.mark.parametrize(("channels", "cell"), [(1, 7), (5, 4)])

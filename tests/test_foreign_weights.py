@@ -17,9 +17,9 @@ from running import checkpoint, metrics, refused, run
 from timm.models import VisionTransformer, register_model
 from timm.models._hub import save_for_hf
 
-from engine_inputs import load_for_tool, read_weights
-from tools.export import build_parser
-from utils.errors import JobError
+from selfsight.engine_inputs import load_for_tool, read_weights
+from selfsight.tools.export import build_parser
+from selfsight.utils.errors import JobError
 
 NANO_SHAPE = {"embed_dim": 96, "depth": 4, "num_heads": 4, "img_size": 32}
 HF_NANO = {"hidden_size": 96, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 384}

@@ -13,10 +13,10 @@ import timm
 from PIL import Image, ImageOps
 from running import NANO, ROOT, checkpoint, finish, metrics, refused, run
 
-from data.decode import decode
-from data.errors import UnreadableImage, WrongFormat
-from data.layouts import open_everything
-from data.pixels import PixelFormat
+from selfsight.data.decode import decode
+from selfsight.data.errors import UnreadableImage, WrongFormat
+from selfsight.data.layouts import open_everything
+from selfsight.data.pixels import PixelFormat
 
 ROWS, COLUMNS = np.mgrid[:24, :40]
 RGB = np.stack([ROWS * 10, COLUMNS * 6, 250 - ROWS * 5 - COLUMNS * 3], axis=-1).astype(np.uint8)
@@ -183,8 +183,8 @@ def test_a_large_jpeg_is_shrunk_while_decoding_only_as_far_as_asked(tmp_path):
 
 MEASURE_REFUSALS = """
 import resource, sys
-from data.errors import UnreadableImage
-from data.layouts import open_everything
+from selfsight.data.errors import UnreadableImage
+from selfsight.data.layouts import open_everything
 images = open_everything(sys.argv[1])
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 for item in range(len(images)):

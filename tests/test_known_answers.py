@@ -11,12 +11,12 @@ import transformers
 from building import build_method, gradient_norm, make_batch, shake
 from running import refused, run
 
-from engine_inputs import read_weights
-from models.conv_stem import ConvStem
-from models.encoders import EncoderSpec, build_encoder
-from models.hog import hog
-from models.loading import load_encoder, load_method
-from models.transformers_format import to_transformers
+from selfsight.engine_inputs import read_weights
+from selfsight.models.conv_stem import ConvStem
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.models.hog import hog
+from selfsight.models.loading import load_encoder, load_method
+from selfsight.models.transformers_format import to_transformers
 
 REFERENCE = Path(__file__).parent / "reference"
 CASES = [

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from running import NANO, refused, run
 
-from data.builtin import open_built_in
-from data.errors import DataError
-from data.image_set import ArrayImages, ImageSet
-from data.layouts import open_splits
+from selfsight.data.builtin import open_built_in
+from selfsight.data.errors import DataError
+from selfsight.data.image_set import ArrayImages, ImageSet
+from selfsight.data.layouts import open_splits
 
 
 def png(value):
@@ -222,7 +222,7 @@ def test_a_plain_tar_and_its_damaged_forms(tmp_path, monkeypatch):
         archive.add(tmp_path / "set", "./set")
     splits = open_splits(str(tmp_path / "set.tar"))
     assert (contents(splits.train), contents(splits.val)) == ({0: "a", 1: "b"}, {2: "b"})
-    monkeypatch.setattr("data.index.STREAMED_FROM_BYTES", 0)
+    monkeypatch.setattr("selfsight.data.index.STREAMED_FROM_BYTES", 0)
     assert contents(splits.train) == {0: "a", 1: "b"}
 
     whole = (tmp_path / "set.tar").read_bytes()

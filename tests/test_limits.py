@@ -14,15 +14,14 @@ import torch
 from running import NANO, ROOT, assert_same_run, checkpoint, finish, metrics, refused, run
 from torch.utils.tensorboard import SummaryWriter
 
-import main_finetune
-import main_pretrain
-from data.errors import DataError
-from data.index import cache_folder
-from data.layouts import open_splits
-from engine_passes import Passes
-from utils.distributed import join
-from utils.errors import JobError
-from utils.ranks import Place, find_place
+from selfsight import main_finetune, main_pretrain
+from selfsight.data.errors import DataError
+from selfsight.data.index import cache_folder
+from selfsight.data.layouts import open_splits
+from selfsight.engine_passes import Passes
+from selfsight.utils.distributed import join
+from selfsight.utils.errors import JobError
+from selfsight.utils.ranks import Place, find_place
 
 
 def full_disk(*_, **__):
@@ -30,7 +29,7 @@ def full_disk(*_, **__):
 
 
 def test_by_products_cost_no_checkpoint(tiny, pretrained, tmp_path, monkeypatch):
-    monkeypatch.setattr("utils.run_folder.cv2.imencode", full_disk)
+    monkeypatch.setattr("selfsight.utils.run_folder.cv2.imencode", full_disk)
     monkeypatch.setattr(SummaryWriter, "add_scalar", full_disk)
     printed = run("pretrain", f"{tiny} {NANO} --output_dir {tmp_path} --tfboard --eval_epoch 1")
     assert (
@@ -39,7 +38,9 @@ def test_by_products_cost_no_checkpoint(tiny, pretrained, tmp_path, monkeypatch)
     assert_same_run(pretrained, tmp_path)
 
 
-@pytest.mark.parametrize("target", ["engine_monitor.write_timm", "utils.run_folder.RunFolder.add_metrics"])
+@pytest.mark.parametrize(
+    "target", ["selfsight.engine_monitor.write_timm", "selfsight.utils.run_folder.RunFolder.add_metrics"]
+)
 def test_a_result_that_does_not_fit_the_disk_ends_the_run_after_a_save(target, tiny, pretrained, tmp_path):
     flags = f"{tiny} {NANO} --output_dir {tmp_path} --eval_epoch 1 --resume auto"
     run("pretrain", flags, stop=2)
@@ -65,7 +66,7 @@ def test_too_little_memory_is_not_called_damage(pretrained, tmp_path):
 
 
 def test_a_checkpoint_is_mapped_and_not_read_whole(pretrained):
-    from utils.checkpoint import load_checkpoint
+    from selfsight.utils.checkpoint import load_checkpoint
 
     saved = load_checkpoint(pretrained / "checkpoint_last.pth")
     with open("/proc/self/maps") as maps:

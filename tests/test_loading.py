@@ -20,16 +20,23 @@ from timm.data import auto_augment as timm_augment
 from torchvision import transforms
 from torchvision.transforms import functional
 
-from data import colour
-from data.auto_augment import RAND_OPERATIONS, TRIVIAL_OPERATIONS, RandAugment, TrivialAugment, apply_step, parse_policy
-from data.errors import DataError
-from data.geometry import random_crop, resize
-from data.layouts import open_splits
-from data.loader import BatchMaker
-from data.pixels import PixelFormat
-from data.sampler import Request, Sampler, sample_rng
-from data.transforms import AugmentedView, CentreView, RandomView, TwoViews
-from data.workers import map_in_workers
+from selfsight.data import colour
+from selfsight.data.auto_augment import (
+    RAND_OPERATIONS,
+    TRIVIAL_OPERATIONS,
+    RandAugment,
+    TrivialAugment,
+    apply_step,
+    parse_policy,
+)
+from selfsight.data.errors import DataError
+from selfsight.data.geometry import random_crop, resize
+from selfsight.data.layouts import open_splits
+from selfsight.data.loader import BatchMaker
+from selfsight.data.pixels import PixelFormat
+from selfsight.data.sampler import Request, Sampler, sample_rng
+from selfsight.data.transforms import AugmentedView, CentreView, RandomView, TwoViews
+from selfsight.data.workers import map_in_workers
 
 
 @pytest.fixture(scope="module")
@@ -211,7 +218,7 @@ def test_workers_that_hang_in_the_fork_are_started_again(hangs, monkeypatch):
 
     monkeypatch.setattr("multiprocessing.context._default_context._actual_context", multiprocessing.get_context("fork"))
     monkeypatch.setattr("os.fork", faulty_fork)
-    monkeypatch.setattr("data.workers.START_WAIT_S", 2 if hangs == 1 else 0.1)
+    monkeypatch.setattr("selfsight.data.workers.START_WAIT_S", 2 if hangs == 1 else 0.1)
     monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
     outcome = contextlib.nullcontext() if hangs == 1 else pytest.raises(DataError, match="do not start")
     with outcome, map_in_workers("abcdefghij", iter(range(10)), workers=2) as results:

@@ -1,19 +1,17 @@
 """The manual's code runs as it is printed."""
 
 import re
-import sys
 
 import numpy as np
 import pytest
-import selfsight
 import timm
 import torch
 from running import NANO, ROOT, assert_same_losses, assert_same_run, metrics, refused, run, torchrun
 
-from models.methods import METHODS
-from models.tasks import TASKS
-from utils.optimizer_table import OPTIMIZERS
-from utils.plugins import import_plugin
+import selfsight
+from selfsight.models.methods import METHODS
+from selfsight.models.tasks import TASKS
+from selfsight.utils.optimizer_table import OPTIMIZERS
 
 
 def example(page, start):
@@ -62,15 +60,6 @@ def test_a_model_a_task_and_an_optimiser_of_the_users_own(clothes, tiny, tmp_pat
     model = selfsight.load(weights.split()[1], plugin=plugins.split()[1::2])
     assert model.predict(reported[:, 0])[:, 0] == pytest.approx(reported[:, 3].astype(float), rel=1e-4)
     run("export", f"{weights} {plugins} --output {tmp_path}/export")
-
-
-@pytest.mark.parametrize("code", ["import utils; utils.K", "from utils import K"])
-def test_a_plugins_hidden_neighbour_is_named(code, tmp_path, monkeypatch):
-    monkeypatch.setattr("sys.path", list(sys.path))
-    (tmp_path / "utils.py").write_text("K = 1")
-    (tmp_path / "mine.py").write_text(code)
-    with pytest.raises((ImportError, AttributeError), match="utils is selfsight's, not the one beside"):
-        import_plugin(str(tmp_path / "mine.py"))
 
 
 def test_an_encoder_reaches_torchvision_and_transformers(tmp_path, monkeypatch):

@@ -11,14 +11,14 @@ from running import ROOT, on_ranks
 from timm.models import VisionTransformer
 from torch._dynamo.testing import CompileCounter
 
-from benchmarks.peers import DenseSparK
-from models.classifiers import Classifier, LinearProbe
-from models.encoders import EncoderSpec, build_encoder, count_gflops, features
-from models.knn import feature_spread, knn_predict
-from models.objective import Normalise
-from models.partial_block import PartialBlock
-from models.patches import patchify, take, unpatchify
-from models.vit import forward_vit
+from selfsight.benchmarks.peers import DenseSparK
+from selfsight.models.classifiers import Classifier, LinearProbe
+from selfsight.models.encoders import EncoderSpec, build_encoder, count_gflops, features
+from selfsight.models.knn import feature_spread, knn_predict
+from selfsight.models.objective import Normalise
+from selfsight.models.partial_block import PartialBlock
+from selfsight.models.patches import patchify, take, unpatchify
+from selfsight.models.vit import forward_vit
 
 
 @pytest.fixture(autouse=True)
@@ -162,8 +162,8 @@ def test_sizes_are_the_published_ones(model, millions, gflops):
 
 
 def test_knn_in_chunks_is_the_plain_vote(monkeypatch):
-    monkeypatch.setattr("models.knn.BANK_ROWS", 17)
-    monkeypatch.setattr("models.knn.QUERY_ROWS", 7)
+    monkeypatch.setattr("selfsight.models.knn.BANK_ROWS", 17)
+    monkeypatch.setattr("selfsight.models.knn.QUERY_ROWS", 7)
     queries, bank, labels = torch.randn(30, 8), torch.randn(100, 8), torch.randint(6, (100,))
     expected = []
     for query in queries:

@@ -8,10 +8,16 @@ import torch
 from building import ALL, build_method
 from running import METHODS, NANO, assert_same_losses, assert_same_run, checkpoint, losses, refused, run, torchrun
 
-from models.encoders import EncoderSpec, build_encoder
-from utils.lr_decay import lr_scales
-from utils.muon import block_matrices
-from utils.optimizer import OptimizerOptions, build_optimizer, load_optimizer_state, optimizer_state, set_rates
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.utils.lr_decay import lr_scales
+from selfsight.utils.muon import block_matrices
+from selfsight.utils.optimizer import (
+    OptimizerOptions,
+    build_optimizer,
+    load_optimizer_state,
+    optimizer_state,
+    set_rates,
+)
 
 
 def names_on_muon(module):
@@ -21,7 +27,7 @@ def names_on_muon(module):
 
 def test_steps_are_those_of_torchs_muon_and_adamw_under_layer_decay(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "bfloat16", lambda self: self.clone())  # or its rounding blurs the test
-    monkeypatch.setattr("utils.muon.MAX_VALUES_AT_ONCE", 3 * 96 * 384)
+    monkeypatch.setattr("selfsight.utils.muon.MAX_VALUES_AT_ONCE", 3 * 96 * 384)
     torch.manual_seed(0)
     ours = build_encoder(EncoderSpec("vit_nano", (16, 16), 1, 8, "avg", 5))
     plain, scales = copy.deepcopy(ours), lr_scales(ours, 0.7)

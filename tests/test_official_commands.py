@@ -6,7 +6,7 @@ import shlex
 import pytest
 from running import refused, run
 
-from utils.errors import JobError
+from selfsight.utils.errors import JobError
 
 CASES = {
     "mae": (
@@ -72,7 +72,7 @@ CASES = {
 
 def answer(script, flags):
     with pytest.raises(JobError) as error:
-        importlib.import_module(f"main_{script}").build_parser().parse(shlex.split(flags))
+        importlib.import_module(f"selfsight.main_{script}").build_parser().parse(shlex.split(flags))
     return str(error.value)
 
 
@@ -81,7 +81,7 @@ def test_the_answer_is_a_command_with_the_same_meaning(case, monkeypatch):
     script, flags, expected = CASES[case]
     monkeypatch.setenv("WORLD_SIZE", "8")
     lines = answer(script, flags).splitlines()
-    settings = importlib.import_module(f"main_{script}").build_parser().parse(shlex.split(lines[1])[1:])
+    settings = importlib.import_module(f"selfsight.main_{script}").build_parser().parse(shlex.split(lines[1])[1:])
     assert {name: settings.peek(name) for name in expected} == expected
     assert [line for line in lines if "Left out" in line] == [
         "Left out, as there is no such flag here: --color_jitter."

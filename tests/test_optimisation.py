@@ -9,15 +9,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from models.classifiers import Classifier, fine_tuning_recipe
-from models.encoders import EncoderSpec, build_encoder
-from models.objective import Normalise, Objective
-from utils.device import Compute
-from utils.distributed import World
-from utils.lr_decay import lr_scales
-from utils.optimizer import OptimizerOptions, build_optimizer, set_rates, undecayed
-from utils.schedule import Schedule
-from utils.trainer import Trainer, TrainerOptions
+from selfsight.models.classifiers import Classifier, fine_tuning_recipe
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.models.objective import Normalise, Objective
+from selfsight.utils.device import Compute
+from selfsight.utils.distributed import World
+from selfsight.utils.lr_decay import lr_scales
+from selfsight.utils.optimizer import OptimizerOptions, build_optimizer, set_rates, undecayed
+from selfsight.utils.schedule import Schedule
+from selfsight.utils.trainer import Trainer, TrainerOptions
 
 
 @given(

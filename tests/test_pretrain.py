@@ -153,7 +153,7 @@ def test_a_finished_run_resumed_elsewhere_leaves_the_encoder_that_the_log_names(
 )
 def test_a_spread_that_still_grows_is_no_collapse(spreads, collapses, is_short, tiny, tmp_path, monkeypatch):
     values = iter(spreads)
-    monkeypatch.setattr("engine_monitor.feature_spread", lambda _: next(values))
+    monkeypatch.setattr("selfsight.engine_monitor.feature_spread", lambda _: next(values))
     printed = run("pretrain", f"{tiny} {NANO} --eval_epoch 1 --output_dir {tmp_path}")
     assert (printed.count("collapsed"), "Train for longer" in printed) == (collapses, is_short)
 

@@ -5,11 +5,12 @@ import re
 
 import numpy as np
 import pytest
-import selfsight
 import timm
 import torch
 from PIL import Image
 from running import NANO, ROOT, refused, run
+
+import selfsight
 
 
 @pytest.fixture(scope="module")

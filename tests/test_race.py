@@ -16,11 +16,11 @@ from building import NANO, build_method, make_batch
 from PIL import Image
 from running import ROOT, assert_same_run, checkpoint, metrics, run, torchrun
 
-from benchmarks import race
-from benchmarks import run as benchmarks
-from benchmarks.race_runs import Entry, Runner
-from models.encoders import EncoderSpec
-from models.vit import forward_vit
+from selfsight.benchmarks import race
+from selfsight.benchmarks import run as benchmarks
+from selfsight.benchmarks.race_runs import Entry, Runner
+from selfsight.models.encoders import EncoderSpec
+from selfsight.models.vit import forward_vit
 
 
 def curve(*points):

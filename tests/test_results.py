@@ -15,10 +15,10 @@ from running import NANO, checkpoint, finish, metrics, plan, refused, run
 from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
 
-from models.feature_pictures import pca_colours
-from models.task import LOWER
-from models.task_regress import Regress
-from models.tasks import TASKS
+from selfsight.models.feature_pictures import pca_colours
+from selfsight.models.task import LOWER
+from selfsight.models.task_regress import Regress
+from selfsight.models.tasks import TASKS
 
 
 def test_seeds_share_a_row_and_other_runs_do_not(pretrained, tiny, tmp_path, monkeypatch):

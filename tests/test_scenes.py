@@ -13,11 +13,11 @@ import tifffile
 from PIL import Image
 from running import NANO, ROOT, checkpoint, finish, metrics, refused, run
 
-from data.dense import DenseView
-from data.layouts import open_everything, open_splits
-from data.multi_crop import MultiCrop
-from data.table_options import TableOptions
-from data.transforms import RandomView, TwoViews
+from selfsight.data.dense import DenseView
+from selfsight.data.layouts import open_everything, open_splits
+from selfsight.data.multi_crop import MultiCrop
+from selfsight.data.table_options import TableOptions
+from selfsight.data.transforms import RandomView, TwoViews
 
 STEP = "--batch_size 4 -accu 1 --max_epoch 1 --num_workers 0"
 
@@ -74,7 +74,7 @@ def test_empty_tiles(tmp_path):
 PACK_UNDER_A_CAP = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9,) * 2)
-from tools.pack import main
+from selfsight.tools.pack import main
 main(sys.argv[1:])
 """
 

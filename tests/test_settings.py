@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from resolving import COMMANDS, STORED, resolve
 from running import NANO, ROOT, checkpoint, metrics, refused, run
 
-import main_pretrain
-from engine_setup import start_run
-from models.model_io import ModelFlags
-from scripts.make_flags_page import parsers
-from utils.preemption import StopRequest
-from utils.settings import Scope, Settings, SettingsError, Source, show
+from selfsight import main_pretrain
+from selfsight.engine_setup import start_run
+from selfsight.models.model_io import ModelFlags
+from selfsight.scripts.make_flags_page import parsers
+from selfsight.utils.preemption import StopRequest
+from selfsight.utils.settings import Scope, Settings, SettingsError, Source, show
 
 RELEASED = json.loads((ROOT / "tests" / "released_settings.json").read_text())
 # Where a published recipe has been corrected to its authors' values.
@@ -213,7 +213,7 @@ def test_a_message_names_the_source_of_a_value_that_was_not_typed(tiny, tmp_path
 def test_a_stored_run_does_not_take_up_what_its_recipe_has_gained(tmp_path, monkeypatch):
     folder = shutil.copytree(STORED / "pretrain", tmp_path / "run")
     (tmp_path / "revised.yaml").write_text("interpolation: bilinear\ndrop_path: 0.1\nmax_batch_per_gpu: 1\nhflip: 0.25")
-    for module in ("engine_resume", "utils.config_file"):
+    for module in ("selfsight.engine_resume", "selfsight.utils.config_file"):
         monkeypatch.setattr(f"{module}.RECIPES", tmp_path)
     before, step = checkpoint(folder)["settings"], checkpoint(folder)["step"]
     for stop in (step + 2, step + 4):  # the checkpoint that the first restart saves must still know its age

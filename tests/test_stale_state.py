@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from running import NANO, checkpoint, flip_a_bit, metrics, refused, resumed_steps, run
 
-from data.layouts import open_splits
-from utils.trainer import Trainer
+from selfsight.data.layouts import open_splits
+from selfsight.utils.trainer import Trainer
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import time
 import pytest
 from running import NANO, ROOT, alive, assert_same_run, checkpoint, finish, refused, run, started, torchrun_command
 
-import data.folders
-from data.image_set import ImageSet
+from selfsight.data import folders
+from selfsight.data.image_set import ImageSet
 
 pytestmark = pytest.mark.xdist_group("waiting")  # with SLURM's, so that the other workers keep the cores busy
 
@@ -48,8 +48,8 @@ def test_a_stalled_read_is_named_and_the_run_saves_and_resumes_exactly(
 
 
 def test_a_long_listing_is_no_stall(tiny, clothes, tmp_path, monkeypatch):
-    entries = data.folders._entries
-    monkeypatch.setattr(data.folders, "_entries", lambda folder: time.sleep(0.6) or entries(folder))
+    entries = folders._entries
+    monkeypatch.setattr(folders, "_entries", lambda folder: time.sleep(0.6) or entries(folder))
     root = shutil.copytree(clothes, tmp_path / "data")  # 13 folders: eight seconds
     run("pretrain", f"{tiny} {NANO} --root {root} --stall_minutes 0.1 --output_dir {tmp_path}/run")
 

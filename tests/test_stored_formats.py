@@ -12,7 +12,7 @@ import shutil
 import pytest
 from running import ROOT, checkpoint, metrics, resumed_steps, run
 
-from data.layouts import open_splits
+from selfsight.data.layouts import open_splits
 
 STORED = ROOT / "tests" / "format_1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -35,7 +35,7 @@ def test_a_stored_checkpoint_resumes_to_the_end_of_its_unbroken_run(script, tmp_
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_stored_config_gives_the_settings_of_its_run(script):
-    parser = importlib.import_module(f"main_{script}").build_parser()
+    parser = importlib.import_module(f"selfsight.main_{script}").build_parser()
     values, saved = parser.parse(["--config", f"{STORED}/{script}/config.yaml"]).as_dict(), checkpoint(STORED / script)
     assert {flag: values[flag] for flag in saved["settings"]} == saved["settings"]
 

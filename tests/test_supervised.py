@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 from running import NANO, ROOT, assert_same_run, checkpoint, finish, free_port, metrics, refused, resumed_steps, run
 
-from models.encoders import EncoderSpec, build_encoder
-from utils.mixup import Mixer
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.utils.mixup import Mixer
 
 
 def classify_with_timm(export, folder):
@@ -118,7 +118,7 @@ def test_a_probe_leaves_batch_norm_statistics_alone(tiny, tmp_path):
 
 
 def test_the_probe_notices_an_encoder_that_moves(tiny, tmp_path, monkeypatch):
-    monkeypatch.delattr("models.classifiers.LinearProbe.train")
+    monkeypatch.delattr("selfsight.models.classifiers.LinearProbe.train")
     assert "running_mean changed" in refused(
         "lincls", f"{tiny} -a resnet10t --pretrained random --output_dir {tmp_path}"
     )

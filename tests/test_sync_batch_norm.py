@@ -6,7 +6,7 @@ from building import ALL, build_method, make_batch
 from running import ROOT, SMALL_MOCO, checkpoint, losses, metrics, on_ranks, run, torchrun
 from torch._dynamo.testing import CompileCounter
 
-from utils.sync_batch_norm import SyncBatchNorm, synchronise_batch_norms
+from selfsight.utils.sync_batch_norm import SyncBatchNorm, synchronise_batch_norms
 
 WITH_BATCH_NORM = [case for case in ALL if case.startswith(("moco", "spark")) or "net" in case]
 

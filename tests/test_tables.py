@@ -10,10 +10,10 @@ from PIL import Image
 from running import NANO, attempt, checkpoint, metrics, refused, run
 from test_layouts import contents, make, png
 
-from data.errors import DataError
-from data.layouts import open_everything, open_splits
-from data.table_options import LabelError, TableOptions
-from data.targets import TargetOptions
+from selfsight.data.errors import DataError
+from selfsight.data.layouts import open_everything, open_splits
+from selfsight.data.table_options import LabelError, TableOptions
+from selfsight.data.targets import TargetOptions
 
 FOUR = [f"a{number}.png" for number in range(4)]
 

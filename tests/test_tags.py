@@ -17,11 +17,11 @@ from PIL import Image
 from pydicom.uid import ExplicitVRLittleEndian, RLELossless, SecondaryCaptureImageStorage
 from running import NANO, ROOT, attempt, refused, run
 
-from data.decode import decode
-from data.errors import DataError, UnreadableImage
-from data.layouts import open_everything
-from data.pixels import PixelFormat
-from data.scenes import windowed_tiff
+from selfsight.data.decode import decode
+from selfsight.data.errors import DataError, UnreadableImage
+from selfsight.data.layouts import open_everything
+from selfsight.data.pixels import PixelFormat
+from selfsight.data.scenes import windowed_tiff
 
 FILES = ROOT / "tests" / "files"
 RAMP = np.arange(24 * 40).reshape(24, 40)

@@ -8,7 +8,6 @@ import shutil
 import numpy as np
 import onnxruntime
 import pytest
-import selfsight
 import timm
 import torch
 from hypothesis import given
@@ -17,16 +16,17 @@ from PIL import Image
 from running import NANO, assert_same_run, checkpoint, metrics, refused, run, torchrun
 from sklearn import metrics as reference
 
-from data.dense import DenseView
-from data.layouts import open_splits
-from data.table_options import TableOptions
-from data.targets import TargetOptions
-from models.classifiers import Classifier
-from models.encoders import EncoderSpec, build_encoder
-from models.heads import in_windows
-from models.objective import Normalise
-from models.tasks import TASKS
-from utils.report import class_colours
+import selfsight
+from selfsight.data.dense import DenseView
+from selfsight.data.layouts import open_splits
+from selfsight.data.table_options import TableOptions
+from selfsight.data.targets import TargetOptions
+from selfsight.models.classifiers import Classifier
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.models.heads import in_windows
+from selfsight.models.objective import Normalise
+from selfsight.models.tasks import TASKS
+from selfsight.utils.report import class_colours
 
 COMMON = "--img_dim 1 --img_size 32 --batch_size 8 -accu 1 --max_epoch 2 --eval_epoch 1 --num_workers 0"
 ROOTS = {
@@ -351,7 +351,7 @@ def test_masks_that_are_replaced_under_their_names_are_read_again(scenes, tmp_pa
 def test_the_sheet_shows_the_tasks_crops(scenes, tmp_path, monkeypatch):
     sheets = []
     monkeypatch.setattr(
-        "models.pictures.lay_out", lambda columns, _: sheets.append(columns) or np.zeros((1, 1, 3), "u1")
+        "selfsight.models.pictures.lay_out", lambda columns, _: sheets.append(columns) or np.zeros((1, 1, 3), "u1")
     )
     for task in ("regress", "classify"):
         flags = f"--task {task} --root {scenes}/{ROOTS[task]} --img_size 32 --hflip 0 --num_workers 0"

@@ -17,13 +17,13 @@ from hypothesis import strategies as st
 from running import METHODS, NANO, ROOT, assert_same_run, checkpoint, metrics, refused, run, torchrun
 from torch._dynamo.testing import CompileCounter
 
-from data.loader import BatchMaker
-from models.encoders import EncoderSpec
-from utils.compiling import compile_objective, keep_compiled_code_in
-from utils.cores import default_workers
-from utils.device import Compute
-from utils.flops import flop_counter, peak_flops
-from utils.micro_batches import fewest_micro_batches
+from selfsight.data.loader import BatchMaker
+from selfsight.models.encoders import EncoderSpec
+from selfsight.utils.compiling import compile_objective, keep_compiled_code_in
+from selfsight.utils.cores import default_workers
+from selfsight.utils.device import Compute
+from selfsight.utils.flops import flop_counter, peak_flops
+from selfsight.utils.micro_batches import fewest_micro_batches
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def machine(monkeypatch, tmp_path):
         monkeypatch.setenv("SLURMD_NODENAME", "a")
         monkeypatch.setenv("SLURM_CPUS_ON_NODE", str(slurm or ""))
         (tmp_path / "cpu.max").write_text(quota)
-        monkeypatch.setattr("utils.cores.CGROUP_QUOTA", tmp_path / "cpu.max")
+        monkeypatch.setattr("selfsight.utils.cores.CGROUP_QUOTA", tmp_path / "cpu.max")
 
     return describe
 
@@ -69,8 +69,8 @@ def test_default_workers_fit_into_shared_memory(tiny, machine, tmp_path, monkeyp
 
 
 def test_a_starved_run_says_so_once_and_a_fed_one_never(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("utils.meter.WINDOW_STEPS", 2)
-    monkeypatch.setattr("utils.meter.WINDOW_SECONDS", 0)
+    monkeypatch.setattr("selfsight.utils.meter.WINDOW_STEPS", 2)
+    monkeypatch.setattr("selfsight.utils.meter.WINDOW_SECONDS", 0)
     flags, load = f"{tiny} {NANO} --knn_images 0 --output_dir {tmp_path}", BatchMaker.__getitem__
     clock, now = itertools.count(), [0.0]
 
@@ -79,10 +79,13 @@ def test_a_starved_run_says_so_once_and_a_fed_one_never(tiny, tmp_path, monkeypa
         return load(self, request)
 
     monkeypatch.setattr(
-        "utils.loop.time", SimpleNamespace(monotonic=time.monotonic, perf_counter=lambda: now[0] + next(clock) / 1e6)
+        "selfsight.utils.loop.time",
+        SimpleNamespace(monotonic=time.monotonic, perf_counter=lambda: now[0] + next(clock) / 1e6),
     )
     monkeypatch.setattr(BatchMaker, "__getitem__", slow_load)
-    monkeypatch.setattr("utils.trainer.set_rates", lambda *_: now.__setitem__(0, now[0] + 1))  # a step takes a second
+    monkeypatch.setattr(
+        "selfsight.utils.trainer.set_rates", lambda *_: now.__setitem__(0, now[0] + 1)
+    )  # a step takes a second
     seconds = 1
     printed = run("pretrain", f"{flags}/starved")
     assert printed.count("Rank 0 waits for data 50% of the time") == 1 and "tools.pack" in printed

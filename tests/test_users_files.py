@@ -10,8 +10,8 @@ import torch
 from resolving import STORED
 from running import NANO, attempt, checkpoint, digest, metrics, refused, resumed_steps, run
 
-from data.layouts import open_splits
-from data.packing import ShardWriter
+from selfsight.data.layouts import open_splits
+from selfsight.data.packing import ShardWriter
 
 
 def strew(folder, names):

@@ -19,10 +19,10 @@ import transformers
 from building import shake
 from running import checkpoint, metrics, refused, run
 
-from engine_inputs import load_for_tool
-from models.encoders import EncoderSpec, build_encoder
-from tools.export import build_parser
-from utils.spreadsheet import as_text, write_csv
+from selfsight.engine_inputs import load_for_tool
+from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.tools.export import build_parser
+from selfsight.utils.spreadsheet import as_text, write_csv
 
 SPEC = EncoderSpec("vit_nano", (32, 32), 3, 8)
 
@@ -201,7 +201,7 @@ def test_onnx_takes_any_batch(finetuned, tmp_path):
 
 
 def test_an_export_that_reads_back_differently_is_not_kept(pretrained, tmp_path, monkeypatch):
-    monkeypatch.setattr("models.export.timm_arguments", lambda _: ("vit_tiny_patch16_224", {
+    monkeypatch.setattr("selfsight.models.export.timm_arguments", lambda _: ("vit_tiny_patch16_224", {
         "img_size": 32, "patch_size": 8, "in_chans": 1, "embed_dim": 96, "depth": 4, "num_heads": 1, "num_classes": 0
     }))  # fmt: skip
     assert "not kept" in refused("export", f"--pretrained {pretrained}/encoder --output {tmp_path}/export")

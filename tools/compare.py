@@ -8,14 +8,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from utils import cli, flags
-from utils.errors import JobError
-from utils.launch import run_tool
-from utils.log import printable
-from utils.picture_file import require_png, write_picture
-from utils.results import NO_RESULTS, Result, differing_settings, group_by_seed, mean_and_std, read_result, with_data
-from utils.settings import Scope, Settings, show
-from utils.spreadsheet import as_text
+from selfsight.utils import cli, flags
+from selfsight.utils.errors import JobError
+from selfsight.utils.launch import run_tool
+from selfsight.utils.log import printable
+from selfsight.utils.picture_file import require_png, write_picture
+from selfsight.utils.results import (
+    NO_RESULTS,
+    Result,
+    differing_settings,
+    group_by_seed,
+    mean_and_std,
+    read_result,
+    with_data,
+)
+from selfsight.utils.settings import Scope, Settings, show
+from selfsight.utils.spreadsheet import as_text
 
 Groups = Sequence[Sequence[Result]]
 BOOKKEEPING = ("tfboard", "wandb", "keep_checkpoints")

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from utils import cli, flags
-from utils.atomic import atomic_files
-from utils.errors import JobError
-from utils.launch import run_tool
-from utils.log import log
-from utils.own_files import EXPORT_FILES, inputs_of, is_own_export, require_no_input
-from utils.settings import Settings, show
+from selfsight.utils import cli, flags
+from selfsight.utils.atomic import atomic_files
+from selfsight.utils.errors import JobError
+from selfsight.utils.launch import run_tool
+from selfsight.utils.log import log
+from selfsight.utils.own_files import EXPORT_FILES, inputs_of, is_own_export, require_no_input
+from selfsight.utils.settings import Settings, show
 
 
 def build_parser() -> cli.Parser:
@@ -32,10 +32,10 @@ def export(settings: Settings) -> None:
     require_no_input(replaced, inputs_of(settings), "Choose another --output.")
     if replaced and not is_own_export(output):
         raise JobError(f"{replaced[0]} is no export of selfsight's, so --overwrite leaves it. Choose another --output.")
-    from engine_inputs import load_for_tool
-    from models.encoders import has_conv_stem
-    from models.export import export_checked, ignores_pretrained
-    from models.transformers_format import processor_must_squash
+    from selfsight.engine_inputs import load_for_tool
+    from selfsight.models.encoders import has_conv_stem
+    from selfsight.models.export import export_checked, ignores_pretrained
+    from selfsight.models.transformers_format import processor_must_squash
 
     is_file = settings.format == "onnx"
     if output.exists() and output.is_dir() == is_file:

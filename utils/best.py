@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
-from .log import log
+from selfsight.utils.log import log
 
 ACCEPT = "If the validation set is meant to differ, resume with --accept_changed_data, which chooses the best anew."
 

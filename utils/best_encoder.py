@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .atomic import atomic_files
-from .best import ACCEPT
-from .checkpoint import LAST, Checkpoint, peek_checkpoint
-from .log import log
-from .own_files import EXPORT_FILES, export_config
-from .results import read_metrics
-from .run_folder import RunFolder
+from selfsight.utils.atomic import atomic_files
+from selfsight.utils.best import ACCEPT
+from selfsight.utils.checkpoint import LAST, Checkpoint, peek_checkpoint
+from selfsight.utils.log import log
+from selfsight.utils.own_files import EXPORT_FILES, export_config
+from selfsight.utils.results import read_metrics
+from selfsight.utils.run_folder import RunFolder
 
 BEST_ENCODER = "encoder_best"
 WORSE_THAN_START = f"Since this run went back, {BEST_ENCODER} is worse than the starting weights too."

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from .atomic import atomic_file
-from .errors import DamagedFile, JobError
-from .log import log
-from .weight_files import read_tensor_file
+from selfsight.utils.atomic import atomic_file
+from selfsight.utils.errors import DamagedFile, JobError
+from selfsight.utils.log import log
+from selfsight.utils.weight_files import read_tensor_file
 
 FORMAT_VERSION = 1
 LAST, BEST = "checkpoint_last.pth", "checkpoint_best.pth"

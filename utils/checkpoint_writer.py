@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .activity import waiting_for
-from .atomic import WRITER_THREAD
-from .checkpoint import Checkpoint, save_checkpoint
-from .rendezvous import announce_write
+from selfsight.utils.activity import waiting_for
+from selfsight.utils.atomic import WRITER_THREAD
+from selfsight.utils.checkpoint import Checkpoint, save_checkpoint
+from selfsight.utils.rendezvous import announce_write
 
 
 class CheckpointWriter:

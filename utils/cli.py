@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .config_file import Entry, find_config, read_config
-from .errors import JobError
-from .official_commands import OUR_NAME, translate
-from .settings import Declared, Scope, Settings, show
+from selfsight.utils.config_file import Entry, find_config, read_config
+from selfsight.utils.errors import JobError
+from selfsight.utils.official_commands import OUR_NAME, translate
+from selfsight.utils.settings import Declared, Scope, Settings, show
 
 log = logging.getLogger("selfsight")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from .blocks import find_blocks
+from selfsight.utils.blocks import find_blocks
 
 
 def compile_objective(objective: nn.Module) -> None:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import yaml
 
-from .errors import JobError
+from selfsight.utils.errors import JobError
+from selfsight.utils.paths import RECIPES
 
-RECIPES = Path(__file__).resolve().parents[1] / "configs"
 MAX_BYTES = 64 * 1024
 
 

@@ -4,8 +4,8 @@ import os
 import socket
 from pathlib import Path
 
-from .distributed import World
-from .ranks import usable_cores
+from selfsight.utils.distributed import World
+from selfsight.utils.ranks import usable_cores
 
 CGROUP_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # docker run --cpus, Kubernetes
 MAX_WORKERS = 24  # for each rank: enough for an H100 from JPEG files, and each takes memory

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from .errors import JobError
-from .log import log
-from .ranks import Place
+from selfsight.utils.errors import JobError
+from selfsight.utils.log import log
+from selfsight.utils.ranks import Place
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import rendezvous
-from .activity import waiting_for
-from .errors import JobError
-from .log import log
-from .ranks import Place, export_srun_meeting_point, under_torchrun
+from selfsight.utils import rendezvous
+from selfsight.utils.activity import waiting_for
+from selfsight.utils.errors import JobError
+from selfsight.utils.log import log
+from selfsight.utils.ranks import Place, export_srun_meeting_point, under_torchrun
 
 T = TypeVar("T")
 RENDEZVOUS_TIMEOUT = timedelta(minutes=15)

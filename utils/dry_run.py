@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from .errors import JobError
-from .job import Job
-from .log import log
-from .loop import BatchSource, LoopOptions
-from .memory import is_out_of_memory, memory_advice
-from .meter import STARVING_CURE, peak_memory
-from .trainer import Batch, Trainer
+from selfsight.utils.errors import JobError
+from selfsight.utils.job import Job
+from selfsight.utils.log import log
+from selfsight.utils.loop import BatchSource, LoopOptions
+from selfsight.utils.memory import is_out_of_memory, memory_advice
+from selfsight.utils.meter import STARVING_CURE, peak_memory
+from selfsight.utils.trainer import Batch, Trainer
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 4
 

@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from . import cli
-from .cli import Parser
-from .errors import JobError
-from .optimizer_table import OPTIMIZERS
-from .own_files import inputs_of, is_own_result, require_no_input, require_writable
-from .settings import Scope, Settings
+from selfsight.utils import cli
+from selfsight.utils.cli import Parser
+from selfsight.utils.errors import JobError
+from selfsight.utils.optimizer_table import OPTIMIZERS
+from selfsight.utils.own_files import inputs_of, is_own_result, require_no_input, require_writable
+from selfsight.utils.settings import Scope, Settings
 
 LAUNCH, MACHINE, FIXED, INPUT_PATH = Scope.LAUNCH, Scope.MACHINE, Scope.FIXED, Scope.INPUT_PATH
 MODEL_INPUT, MODEL_SHAPE = Scope.MODEL_INPUT, Scope.MODEL_INPUT | Scope.FIXED

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from .device import Compute
+from selfsight.utils.device import Compute
 
 # NVIDIA's dense half-precision TFLOP/s, with fp32 sums. The first name that the GPU's contains is taken.
 PEAK_TFLOPS = {

@@ -4,14 +4,23 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from .atomic import atomic_file
-from .best_encoder import BEST_ENCODER, bring_best_encoder, is_from_before
-from .checkpoint import BEST, LAST, Checkpoint, epoch_in_name, find_newest, list_checkpoints, numbered, peek_checkpoint
-from .errors import JobError
-from .log import log
-from .own_files import is_own_checkpoint
-from .results import read_metrics
-from .run_folder import SET_ASIDE, RunFolder
+from selfsight.utils.atomic import atomic_file
+from selfsight.utils.best_encoder import BEST_ENCODER, bring_best_encoder, is_from_before
+from selfsight.utils.checkpoint import (
+    BEST,
+    LAST,
+    Checkpoint,
+    epoch_in_name,
+    find_newest,
+    list_checkpoints,
+    numbered,
+    peek_checkpoint,
+)
+from selfsight.utils.errors import JobError
+from selfsight.utils.log import log
+from selfsight.utils.own_files import is_own_checkpoint
+from selfsight.utils.results import read_metrics
+from selfsight.utils.run_folder import SET_ASIDE, RunFolder
 
 
 def holds_another_run(folder: RunFolder, resumed: Checkpoint | None, source: str | None) -> bool:

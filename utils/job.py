@@ -3,11 +3,11 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from .device import Compute
-from .distributed import World
-from .errors import Stopped
-from .preemption import StopRequest
-from .run_folder import RunFolder
+from selfsight.utils.device import Compute
+from selfsight.utils.distributed import World
+from selfsight.utils.errors import Stopped
+from selfsight.utils.preemption import StopRequest
+from selfsight.utils.run_folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -14,17 +14,17 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlparse
 
-from . import rendezvous
-from .cli import Parser
-from .errors import JobError, Stopped
-from .log import log, start_log
-from .memory import is_out_of_memory
-from .own_files import require_writable
-from .plugins import import_plugin
-from .preemption import StopRequest
-from .ranks import find_place, under_torchrun, usable_cores
-from .settings import Settings
-from .watchdog import Watchdog
+from selfsight.utils import rendezvous
+from selfsight.utils.cli import Parser
+from selfsight.utils.errors import JobError, Stopped
+from selfsight.utils.log import log, start_log
+from selfsight.utils.memory import is_out_of_memory
+from selfsight.utils.own_files import require_writable
+from selfsight.utils.plugins import import_plugin
+from selfsight.utils.preemption import StopRequest
+from selfsight.utils.ranks import find_place, under_torchrun, usable_cores
+from selfsight.utils.settings import Settings
+from selfsight.utils.watchdog import Watchdog
 
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe.*gloo|gloo.*Broken pipe|remote process exited")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from .activity import beat
+from selfsight.utils.activity import beat
 
 log = logging.getLogger("selfsight")
 

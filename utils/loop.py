@@ -9,17 +9,17 @@ from dataclasses import asdict, astuple, dataclass, field, fields
 from itertools import islice, takewhile
 from typing import Any, Protocol
 
-from .activity import waiting_for
-from .best import Verdict, judge
-from .checkpoint import BEST, LAST, numbered
-from .checkpoint_writer import CheckpointWriter
-from .errors import JobError, Stopped
-from .job import Job
-from .log import log, progress_bar
-from .memory import is_out_of_memory, memory_advice
-from .meter import DataWatch, Meter, Utilisation, describe_steps
-from .supply import StepSupply, until_stopped
-from .trainer import Batch, StepResult, Trainer
+from selfsight.utils.activity import waiting_for
+from selfsight.utils.best import Verdict, judge
+from selfsight.utils.checkpoint import BEST, LAST, numbered
+from selfsight.utils.checkpoint_writer import CheckpointWriter
+from selfsight.utils.errors import JobError, Stopped
+from selfsight.utils.job import Job
+from selfsight.utils.log import log, progress_bar
+from selfsight.utils.memory import is_out_of_memory, memory_advice
+from selfsight.utils.meter import DataWatch, Meter, Utilisation, describe_steps
+from selfsight.utils.supply import StepSupply, until_stopped
+from selfsight.utils.trainer import Batch, StepResult, Trainer
 
 MAX_SKIPS_IN_A_ROW = 5
 MAX_UNREADABLE_SHARE = 0.01

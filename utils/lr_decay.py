@@ -7,7 +7,7 @@ from collections.abc import Callable
 from timm.models import ConvNeXt, ResNet, VisionTransformer, group_parameters
 from torch import nn
 
-from .log import log
+from selfsight.utils.log import log
 
 
 def lr_scales(model: nn.Module, decay: float, prefix: str = "") -> dict[str, float]:

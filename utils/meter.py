@@ -9,8 +9,8 @@ from datetime import timedelta
 
 import torch
 
-from .distributed import World
-from .log import log
+from selfsight.utils.distributed import World
+from selfsight.utils.log import log
 
 Batch = Mapping[str, torch.Tensor]
 START_UP_STEPS = 2  # these wait for the workers to start

@@ -1,6 +1,6 @@
 """--max_batch_per_gpu: how an effective batch is split into micro-batches."""
 
-from .errors import JobError
+from selfsight.utils.errors import JobError
 
 
 def fewest_micro_batches(effective_batch: int, ranks: int, max_batch_per_gpu: int) -> int:

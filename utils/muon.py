@@ -14,8 +14,8 @@ import torch.distributed as dist
 from timm.optim.muon import zeropower_via_newtonschulz
 from torch import Tensor, nn
 
-from .blocks import find_blocks
-from .errors import JobError
+from selfsight.utils.blocks import find_blocks
+from selfsight.utils.errors import JobError
 
 COEFFICIENTS, NEWTON_SCHULZ_STEPS = [(3.4445, -4.7750, 2.0315)], 5
 ADAMW_RMS = 0.2  # of a typical AdamW update. Muon's are scaled to it, so learning rates and weight decays carry over.

@@ -5,7 +5,8 @@ import re
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+
+from selfsight.utils.paths import RECIPES
 
 # Their flag: ours. No flag means another thing in another of the three.
 RENAMED = {
@@ -187,7 +188,7 @@ def _convert_spark(values: dict[str, list[str]], script: str) -> None:
     if float(values.get("weight_decay_end", ["1"])[0]) == 0:
         values["weight_decay_end"] = values.get("weight_decay", ["0.04"])
     if script == "finetune":  # its defaults go by the model, as these recipes do
-        recipes = (Path(__file__).parents[1] / "configs").glob("finetune_*ep.yaml")
+        recipes = RECIPES.glob("finetune_*ep.yaml")
         values["config"] = [path.stem for path in recipes if [path.stem[9:].rpartition("_")[0]] == values.get("model")]
         values["config"] = values["config"][:1] or [""]
         if "batch_size" in values:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .optimizer_table import OPTIMIZERS
-from .sharding import laid_out_like, whole
+from selfsight.utils.optimizer_table import OPTIMIZERS
+from selfsight.utils.sharding import laid_out_like, whole
 
 # Matched against a parameter's own name, never its modules': a token_mixer has ordinary weights.
 NEVER_DECAYED = re.compile(r"(^|\.)(\w*(token|pos_embed|position_bias|rel_pos|gamma|logit_scale)\w*)(\.\d+)?$")

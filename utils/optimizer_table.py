@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch import nn
     from torch.optim import Optimizer
 
-    from .optimizer import OptimizerOptions
+    from selfsight.utils.optimizer import OptimizerOptions
 
 Groups = list[dict[str, Any]]
 
@@ -31,7 +31,7 @@ def _adamw(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Opti
 def _sgd(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Optimizer:
     import torch
 
-    from .sharding import is_sharded
+    from selfsight.utils.sharding import is_sharded
 
     has_fused_kernel = not any(map(is_sharded, module.parameters()))  # torch has one for AdamW's shards, not for SGD's
     optimizer = torch.optim.SGD(groups, momentum=options.momentum, fused=has_fused_kernel)
@@ -56,7 +56,7 @@ def _lars(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Optim
 
 
 def _muon(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Optimizer:
-    from .muon import Muon, block_matrices
+    from selfsight.utils.muon import Muon, block_matrices
 
     return Muon(groups, block_matrices(module), momentum=options.momentum, betas=(options.betas[0], options.betas[1]))
 

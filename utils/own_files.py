@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from .errors import JobError
-from .settings import Scope, Settings
+from selfsight.utils.errors import JobError
+from selfsight.utils.settings import Scope, Settings
 
 EXPORT_FILES = ("config.json", "model.safetensors", "preprocessor_config.json")
 LOG_LINE = re.compile(rb"^\[[\d :-]{19}\] (Versions: selfsight|Listing |Data: )", re.MULTILINE)

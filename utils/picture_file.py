@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .atomic import atomic_file
-from .errors import JobError
+from selfsight.utils.atomic import atomic_file
+from selfsight.utils.errors import JobError
 
 if TYPE_CHECKING:
     import numpy as np

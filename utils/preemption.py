@@ -10,9 +10,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from .atomic import finish_writes
-from .log import log
-from .ranks import under_torchrun
+from selfsight.utils.atomic import finish_writes
+from selfsight.utils.log import log
+from selfsight.utils.ranks import under_torchrun
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 START_UP_GRACE_S = 20  # inside the 30 s that torchrun waits before it kills

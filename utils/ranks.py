@@ -6,7 +6,7 @@ import re
 import subprocess
 from dataclasses import dataclass
 
-from .errors import JobError
+from selfsight.utils.errors import JobError
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from .errors import JobError
-from .log import log
-from .micro_batches import fewest_micro_batches
-from .optimizer_table import OPTIMIZER_FLAGS, OPTIMIZERS
-from .settings import Settings, Source
+from selfsight.utils.errors import JobError
+from selfsight.utils.log import log
+from selfsight.utils.micro_batches import fewest_micro_batches
+from selfsight.utils.optimizer_table import OPTIMIZER_FLAGS, OPTIMIZERS
+from selfsight.utils.settings import Settings, Source
 
 
 def apply_recipe(settings: Settings, recipe: Mapping[str, Any], ranks: int, accumulate_to: int) -> None:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from .atomic import finish_writes
+from selfsight.utils.atomic import finish_writes
 
 if TYPE_CHECKING:
     from torch.distributed import Store

@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from .errors import JobError
-from .own_files import is_own_config, is_own_metrics
+from selfsight.utils.errors import JobError
+from selfsight.utils.own_files import is_own_config, is_own_metrics
 
 LOWER_IS_BETTER = ("rmse", "mae", "abs_rel", "loss", "val_loss")  # besides those that a run's lines name
 NO_RESULTS = {
@@ -72,7 +72,7 @@ class Result:
 
     def describe_data(self) -> str | None:
         """Tells apart what one path held at different times. None without a checkpoint."""
-        from .checkpoint import LAST, peek_checkpoint  # it imports torch, which --help does without
+        from selfsight.utils.checkpoint import LAST, peek_checkpoint  # it imports torch, which --help does without
 
         last = peek_checkpoint(self.folder / LAST)
         return f"{last['data']['images']} images ({last['data']['fingerprint'][:6]})" if last else None

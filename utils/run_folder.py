@@ -23,13 +23,14 @@ import cv2
 import numpy as np
 import yaml
 
-from . import own_files
-from .atomic import PARTIAL, atomic_file, atomic_files
-from .checkpoint import epoch_in_name, list_checkpoints
-from .errors import JobError
-from .log import by_product, copy_log_to, log
-from .results import read_metrics
-from .tracking import Tracker
+from selfsight.utils import own_files
+from selfsight.utils.atomic import PARTIAL, atomic_file, atomic_files
+from selfsight.utils.checkpoint import epoch_in_name, list_checkpoints
+from selfsight.utils.errors import JobError
+from selfsight.utils.log import by_product, copy_log_to, log
+from selfsight.utils.paths import ROOT
+from selfsight.utils.results import read_metrics
+from selfsight.utils.tracking import Tracker
 
 LOCK_WAIT_S = 5  # a job that was just killed may still be exiting
 SET_ASIDE, OVERWRITTEN = "set_aside", ".overwritten"
@@ -361,10 +362,9 @@ def _is_own_report(folder: Path) -> bool:
 
 
 def _own_version() -> str:
-    root = Path(__file__).resolve().parents[1]
     try:
-        if (root / ".git").exists():
-            describe = ["git", "-C", str(root), "describe", "--always", "--dirty"]
+        if (ROOT / ".git").exists():
+            describe = ["git", "-C", str(ROOT), "describe", "--always", "--dirty"]
             return "commit " + subprocess.run(describe, capture_output=True, text=True, check=True).stdout.strip()
         installed = importlib.metadata.distribution("selfsight")
     except (OSError, subprocess.CalledProcessError, importlib.metadata.PackageNotFoundError):

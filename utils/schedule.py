@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .errors import JobError
+from selfsight.utils.errors import JobError
 
 
 def cosine(start: float, end: float, progress: float) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from enum import Flag, IntEnum, auto
 from typing import Any, NamedTuple, TypeVar
 
-from .errors import JobError
+from selfsight.utils.errors import JobError
 
 Section = TypeVar("Section")
 

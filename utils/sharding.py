@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .blocks import find_blocks
-from .sync_batch_norm import has_batch_norm
+from selfsight.utils.blocks import find_blocks
+from selfsight.utils.sync_batch_norm import has_batch_norm
 
 
 def shard(module: nn.Module, device: torch.device, precision: str = "fp32") -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .sharding import local
+from selfsight.utils.sharding import local
 
 
 class Snapshot:

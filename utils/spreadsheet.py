@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .atomic import atomic_file
+from selfsight.utils.atomic import atomic_file
 
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r']")
 NUMBER_OR_DATE = re.compile(

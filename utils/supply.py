@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from .activity import Interrupted, waiting_for
-from .preemption import StopRequest
+from selfsight.utils.activity import Interrupted, waiting_for
+from selfsight.utils.preemption import StopRequest
 
 T = TypeVar("T")
 Batch = dict[str, Tensor]

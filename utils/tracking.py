@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .errors import JobError
-from .log import log
+from selfsight.utils.errors import JobError
+from selfsight.utils.log import log
 
 FINISH_WAIT_S = 30  # a pre-empted job has little time left
 

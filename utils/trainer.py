@@ -12,18 +12,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .compiling import compile_objective
-from .device import Compute
-from .distributed import World
-from .errors import JobError
-from .log import log
-from .optimizer import OptimizerOptions, build_optimizer, load_optimizer_state, optimizer_state, set_rates
-from .optimizer_table import OPTIMIZERS
-from .schedule import Schedule
-from .sharding import local, shard, whole
-from .skipping import Snapshot, step_unless
-from .step_result import QueuedResult, Report, StepResult
-from .sync_batch_norm import has_batch_norm, synchronise_batch_norms
+from selfsight.utils.compiling import compile_objective
+from selfsight.utils.device import Compute
+from selfsight.utils.distributed import World
+from selfsight.utils.errors import JobError
+from selfsight.utils.log import log
+from selfsight.utils.optimizer import (
+    OptimizerOptions,
+    build_optimizer,
+    load_optimizer_state,
+    optimizer_state,
+    set_rates,
+)
+from selfsight.utils.optimizer_table import OPTIMIZERS
+from selfsight.utils.schedule import Schedule
+from selfsight.utils.sharding import local, shard, whole
+from selfsight.utils.skipping import Snapshot, step_unless
+from selfsight.utils.step_result import QueuedResult, Report, StepResult
+from selfsight.utils.sync_batch_norm import has_batch_norm, synchronise_batch_norms
 
 Batch = dict[str, Tensor]
 

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .best import score_of
-from .errors import NOT_FINITE, JobError
-from .job import Job
-from .log import by_product, log
-from .loop import Evaluation, Progress
-from .own_files import is_own_table
-from .report import confusion_picture, preview_row
-from .spreadsheet import write_csv
-from .trainer import Batch, Trainer
+from selfsight.utils.best import score_of
+from selfsight.utils.errors import NOT_FINITE, JobError
+from selfsight.utils.job import Job
+from selfsight.utils.log import by_product, log
+from selfsight.utils.loop import Evaluation, Progress
+from selfsight.utils.own_files import is_own_table
+from selfsight.utils.report import confusion_picture, preview_row
+from selfsight.utils.spreadsheet import write_csv
+from selfsight.utils.trainer import Batch, Trainer
 
 ImageSet = Any  # of data.image_set
 Task = Any  # of models.task

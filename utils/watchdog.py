@@ -12,10 +12,10 @@ from collections import defaultdict
 from types import FrameType
 from typing import Any, NamedTuple
 
-from . import activity, rendezvous
-from .atomic import finish_writes
-from .log import log
-from .preemption import StopRequest
+from selfsight.utils import activity, rendezvous
+from selfsight.utils.atomic import finish_writes
+from selfsight.utils.log import log
+from selfsight.utils.preemption import StopRequest
 
 INTERRUPT = signal.SIGVTALRM  # no launcher or scheduler sends this one
 VOICE_S, REPEAT_S = 60, 300

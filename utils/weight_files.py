@@ -16,9 +16,9 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from .activity import waiting_for
-from .errors import DamagedFile, JobError
-from .memory import is_out_of_memory
+from selfsight.utils.activity import waiting_for
+from selfsight.utils.errors import DamagedFile, JobError
+from selfsight.utils.memory import is_out_of_memory
 
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 CONFIG_NAMES = ("preprocessor_config.json", "config.json")
