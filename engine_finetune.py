@@ -37,7 +37,7 @@ from selfsight.models.tasks import TASKS, find_task
 from selfsight.models.weights import Weights
 from selfsight.utils.best import metric_of
 from selfsight.utils.checkpoint import BEST
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.log import by_product, log
 from selfsight.utils.loop import Progress
 from selfsight.utils.lr_decay import lr_scales
@@ -75,7 +75,7 @@ def settle_task(run: Run) -> type[Task]:
     if kind.kind != "class":
         settings.offer(Source.RECIPE, metric=next(iter(kind.directions)))
     if settings.peek("metric") not in (None, *kind.directions):
-        raise JobError(f"--task {settings.task} has no --metric {settings.metric}. Use {', '.join(kind.directions)}.")
+        raise UserError(f"--task {settings.task} has no --metric {settings.metric}. Use {', '.join(kind.directions)}.")
     return kind
 
 
@@ -189,7 +189,7 @@ def open_labelled(run: Run) -> LabelledData:
     description = run.check_data(train, val, held_out_of)
     settings.offer(Source.DATA, num_classes=len(train.classes))
     if kind.kind != "class" and settings.num_classes != len(train.classes):
-        raise JobError(
+        raise UserError(
             f"--num_classes {settings.num_classes} does not match the {len(train.classes)} of the data. Leave it out."
         )
     description["classes"] += _spare_classes(train, settings)
@@ -233,10 +233,10 @@ def _task_state(run: Run, kind: type[Task], train: ImageSet) -> dict[str, Any]:
 
 def _check_classes(train: ImageSet, *, is_meant: bool) -> None:
     if len(train.classes) < 2:
-        raise JobError(f"The data has only the class {train.classes[0]!r}. Telling classes apart needs two.")
+        raise UserError(f"The data has only the class {train.classes[0]!r}. Telling classes apart needs two.")
     is_from_table = isinstance(train.source, Index) and train.source.tables.labels
     if is_from_table and not is_meant and (other := other_task(train.classes)):
-        raise JobError(
+        raise UserError(
             f"The label {other[0]!r} looks like no class. Give --task {other[1]}, or --task classify if it is one."
         )
     warn_about_classes_for_unknown(train)
@@ -251,7 +251,7 @@ def _check_classes(train: ImageSet, *, is_meant: bool) -> None:
 def _hold_out(run: Run, whole: ImageSet) -> tuple[ImageSet, ImageSet]:
     train, val = whole.hold_out()
     if not val:
-        raise JobError("No class has two images or groups, so none can be held out for validation. Give --val_root.")
+        raise UserError("No class has two images or groups, so none can be held out for validation. Give --val_root.")
     how = "of whole groups" if whole.groups is not None else "class-balanced" if whole.labels is not None else "random"
     log.info(f"There is no validation set, so a fixed tenth is held out: {len(val)} images, {how}.")
     warn_about_unnamed_groups(whole)
@@ -271,7 +271,7 @@ def _hold_out(run: Run, whole: ImageSet) -> tuple[ImageSet, ImageSet]:
 
 def _require_labels(images: ImageSet) -> ImageSet:
     if images.labels is None and images.targets is None:
-        raise JobError(f"Labels are needed. {images.why_unlabelled}")
+        raise UserError(f"Labels are needed. {images.why_unlabelled}")
     return images
 
 
@@ -288,16 +288,16 @@ def evaluate_only(run: Run) -> None:
     """--eval: the classifier that the weights hold, on the validation set."""
     settings, job, weights = run.settings, run.job, run.weights
     if weights is None:
-        raise JobError("--eval needs weights. Give --pretrained, or --resume with a checkpoint.")
+        raise UserError("--eval needs weights. Give --pretrained, or --resume with a checkpoint.")
     classes = len(weights.classes or ()) if weights.task and weights.task["head"] else weights.head_size(settings.model)
     if not classes:
-        raise JobError(
+        raise UserError(
             f"{weights.source} has no classifier to evaluate. Train one, or use main_lincls.py --eval --knn."
         )
     if settings.num_classes not in (None, classes):
-        raise JobError(f"--num_classes {settings.num_classes} does not match the head's {classes}. Leave it out.")
+        raise UserError(f"--num_classes {settings.num_classes} does not match the head's {classes}. Leave it out.")
     if (own := weights.task["name"] if weights.task else "classify") != (settings.peek("task") or "classify"):
-        raise JobError(f"These weights are for --task {own}. Leave out --task, or train a head for yours.")
+        raise UserError(f"These weights are for --task {own}. Leave out --task, or train a head for yours.")
 
     splits = open_data(settings, job.world, weights.classes or (), find_task(own).kind)
     val = _require_labels(splits.val or splits.train)
@@ -328,7 +328,9 @@ def evaluate_only(run: Run) -> None:
 
 def _in_classes_of_head(images: ImageSet, weights: Weights, classes: int) -> ImageSet:
     if len(images.classes) > classes:
-        raise JobError(f"The data has {len(images.classes)} classes, and the classifier {classes}. Fine-tune it first.")
+        raise UserError(
+            f"The data has {len(images.classes)} classes, and the classifier {classes}. Fine-tune it first."
+        )
     numbers, names = [str(number) for number in range(classes)], weights.classes
     if names and set(images.classes) <= set(names):
         return images.in_classes(names, "the classifier")
@@ -341,7 +343,7 @@ def _in_classes_of_head(images: ImageSet, weights: Weights, classes: int) -> Ima
     if names not in (None, numbers) and (weights.is_own or set(images.classes) & set(names or ())):
         return images.in_classes(names or numbers, "the classifier")
     if len(images.classes) < classes:
-        raise JobError(
+        raise UserError(
             f"The classifier names none of the data's {len(images.classes)} classes among its {classes}, so they "
             "cannot be matched. Give a list file with class indices."
         )

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from selfsight.data.dense import WholeView
-from selfsight.data.errors import DataError
 from selfsight.data.given import GivenImages
 from selfsight.data.image_set import ImageSet
 from selfsight.data.inspection import inspect_images
@@ -19,7 +18,7 @@ from selfsight.engine_inputs import centre_view, dense_options, load_for_tool, p
 from selfsight.models.export import Outputs, Trained
 from selfsight.utils import cli, flags
 from selfsight.utils.device import Compute
-from selfsight.utils.errors import NOT_FINITE, JobError
+from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.log import log
 from selfsight.utils.settings import Settings
 
@@ -45,16 +44,16 @@ class TrainedModel:
     def require_head(self) -> None:
         source = self._settings.pretrained
         if not self._trained.has_head:
-            raise JobError(
+            raise UserError(
                 f"{source} has no classifier. Fine-tune or probe it, or take its features: .embed(), or an .npz file."
             )
         if not self._trained.pools_as_trained:
-            raise JobError(f"The classifier in {source} was trained with another way of pooling. Leave out --pool.")
+            raise UserError(f"The classifier in {source} was trained with another way of pooling. Leave out --pool.")
 
     def _run_given(self, images: Any, *, embeds: bool) -> list[Tensor]:
         given = GivenImages(images)
         if not given.images:
-            raise DataError("There are no images. Give a path, a Pillow image, an array, or a list of those.")
+            raise UserError("There are no images. Give a path, a Pillow image, an array, or a list of those.")
         if not self._settings.value_range:
             given.require_plain_values()
         every = ImageSet(given, np.arange(len(given.images)))
@@ -79,7 +78,7 @@ class TrainedModel:
             for batch, unreadable in batches:
                 for name, reason in unreadable.items():
                     if not skips_unreadable:
-                        raise DataError(f"{name}: {reason}.")
+                        raise UserError(f"{name}: {reason}.")
                     log.warning(f"Unreadable image, left out: {name}: {reason}")
                 if not batch:
                     continue
@@ -89,7 +88,7 @@ class TrainedModel:
                         model.embed(batch["images"]).float() if embeds else model.outputs(batch, view.size, shape)[:, 0]
                     )
                 if not outputs.isfinite().all():
-                    raise JobError(NOT_FINITE)
+                    raise UserError(NOT_FINITE)
                 yield batch["items"].tolist(), (outputs if embeds else model.task.predict(outputs)).to("cpu", copy=True)
 
 

@@ -23,7 +23,7 @@ from selfsight.models.tensor_names import under
 from selfsight.models.weights import Weights
 from selfsight.utils.checkpoint import is_checkpoint, require_known_version
 from selfsight.utils.distributed import World
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.settings import Scope, Settings, Source
 from selfsight.utils.weight_files import read_source
@@ -69,10 +69,10 @@ def settle_model(settings: Settings, weights: Weights | None) -> None:
     else:
         settings.offer(Source.DEFAULT, model="vit_t")
     if settings.model is None:
-        raise JobError(f"{settings.pretrained} does not say which model it is for. Name it with --model.")
+        raise UserError(f"{settings.pretrained} does not say which model it is for. Name it with --model.")
     own = weights.io.model if weights else None
     if family(settings.model) in ("resnet", "convnext") and own and timm.is_model(own) and family(own) == "vit":
-        raise JobError(
+        raise UserError(
             f"{settings.pretrained} holds a {own}, not a {settings.model}. Leave out --model; or to distil it into "
             "that one, pre-train with it as --teacher."
         )
@@ -82,7 +82,7 @@ def settle_images(settings: Settings, weights: Weights | None, dataset: str = "c
     """What the user left open comes from the weights, else from the data set, else from ImageNet."""
     is_vit = family(settings.model) == "vit"
     if not is_vit and settings.source("patch_size") >= Source.CONFIG and not settings.outranks("model", "patch_size"):
-        raise JobError(f"--patch_size applies to ViTs, not to {settings.model}. Leave it out.")
+        raise UserError(f"--patch_size applies to ViTs, not to {settings.model}. Leave it out.")
     if weights:
         _offer_weights(settings, weights)
     if settings.model not in VITS and not (is_vit and settings.is_set("patch_size")):
@@ -96,7 +96,7 @@ def settle_images(settings: Settings, weights: Weights | None, dataset: str = "c
         if len(values) == channels:
             continue
         if settings.source(flag) >= Source.CONFIG and len(values) > 1:
-            raise JobError(f"--{flag} has {len(values)} values for {channels} channels. Give one, or one for each.")
+            raise UserError(f"--{flag} has {len(values)} values for {channels} channels. Give one, or one for each.")
         settings.adjust(**{flag: [round(sum(values) / len(values), 8)] * channels})
     pixel_format(settings)  # an export reads no image, and must not store a range that fits none
 
@@ -132,7 +132,7 @@ def _offer_weights(settings: Settings, weights: Weights) -> None:
 
 def height_and_width(img_size: list[int]) -> list[int]:
     if len(img_size) > 2:
-        raise JobError("--img_size takes one side, or a height and a width.")
+        raise UserError("--img_size takes one side, or a height and a width.")
     return [img_size[0], img_size[-1]]
 
 
@@ -144,7 +144,7 @@ def chosen_pool(settings: Settings, weights: Weights | None, *, default: str | N
     """Weights that have a way of pooling keep it. `average` is what --pool avg means for those that do not."""
     if family(settings.model) != "vit":
         if settings.peek("pool") and not settings.outranks("model", "pool"):
-            raise JobError(f"--pool applies to ViTs, not to {settings.model}. Leave it out.")
+            raise UserError(f"--pool applies to ViTs, not to {settings.model}. Leave it out.")
         settings.withdraw("pool")
         return None
     own = weights.pool if weights else None
@@ -163,17 +163,17 @@ def settle_bands(settings: Settings) -> None:
     channels = settings.peek("img_dim")
     if channels != len(bands) and {channels, len(bands)} != {1, 3}:
         if not settings.outranks("img_dim", "bands"):
-            raise JobError(f"--bands names {len(bands)} bands, and --img_dim is {channels}. Leave out --img_dim.")
+            raise UserError(f"--bands names {len(bands)} bands, and --img_dim is {channels}. Leave out --img_dim.")
         settings.withdraw("bands")
 
 
 def pixel_format(settings: Settings) -> PixelFormat:
     ends, bands = tuple(settings.value_range or ()), tuple(getattr(settings, "bands", None) or ())
     if len(ends) not in (0, 2, 2 * (count := len(bands) or settings.img_dim)):
-        raise JobError(f"--value_range has {len(ends)} values. Give LO HI once, or for each of the {count} channels.")
+        raise UserError(f"--value_range has {len(ends)} values. Give LO HI once, or for each of the {count} channels.")
     for low, high in zip(ends[::2], ends[1::2], strict=True):
         if low >= high:
-            raise JobError(f"--value_range {low:g} {high:g} is empty. Give the lower end first.")
+            raise UserError(f"--value_range {low:g} {high:g} is empty. Give the lower end first.")
     return PixelFormat(settings.img_dim, ends or None, bands or None)
 
 
@@ -192,21 +192,21 @@ def open_data(settings: Settings, world: World, known_classes: Collection[str] =
     """`kind` is that of a task's targets. Without one, the images will do even if their labels are at fault."""
     if settings.dataset in BUILT_IN:
         if kind not in (None, "class"):
-            raise JobError(
+            raise UserError(
                 f"--dataset {settings.dataset} has one class for each image. Give --root for another --task."
             )
         if settings.val_root:
-            raise JobError(f"--dataset {settings.dataset} has its own validation set. Leave out --val_root.")
+            raise UserError(f"--dataset {settings.dataset} has its own validation set. Leave out --val_root.")
         return world.in_turn(lambda: open_built_in(settings.dataset, settings.root))
     if not settings.root:
-        raise JobError(f"--dataset {settings.dataset} needs --root: a folder of images, a list file or tar shards.")
+        raise UserError(f"--dataset {settings.dataset} needs --root: a folder of images, a list file or tar shards.")
     table = settings.section(
         TableOptions, holds=kind or "class", forgives=None if kind or "task" in settings else LabelError
     )
     options = settings.section(TargetOptions) if kind not in (None, "class") else None
     splits = world.in_turn(lambda: open_splits(settings.root, settings.val_root, known_classes, table, options))
     if world.size > 1 and len(set(world.gather((splits.train.fingerprint(), len(splits.val or ()))))) > 1:
-        raise JobError(
+        raise UserError(
             f"The ranks see different files in {settings.root}. Wait until it is copied whole to every node."
         )
     return splits
@@ -218,7 +218,7 @@ def load_trained(settings: Settings, weights: Weights, *, pool: str | None) -> T
     encoder = build_encoder(spec).eval()
     report = load_encoder(encoder, spec, weights)
     if spec.num_classes and report.fresh:
-        raise JobError(f"The classifier in {weights.source} was not trained with {report.fresh[0]}. Leave out --pool.")
+        raise UserError(f"The classifier in {weights.source} was not trained with {report.fresh[0]}. Leave out --pool.")
     head = None
     if weights.task and weights.task["head"]:
         head = build_head(weights.task["head"], encoder, spec, len(weights.classes or ())).eval()
@@ -231,7 +231,7 @@ def load_trained(settings: Settings, weights: Weights, *, pool: str | None) -> T
 
 def load_for_tool(settings: Settings) -> Trained:
     if not settings.pretrained:
-        raise JobError("--pretrained is needed: a checkpoint, an exported folder or hf-hub:OWNER/NAME.")
+        raise UserError("--pretrained is needed: a checkpoint, an exported folder or hf-hub:OWNER/NAME.")
     settings.guard()
     weights = read_weights(settings.pretrained)
     settle_model(settings, weights)
@@ -240,6 +240,6 @@ def load_for_tool(settings: Settings) -> Trained:
         return load_trained(settings, weights, pool=weights.pool)
     pool = chosen_pool(settings, weights, default=None, average="norm_avg")
     if weights.pool == "avg" != pool:
-        raise JobError(f"{weights.source} has a final norm only for the mean of its patches. Leave out --pool.")
+        raise UserError(f"{weights.source} has a final norm only for the mean of its patches. Leave out --pool.")
     trained = load_trained(settings, weights, pool=pool)
     return replace(trained, pools_as_trained=pool == (weights.pool or "token") or trained.head is not None)

@@ -20,11 +20,12 @@ from selfsight.models.classifiers import LinearProbe
 from selfsight.models.encoders import EncoderSpec, build_encoder
 from selfsight.models.headed import MapProbe, build_head
 from selfsight.models.loading import load_encoder
-from selfsight.models.objective import Batch, Normalise
+from selfsight.models.objective import Normalise
 from selfsight.models.tasks import find_task
 from selfsight.utils.atomic import PARTIAL
+from selfsight.utils.batch import Batch
 from selfsight.utils.dry_run import Extras
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.loop import MAX_UNREADABLE_SHARE, BatchSource, Evaluation, Progress
 from selfsight.utils.run_folder import FEATURE_FILES
@@ -35,13 +36,13 @@ from selfsight.utils.validation import Validation
 
 def check_flags(settings: Settings) -> None:
     if settings.drop_path or settings.grad_checkpoint:
-        raise JobError("--drop_path and --grad_checkpoint do not apply to a frozen encoder. Leave them out.")
+        raise UserError("--drop_path and --grad_checkpoint do not apply to a frozen encoder. Leave them out.")
     if settings.knn and (settings.task != "classify" or settings.head == "attentive"):
-        raise JobError("--knn is for classes and pooled features. Leave it out.")
+        raise UserError("--knn is for classes and pooled features. Leave it out.")
     if find_task(settings.task).is_dense and settings.head != "linear":
-        raise JobError(f"--task {settings.task} has a linear head of its own. Leave out --head.")
+        raise UserError(f"--task {settings.task} has a linear head of its own. Leave out --head.")
     if settings.max_grad_norm and len(settings.base_lr) > 1:
-        raise JobError("--max_grad_norm would tie the heads of several learning rates together. Give one --lr.")
+        raise UserError("--max_grad_norm would tie the heads of several learning rates together. Give one --lr.")
 
 
 def map_head(settings: Settings) -> str | None:
@@ -155,7 +156,7 @@ class FrozenEncoder:
     def require_unchanged(self) -> None:
         for name, digest in self.probe.encoder_digests().items():
             if digest != self._digests[name]:
-                raise JobError(
+                raise UserError(
                     f"The encoder's {name} changed during the probe, so its accuracy is void. Please report this."
                 )
         log.info("The encoder is unchanged.")
@@ -192,7 +193,7 @@ class FrozenEncoder:
                 path.with_suffix(PARTIAL).rename(path)
         world.barrier()
         if not all(world.gather(path.exists())):
-            raise JobError(f"Not every node sees {path}. Cached features need a run folder on a shared file system.")
+            raise UserError(f"Not every node sees {path}. Cached features need a run folder on a shared file system.")
         return self._file(path)
 
     @cached_property
@@ -237,7 +238,7 @@ class FrozenEncoder:
             file.write(row, batch["features"], batch[self._target_key])
             row += len(batch["items"])
         if (unreadable := len(self.passes.unreadable) - known) > MAX_UNREADABLE_SHARE * len(train):
-            raise JobError(
+            raise UserError(
                 f"{unreadable} of {len(train)} training images are unreadable, which is more than "
                 f"{MAX_UNREADABLE_SHARE:.0%}. Restore or remove the files named above."
             )

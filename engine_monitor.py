@@ -25,7 +25,7 @@ from selfsight.utils.atomic import atomic_files
 from selfsight.utils.best_encoder import BEST_ENCODER, WORSE_THAN_START, BestEncoder, knn_scores
 from selfsight.utils.checkpoint import require_finite
 from selfsight.utils.dry_run import Extras
-from selfsight.utils.errors import NOT_FINITE, JobError
+from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.log import log
 from selfsight.utils.loop import Evaluation, Progress
 from selfsight.utils.own_files import EXPORT_FILES, export_config
@@ -136,7 +136,7 @@ class Monitor:
         if len(features) < 2:
             return {}
         if not np.isfinite(features).all():
-            raise JobError(NOT_FINITE)
+            raise UserError(NOT_FINITE)
         self._encoded = self.queries.select(passes.collect(queries, "items")), torch.from_numpy(features)
         metrics = {"feature_spread": feature_spread(torch.from_numpy(features))}
         line = f"feature spread {metrics['feature_spread']:.4f} {when}"

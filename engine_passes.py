@@ -11,12 +11,13 @@ import torch
 
 from selfsight.data.dense import WholeView
 from selfsight.data.image_set import ImageSet
-from selfsight.data.loader import Batch, BatchMaker, Loaded, repeated_passes, require_batch, single_pass
+from selfsight.data.loader import BatchMaker, Loaded, repeated_passes, require_batch, single_pass
 from selfsight.data.pixels import PixelFormat
 from selfsight.data.transforms import Transform
 from selfsight.engine_inputs import centre_view, dense_options, pixel_format
 from selfsight.models.knn import knn_predict
 from selfsight.models.objective import Objective
+from selfsight.utils.batch import Batch
 from selfsight.utils.job import Job
 from selfsight.utils.log import log, progress_bar
 from selfsight.utils.settings import Settings

@@ -23,7 +23,7 @@ from selfsight.models.teachers import FrozenTeacher
 from selfsight.models.weights import Weights
 from selfsight.utils.checkpoint import Checkpoint
 from selfsight.utils.distributed import World
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.settings import Settings, Source
 from selfsight.utils.settings import show as show_value
@@ -43,7 +43,7 @@ def settle_method(run: Run) -> type[Method]:
     kind = find_method(settings.method)
     settings.refuse(METHOD_FLAGS - set(kind.flags), because_of="method")
     if settings.eval and weights and issubclass(kind, MaskedMethod) and not weights.method_state:
-        raise JobError(NO_DECODER)  # before a method that the user never chose can find fault with the model
+        raise UserError(NO_DECODER)  # before a method that the user never chose can find fault with the model
     offered = weights.method_settings if weights and weights.method == settings.method else {}
     if settings.peek("decoder") in (None, offered.get("decoder")):  # else their decoder's sizes do not apply
         settings.offer(
@@ -81,14 +81,14 @@ def load_teacher(settings: Settings, world: World) -> FrozenTeacher:
     """At its own size and with its own statistics, in the aspect ratio of --img_size."""
     if not (settings.teacher.startswith("hf") or Path(settings.teacher.removeprefix("local-dir:")).exists()):
         needs_labels = " A run keeps an encoder_best only with labels." if "encoder_best" in settings.teacher else ""
-        raise JobError(
+        raise UserError(
             f"The teacher {settings.teacher} does not exist. Give --teacher its place, or hf-hub:OWNER/NAME."
             + needs_labels
         )
     weights = world.in_turn(lambda: read_weights(settings.teacher, verify=world.is_main))
     model = settings.teacher_model or weights.io.model
     if model is None:
-        raise JobError(f"{settings.teacher} does not say which model it is for. Name it with --teacher_model.")
+        raise UserError(f"{settings.teacher} does not say which model it is for. Name it with --teacher_model.")
     if "model" in weights.guessed and not settings.teacher_model:
         log.warning(f"{settings.teacher} does not name its model. The guess is {model}; --teacher_model names another.")
     family(model)
@@ -120,7 +120,7 @@ def check_teacher(teacher: FrozenTeacher, resumed: Checkpoint | None) -> dict[st
     """Returns what a checkpoint records about it."""
     digest = teacher.digest()
     if resumed and resumed["teacher"] != digest:
-        raise JobError(
+        raise UserError(
             f"This run began with another teacher than --teacher now holds: {resumed['settings']['teacher']}, as it "
             "was then. Give that one, or start a new run with the student as --pretrained and "
             "the new --teacher."
@@ -150,7 +150,7 @@ def build_method(
             is_whole = not report.fresh
         report.print(weights)
     if settings.eval and (weights is None or (method.mask_cells and not is_whole)):
-        raise JobError(NO_DECODER)
+        raise UserError(NO_DECODER)
     return method
 
 

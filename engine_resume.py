@@ -8,7 +8,7 @@ from selfsight.data.builtin import BUILT_IN
 from selfsight.engine_inputs import height_and_width
 from selfsight.utils.checkpoint import Checkpoint
 from selfsight.utils.config_file import find_config
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.paths import RECIPES
 from selfsight.utils.settings import Scope, Settings, Source, show
@@ -25,7 +25,7 @@ CURE = "Use the checkpoint's, or start a new run from its weights with --pretrai
 def inherit(settings: Settings, checkpoint: Checkpoint, script: str) -> None:
     """Flags that the command leaves out keep the values that the run had."""
     if checkpoint["script"] != script:
-        raise JobError(
+        raise UserError(
             f"--resume names a checkpoint of main_{checkpoint['script']}.py, and this is main_{script}.py. "
             "Use --pretrained to start from its weights."
         )
@@ -52,7 +52,7 @@ def recipe_edition(checkpoint: Checkpoint | None) -> int:
 def _settings_of(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
     """A run that lacks a flag began before the flag, or its default, was saved, and so ran with the default."""
     if unknown := [flag for flag in checkpoint["settings"] if flag not in settings]:
-        raise JobError(f"The checkpoint has --{unknown[0]}, which this script lacks. Use the code that began the run.")
+        raise UserError(f"The checkpoint has --{unknown[0]}, which this script lacks. Use the code that began the run.")
     shapes = settings.in_scope(Scope.FIXED)  # where these are absent, they do not apply
     defaults = {flag: settings.default(flag) for flag in settings.names if flag not in shapes}
     return {flag: value for flag, value in defaults.items() if value is not None} | checkpoint["settings"]
@@ -75,11 +75,11 @@ def _require_same_model(settings: Settings, saved: Mapping[str, Any]) -> None:
             continue
         value = height_and_width(settings.peek(flag)) if flag == "img_size" else settings.peek(flag)
         if value != saved.get(flag, settings.default(flag) if flag in ("model_args", "task") else value):
-            raise JobError(
+            raise UserError(
                 f"The checkpoint has --{flag} {show(saved.get(flag))}, and this command {show(value)}. {CURE}"
             )
     if isinstance(base_lrs := settings.peek("base_lr"), list) and len(base_lrs) != len(saved["base_lr"]):
-        raise JobError(f"The checkpoint has heads for --lr {show(saved['base_lr'])}, not {show(base_lrs)}. {CURE}")
+        raise UserError(f"The checkpoint has heads for --lr {show(saved['base_lr'])}, not {show(base_lrs)}. {CURE}")
 
 
 def check_data(
@@ -103,7 +103,7 @@ def check_data(
         cure = (
             "Restore them, or go on with --accept_changed_data." if is_same_head else f"The classes differ too. {CURE}"
         )
-        raise JobError(f"{counts} {change} {cure}")
+        raise UserError(f"{counts} {change} {cure}")
     require_same_stream(settings, before, checkpoint)
     log.warning(f"{counts} {change} It goes on with its optimiser's state, in another order of images.")
     if data["held_out_of"]:
@@ -121,10 +121,10 @@ def require_same_stream(settings: Settings, data: Mapping[str, Any], checkpoint:
             f"{values.get('root') or values['dataset']} ({facts['images']} images, fingerprint {facts['fingerprint']})"
             for values, facts in ((saved, before), (settings.as_dict(), data))
         )
-        raise JobError(f"The checkpoint was trained on {old}, and this command has {new}. {CURE}")
+        raise UserError(f"The checkpoint was trained on {old}, and this command has {new}. {CURE}")
     batches = [values["batch_size"] * values["grad_accumulate"] for values in (saved, settings.as_dict())]
     if batches[0] != batches[1]:
-        raise JobError(
+        raise UserError(
             f"The checkpoint has an effective batch of {batches[0]}, and this command {batches[1]}. "
             f"Make --batch_size × --grad_accumulate equal {batches[0]}."
         )

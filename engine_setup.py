@@ -32,16 +32,17 @@ from selfsight.engine_inputs import (
 )
 from selfsight.models.containers import interpret
 from selfsight.models.encoders import EncoderSpec, count_gflops
-from selfsight.models.objective import Batch, Objective
+from selfsight.models.objective import Objective
 from selfsight.models.weights import Weights
 from selfsight.utils.atomic import atomic_file
+from selfsight.utils.batch import Batch
 from selfsight.utils.checkpoint import Checkpoint, find_newest, list_checkpoints, load_checkpoint
 from selfsight.utils.compiling import keep_compiled_code_in
 from selfsight.utils.cores import default_workers
 from selfsight.utils.device import DeviceOptions, choose_compute
 from selfsight.utils.distributed import World, join
 from selfsight.utils.dry_run import DryRun, Extras
-from selfsight.utils.errors import JobError, Stopped
+from selfsight.utils.errors import Stopped, UserError
 from selfsight.utils.flops import flop_counter, peak_flops
 from selfsight.utils.history import go_back_to, holds_another_run, require_free
 from selfsight.utils.job import Job
@@ -74,7 +75,7 @@ def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["R
         log.warning("-dist was given, but no launcher started this process, so it runs alone. Use torchrun or srun.")
 
     if settings.dry_run and settings.eval:
-        raise JobError("--dry_run tries out training, and --eval trains nothing. Keep one of the two.")
+        raise UserError("--dry_run tries out training, and --eval trains nothing. Keep one of the two.")
     if "num_workers" not in settings.given:
         settings.replace(num_workers=default_workers(world))
     elif getattr(settings, "multiprocessing_distributed", False):  # MoCo's -j counts a node's workers
@@ -131,7 +132,7 @@ def _raise_failure(world: World, stop: StopRequest, *, has_saved: bool) -> None:
     for failure, has_stalled in world.gather((stop.failure, stop.has_stalled)):
         if failure:
             stop.has_stalled = has_stalled
-            raise JobError(
+            raise UserError(
                 failure + (" The run is saved, and goes on with --resume auto." if has_saved else "")
             ) from None
 
@@ -222,7 +223,7 @@ class Run:
         effective = settings.batch_size * settings.grad_accumulate
         if settings.max_batch_per_gpu and ranks <= len(train) < effective:  # the split is not what the user typed
             fitting = ranks * 2 ** int(math.log2(len(train) // ranks))
-            raise JobError(
+            raise UserError(
                 f"The effective batch of {effective} is more than the {len(train)} training images. Use --batch_size "
                 f"{fitting} --grad_accumulate 1 --max_batch_per_gpu {settings.max_batch_per_gpu}, or a smaller batch."
             )
@@ -268,7 +269,7 @@ class Run:
             f"{settings.img_size[1]}, mean {settings.mean}, std {settings.std}"
         )
         if settings.num_classes and settings.num_classes < len(train.classes):
-            raise JobError(f"--num_classes {settings.num_classes} is too small for {labels}. Leave it out.")
+            raise UserError(f"--num_classes {settings.num_classes} is too small for {labels}. Leave it out.")
         facts: dict[str, Any] = {"fingerprint": train.fingerprint(), "images": len(train), "held_out_of": held_out_of}
         facts["sizes"] = self.job.world.from_main(train.sample_sizes() if self.job.world.is_main else None)
         if self.resumed:
@@ -319,7 +320,7 @@ class Run:
             cure = f"Use --batch_size {2 * world.size} or more."
             if settings.max_batch_per_gpu:
                 cure = f"--max_batch_per_gpu splits the batch of {effective} into single ones: change either."
-            raise JobError(f"BatchNorm needs two images on each rank. {cure}")
+            raise UserError(f"BatchNorm needs two images on each rank. {cure}")
         log.info(
             f"Optimiser: {settings.optimizer}, effective batch {effective} ({settings.batch_size} × "
             f"{settings.grad_accumulate} micro-batches), peak learning rate {schedule.peak_lr:.3g}, "
@@ -376,7 +377,7 @@ class Run:
                     progress.meter.steps, batches.steps_per_epoch
                 )
             if progress.step > trainer.schedule.total_steps:
-                raise JobError(
+                raise UserError(
                     f"The checkpoint is past --max_epoch {settings.max_epoch}, at epoch {progress.epoch}. Raise it."
                 )
             log.info(f"Resuming {settings.resume} at step {progress.step}")
@@ -384,7 +385,7 @@ class Run:
         else:
             progress = Progress(step=settings.start_epoch * batches.steps_per_epoch, epoch=settings.start_epoch)
             if progress.epoch >= settings.max_epoch:
-                raise JobError(
+                raise UserError(
                     f"--start_epoch {progress.epoch} leaves nothing of --max_epoch {settings.max_epoch}. Lower it."
                 )
         options = settings.section(LoopOptions, keeps_numbered=self.script != "lincls")

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from selfsight.utils import cli, flags
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.launch import run_script
 from selfsight.utils.preemption import StopRequest
 from selfsight.utils.settings import Scope, Settings
@@ -54,7 +54,7 @@ def probe(settings: Settings, stop: StopRequest) -> None:
 
     with start_run("lincls", settings, stop) as run:
         if not (run.weights or run.resumed or settings.pretrained == "random"):
-            raise JobError("A probe needs an encoder. Give --pretrained WEIGHTS, --resume, or --pretrained random.")
+            raise UserError("A probe needs an encoder. Give --pretrained WEIGHTS, --resume, or --pretrained random.")
         task = settle_task(run)
         run.apply_recipe(
             RECIPE | probing_recipe(settings.model, head_of(settings)) | own_flags(settings, task.recipe),

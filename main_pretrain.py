@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from selfsight.utils import cli, flags
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.launch import run_script
 from selfsight.utils.log import log
 from selfsight.utils.preemption import StopRequest
@@ -114,7 +114,7 @@ def apply_loss_type(settings: Settings) -> None:
     if loss_type := settings.peek("loss_type"):
         method = {"mae": "mae", "sim_mae": "simmim"}[loss_type]
         if settings.source("method") == settings.source("loss_type") and settings.peek("method") != method:
-            raise JobError(f"--loss_type {loss_type} contradicts --method {settings.method}. Keep one of them.")
+            raise UserError(f"--loss_type {loss_type} contradicts --method {settings.method}. Keep one of them.")
         settings.offer(settings.source("loss_type"), method=method)
         settings.withdraw("loss_type")
 
@@ -144,7 +144,7 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
 
     apply_loss_type(settings)
     if settings.show and not settings.eval:
-        raise JobError("--show opens the pictures of --eval. Add --eval, or leave it out.")
+        raise UserError("--show opens the pictures of --eval. Add --eval, or leave it out.")
     if settings.method:
         settings.offer(Source.RECIPE, img_size=[find_method(settings.method).default_img_size])
     offer_teachers_input(settings)

@@ -12,8 +12,9 @@ from selfsight.benchmarks.measure import MEAN, STD, Bench, Result
 from selfsight.benchmarks.steps import CONTESTS, one_batch
 from selfsight.models.encoders import EncoderSpec, build_encoder
 from selfsight.models.methods import METHODS
-from selfsight.models.objective import Batch, Method, Normalise
+from selfsight.models.objective import Method, Normalise
 from selfsight.models.partial_block import select
+from selfsight.utils.batch import Batch
 from selfsight.utils.checkpoint import save_checkpoint
 from selfsight.utils.checkpoint_writer import CheckpointWriter
 from selfsight.utils.distributed import World

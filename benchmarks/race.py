@@ -20,10 +20,9 @@ import torch
 
 from selfsight import main_pretrain
 from selfsight.benchmarks.race_runs import Entry, Runner
-from selfsight.data.errors import DataError
 from selfsight.data.layouts import open_splits
 from selfsight.utils import cli
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.ranks import usable_cores
 
 BASELINE = "--method mae --norm_pix_loss --optimizer adamw --grad_accumulate 1 --crop_min 1"
@@ -194,7 +193,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         model = tuple((options.model_flags or MODELS[device]).split())
         settings = main_pretrain.build_parser().parse(["--config", options.recipe, *model])
         import matplotlib  # noqa: F401  (so that an hour's race does not end without its picture)
-    except (DataError, JobError) as error:
+    except UserError as error:
         parser.error(str(error).replace("--config", "--recipe"))
     except ModuleNotFoundError:
         parser.error('the picture needs matplotlib. Run: pip install -e ".[benchmarks]"')

@@ -14,13 +14,12 @@ import psutil
 from PIL import Image
 
 from selfsight.benchmarks.measure import scratch_folder
-from selfsight.data.errors import UnreadableImage
 from selfsight.data.image_set import ImageSet
 from selfsight.data.layouts import open_everything, open_splits
 from selfsight.data.sampler import Request, Sampler
 from selfsight.data.workers import map_in_workers
 from selfsight.utils.config_file import read_config
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 
 BATCH_SIZE = 1000
 
@@ -80,7 +79,7 @@ def measure_refusals(folder: Path) -> str:
         try:
             work()
             lines.append(f"{title}: NOT refused")
-        except (UnreadableImage, JobError):
+        except UserError:
             growth = (peak_bytes() - before) / 2**20
             lines.append(f"{title}: refused in {time.perf_counter() - began:.3f} s, memory + {growth:.1f} MB")
     return "\n".join(lines)

@@ -18,8 +18,9 @@ from selfsight.data.transforms import Transform
 from selfsight.data.views import VIEWS
 from selfsight.models.encoders import EncoderSpec, build_encoder
 from selfsight.models.methods import METHODS
-from selfsight.models.objective import Batch, Method, Normalise
+from selfsight.models.objective import Method, Normalise
 from selfsight.models.teachers import FrozenTeacher
+from selfsight.utils.batch import Batch
 from selfsight.utils.distributed import World
 from selfsight.utils.flops import count_flops
 from selfsight.utils.job import Job

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from selfsight.data import colour
-from selfsight.data.errors import DataError
 from selfsight.data.geometry import warp
+from selfsight.utils.errors import UserError
 
 ENHANCEMENTS = ("saturation", "contrast", "brightness", "sharpness")
 WARPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")
@@ -75,7 +75,7 @@ def parse_policy(text: str) -> RandAugment | TrivialAugment | None:
     found = [re.fullmatch(r"(mstd|m|n|p|inc)(\d+(?:\.\d+)?)", part) for part in parts]
     values = {match[1]: float(match[2]) for match in found if match}
     if kind != "rand" or not all(found) or values.get("inc") != 1 or values.get("m", 0) > 10:
-        raise DataError(
+        raise UserError(
             f"--aa {text} is not a policy that selfsight has. Use trivial, none, or RandAugment written as "
             "rand-m9-mstd0.5-inc1: m up to 10, optionally mstd, n and p, and always inc1."
         )

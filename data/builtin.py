@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from selfsight.data.errors import DataError
 from selfsight.data.image_set import ArrayImages, ImageSet, Splits
 from selfsight.data.index import cache_folder
+from selfsight.utils.errors import UserError
 from selfsight.utils.paths import ROOT
 
 SAMPLE_FILE = ROOT / "data" / "sample" / "fashion_mnist.npz"
@@ -55,7 +55,7 @@ def _download(name: str, folder: Path, split: str) -> ImageSet:
             where = f"{files} from {kind.mirrors[0]} into {folder / 'FashionMNIST' / 'raw'}"
         else:
             where = f"{kind.url} into {folder}"
-        raise DataError(
+        raise UserError(
             f"{name} could not be downloaded ({str(error).strip().splitlines()[-1]}). Put {where} and run this again, "
             "or use --dataset sample, which needs no network."
         ) from None

@@ -1,17 +1,13 @@
 """What can be wrong with a user's data."""
 
-
-class DataError(Exception):
-    """The text names the cause and the cure."""
-
-    user_facing = True  # printed without a traceback
+from selfsight.utils.errors import UserError
 
 
-class DataChanged(DataError):
+class DataChanged(UserError):
     """The listing no longer fits the files."""
 
 
-class UnreadableImage(DataError):
+class UnreadableImage(UserError):
     """One file gives no image."""
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfsight.data.errors import DataError
 from selfsight.data.sampler import Sampler
+from selfsight.utils.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class FeatureFile:
         records = np.empty(len(features), self._record)
         records["features"], records["labels"] = features.half().cpu().numpy(), labels.cpu().numpy()
         if not np.isfinite(records["features"]).all():
-            raise DataError("The features do not fit half precision. Leave out --cache_features and --knn.")
+            raise UserError("The features do not fit half precision. Leave out --cache_features and --knn.")
         with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.seek(first_row * self._record.itemsize)
             file.write(records.data)

@@ -1,13 +1,11 @@
 """Lists a folder tree: its images, or its tar shards if it has no images."""
 
 import contextlib
-import logging
 import os
 import re
 from collections import Counter
 from pathlib import Path
 
-from selfsight.data.errors import DataError
 from selfsight.data.extra_formats import LIBRARIES, is_dicom, missing_libraries
 from selfsight.data.index import IMAGE_SUFFIXES, IndexBuilder
 from selfsight.data.left_out import PARQUET_NEEDS_PACKING, describe_left_out, readable_suffixes, suffix_of
@@ -20,6 +18,8 @@ from selfsight.data.shards import (
     manifest_shards,
     refuse_compressed,
 )
+from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
 
 RUN_FOLDER_FILES = {"log.txt", ".lock"}  # a run's own pictures are not data
 
@@ -37,7 +37,7 @@ def list_folder(root: Path) -> IndexBuilder:
         index.watch(relative)
         folders, files = _entries(root / relative)
         if INCOMPLETE in files:
-            raise DataError(f"{root / relative} holds a pack that was interrupted. Run tools.pack again.")
+            raise UserError(f"{root / relative} holds a pack that was interrupted. Run tools.pack again.")
         if relative and RUN_FOLDER_FILES.issubset(files):
             del index.tables.stamps[relative]
             continue
@@ -81,11 +81,11 @@ def list_folder(root: Path) -> IndexBuilder:
         for name in others:
             refuse_compressed(root / name)
         if passed_over[".parquet"]:
-            raise DataError(PARQUET_NEEDS_PACKING.format(root=root))
+            raise UserError(PARQUET_NEEDS_PACKING.format(root=root))
         if cures := [cure for suffix, cure in missing_libraries().items() if passed_over[suffix]]:
-            raise DataError(f"The images in {root} need a library. Run: {cures[0]}")
+            raise UserError(f"The images in {root} need a library. Run: {cures[0]}")
         found = ", ".join(f"{count} {suffix or 'without a suffix'}" for suffix, count in passed_over.most_common(3))
-        raise DataError(
+        raise UserError(
             f"{root} holds no images. Looked in all its subfolders for {' '.join(IMAGE_SUFFIXES)} and .tar shards"
             + (f"; the files there are {found}" if found else "")
             + ". Check --root; for a list file, name the file itself."
@@ -126,7 +126,7 @@ def _entries(folder: Path) -> tuple[list[str], list[str]]:
     with os.scandir(folder) as entries:
         for number, entry in enumerate(entries):
             if number % 1000 == 0:
-                logging.getLogger("selfsight").debug("listing")
+                log.debug("listing")
             try:
                 (folders if entry.is_dir() else files).append(entry.name)
             except OSError:  # a link to itself

@@ -10,7 +10,8 @@ from PIL import Image
 
 from selfsight.data.decode import as_unreadable, decode, from_array, from_pillow
 from selfsight.data.decoded import Decoded
-from selfsight.data.errors import DataError, UnreadableImage
+from selfsight.data.errors import UnreadableImage
+from selfsight.utils.errors import UserError
 
 
 class GivenImages:
@@ -30,9 +31,9 @@ class GivenImages:
         for row, image in enumerate(self.images):
             kind = str(getattr(image, "dtype", "")).removeprefix("torch.")
             if kind in ("int32", "int64"):
-                raise DataError(f"image {row} holds {kind} values, whose white is unknown. Convert it to uint8.")
+                raise UserError(f"image {row} holds {kind} values, whose white is unknown. Convert it to uint8.")
             if "float" in kind and (image < -0.1).any():
-                raise DataError(
+                raise UserError(
                     f"image {row} has values below 0, as a normalised one has. Give values from 0 to 1, or give it "
                     "to .model, which takes normalised images."
                 )

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from selfsight.data.decode import Decoded, decode
-from selfsight.data.errors import DataError, UnreadableImage
+from selfsight.data.errors import UnreadableImage
 from selfsight.data.given import GivenImages
 from selfsight.data.index import Index
+from selfsight.utils.errors import UserError
 
 if TYPE_CHECKING:
     from selfsight.data.parquet import ParquetImages
@@ -162,7 +163,7 @@ class ImageSet:
             labels = self.labels
         else:
             example = self.name(int(np.argmax(self.labels == self.classes.index(unknown[-1]))))
-            raise DataError(
+            raise UserError(
                 f"The class {unknown[-1]!r} of {example} is not among the {len(classes)} classes of {owner} "
                 f"({', '.join(classes[:3])}, ...). Rename or remove it."
             )

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import io
 import json
-import logging
 import os
 import stat
 import tarfile
@@ -20,9 +19,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from selfsight.data.errors import DataChanged, DataError, UnreadableImage
-
-log = logging.getLogger("selfsight")
+from selfsight.data.errors import DataChanged, UnreadableImage
+from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".avif", ".heic", ".heif"),
@@ -70,7 +69,7 @@ class IndexBuilder:
         joined = os.fsencode("\0".join(names) + "\0")
         columns["ends"] = np.flatnonzero(np.frombuffer(joined, np.uint8) == 0) + len(self.columns["names"])
         if len(columns["ends"]) != len(names):
-            raise DataError(f"A path near {names[0]!r} holds a NUL character. Save the list as UTF-8 text.")
+            raise UserError(f"A path near {names[0]!r} holds a NUL character. Save the list as UTF-8 text.")
         self.columns["names"].frombytes(joined)
         for name, values in columns.items():
             self.columns[name].frombytes(np.broadcast_to(np.asarray(values, COLUMNS[name]), len(names)).tobytes())
@@ -268,5 +267,5 @@ def _map(file: Path, base: Path, *, if_current: bool = False) -> Index:
 def _map_again(file: Path, base: Path, stamps: dict[str, list[int]]) -> Index:
     index = _map(file, base)
     if index.tables.stamps != stamps:
-        raise DataError(f"{base} was changed and listed again while this job ran. Start the job again.")
+        raise UserError(f"{base} was changed and listed again while this job ran. Start the job again.")
     return index

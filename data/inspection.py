@@ -1,14 +1,12 @@
 """A look at some images before a run starts, so that a wrong --img_dim or --value_range is caught at once."""
 
-import logging
-
 import numpy as np
 
-from selfsight.data.errors import DataError, UnreadableImage, WrongFormat
+from selfsight.data.errors import UnreadableImage, WrongFormat
 from selfsight.data.image_set import ImageSet
 from selfsight.data.pixels import PixelFormat, suggest_range
-
-log = logging.getLogger("selfsight")
+from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
 
 LOOKED_AT = 48
 
@@ -28,7 +26,7 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
                 read_fitting_target(images, item, decoded.pixels.shape)
             is_8_bit &= pixel_format.convert(decoded).dtype == np.uint8
         except WrongFormat as error:
-            raise DataError(f"{name}: {error}.") from None
+            raise UserError(f"{name}: {error}.") from None
         except UnreadableImage as error:
             failure = failure or f"{name}: {error}"
             continue
@@ -41,8 +39,8 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
                 spans.setdefault((decoded.pixels.dtype, band), []).append((least, most, name))
     if not has_read:
         if len(images) == 1:
-            raise DataError(f"{failure}.")
-        raise DataError(f"None of the images tried can be read. The first is {failure}. tools.check_data lists all.")
+            raise UserError(f"{failure}.")
+        raise UserError(f"None of the images tried can be read. The first is {failure}. tools.check_data lists all.")
     if composited:
         log.info(composited)
     if doubt:

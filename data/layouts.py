@@ -1,6 +1,5 @@
 """Tells from a path how its images are laid out, and returns them as training and validation sets."""
 
-import logging
 import re
 import unicodedata
 from collections.abc import Collection
@@ -9,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from selfsight.data.errors import DataError
 from selfsight.data.extra_formats import missing_libraries
 from selfsight.data.folders import list_folder
 from selfsight.data.image_set import ImageSet, Splits
@@ -20,8 +18,8 @@ from selfsight.data.lists import LIST_SUFFIXES, base_of, read_list
 from selfsight.data.shards import list_tar, refuse_compressed
 from selfsight.data.table_options import LABEL_HEADINGS, TEST, TRAIN, UNLABELLED, VAL, TableOptions
 from selfsight.data.targets import FOLDERS, TargetOptions, with_targets
-
-log = logging.getLogger("selfsight")
+from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
 
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation", "test", "testing")  # in order of preference
@@ -56,7 +54,7 @@ def open_splits(
         train = replace(train, classes=max(train.classes, val.classes, key=len))
     try:
         return Splits(train, val.in_classes(train.classes, "the training data"))
-    except DataError as error:  # pre-training can do without these labels
+    except UserError as error:  # pre-training can do without these labels
         return Splits(train, ImageSet(val.source, val.rows, why_unlabelled=str(error)))
 
 
@@ -96,18 +94,18 @@ def _metadata_file(folder: Path, table: TableOptions) -> Path | None:
 def _index_of(root: str, flag: str, table: TableOptions) -> Index:
     path = Path(root).absolute()
     if not path.exists():
-        raise DataError(f"{flag} {root} does not exist. Give a folder of images, a list file or tar shards.")
+        raise UserError(f"{flag} {root} does not exist. Give a folder of images, a list file or tar shards.")
     suffix = path.suffix.lower()
     if suffix in LIST_SUFFIXES and not path.is_dir():
         index = cached_index(path, lambda _: read_list(path, table), repr(table), base_of(path, table))
     elif flag == "--root" and (
         given := [name for name, value in vars(table).items() if value and name.endswith(("column", "root"))]
     ):
-        raise DataError(f"--{given[0]} is for a table, which {root} is not. Give --root the table, or leave it out.")
+        raise UserError(f"--{given[0]} is for a table, which {root} is not. Give --root the table, or leave it out.")
     elif path.is_dir() or suffix == ".tar":
         index = cached_index(path, list_folder if path.is_dir() else list_tar, "".join(missing_libraries()))
     elif suffix == ".parquet":
-        raise DataError(PARQUET_NEEDS_PACKING.format(root=root))
+        raise UserError(PARQUET_NEEDS_PACKING.format(root=root))
     elif suffix in IMAGE_SUFFIXES:
         single = IndexBuilder(path.parent)
         single.add([path.name])
@@ -115,7 +113,7 @@ def _index_of(root: str, flag: str, table: TableOptions) -> Index:
     else:
         if suffix not in (".xlsx", ".ods"):
             refuse_compressed(path)
-        raise DataError(f"{flag} {root} is not a folder, a .tar or a list ({' '.join(LIST_SUFFIXES)}). Convert it.")
+        raise UserError(f"{flag} {root} is not a folder, a .tar or a list ({' '.join(LIST_SUFFIXES)}). Convert it.")
     for note in index.tables.notes:
         log.warning(note)
     return index

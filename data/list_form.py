@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from selfsight.data.errors import DataError
 from selfsight.data.index import IMAGE_SUFFIXES
 from selfsight.data.list_text import (
     NO_DELIMITER,
@@ -30,6 +29,7 @@ from selfsight.data.table_options import (
     plain_heading,
 )
 from selfsight.data.targets import FOLDERS
+from selfsight.utils.errors import UserError
 
 MAX_HEADING_LINES = 100
 GROUP_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|sub|case)[_-]?\d+)/", re.IGNORECASE)
@@ -78,7 +78,7 @@ class FormFinder:
                 entry = next((n for n in range(number + 1, len(start)) if start[n].strip(" ,;\t\r\n")), None)
                 if entry is not None:
                     return start[:entry], start[entry]
-        raise DataError(
+        raise UserError(
             f"{self.path} names no image in its first {MAX_HEADING_LINES} lines. Write a path on each line, "
             f"ending in one of {' '.join(IMAGE_SUFFIXES)}, and then perhaps a label. For bare ids, give --image_column."
         )

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from selfsight.data.errors import DataError
 from selfsight.data.index import IMAGE_SUFFIXES
 from selfsight.data.table_cells import is_image
+from selfsight.utils.errors import UserError
 
 MAX_LINE = 2**16  # characters
 SPACE, NO_DELIMITER = " ", "\x1f"
@@ -25,7 +25,7 @@ PATH_AT_END = re.compile(rf'{_SUFFIX}\s*"?\s*$', re.IGNORECASE)
 PATH_THEN_LABEL = re.compile(rf'\s*"?(.*{_SUFFIX})"?(?:\s+"?(.*?)"?)?\s*$', re.IGNORECASE)
 
 
-def line_error(path: Path, line: int, problem: str, kind: type[DataError] = DataError) -> DataError:
+def line_error(path: Path, line: int, problem: str, kind: type[UserError] = UserError) -> UserError:
     return kind(f"{path}, line {line}: {problem}")
 
 
@@ -37,9 +37,9 @@ def open_lines(path: Path) -> Iterator[Iterator[str]]:
             lines = itertools.chain.from_iterable(_lines(path, file))
             yield _as_csv(path, lines) if path.suffix.lower() == ".jsonl" else lines
     except UnicodeError:
-        raise DataError(f"{path}{_undecodable_line(path)} is not UTF-8 text. Save the list as CSV UTF-8.") from None
+        raise UserError(f"{path}{_undecodable_line(path)} is not UTF-8 text. Save the list as CSV UTF-8.") from None
     except csv.Error as error:
-        raise DataError(f"{path} is not valid CSV: {error}. Look for a quotation mark that is never closed.") from None
+        raise UserError(f"{path} is not valid CSV: {error}. Look for a quotation mark that is never closed.") from None
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[list[str]]:
@@ -47,7 +47,7 @@ def _lines(path: Path, file: TextIO) -> Iterator[list[str]]:
     lines, number = iter(functools.partial(file.readline, MAX_LINE + 1), ""), 1
     while chunk := list(itertools.islice(lines, 256)):
         if len(longest := max(chunk, key=len)) > MAX_LINE:
-            raise DataError(
+            raise UserError(
                 f"{path}, line {number + chunk.index(longest)} is longer than the limit of {MAX_LINE:,} characters. "
                 "Write one image on each line."
             )
@@ -75,7 +75,7 @@ def _as_csv(path: Path, lines: Iterator[str]) -> Iterator[str]:
         try:
             entry = dict(json.loads(line))
         except (ValueError, TypeError):
-            raise DataError(f"{path}, line {number} is no JSON object. Write one on each line.") from None
+            raise UserError(f"{path}, line {number} is no JSON object. Write one on each line.") from None
         rows = [] if keys else [keys := list(entry)]
         cells = [entry.get(key) for key in keys]
         for row in (*rows, [_joined(cell) if isinstance(cell, list) else cell for cell in cells]):

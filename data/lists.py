@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from selfsight.data.errors import DataError
 from selfsight.data.index import IMAGE_SUFFIXES, IndexBuilder
 from selfsight.data.labels import MAX_CLASSES, find_ambiguous
 from selfsight.data.list_form import GROUP_FOLDER, MAX_HEADING_LINES, Form, FormFinder
@@ -29,6 +28,7 @@ from selfsight.data.table_options import (
     plain_heading,
 )
 from selfsight.data.targets import COLUMN_MARK, FOLDERS
+from selfsight.utils.errors import UserError
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 CHUNK_ROWS = 2**10  # few enough to stay in the processor's cache
@@ -140,7 +140,7 @@ class _ListReader:
         if len(np.unique(hashes := np.frombuffer(self.hashes, np.int64))) < len(hashes):
             order = np.argsort(hashes)
             name = self.index.finish().name(int(order[np.argmin(np.diff(hashes[order]) != 0)]))
-            raise DataError(f"{self.path} has {name} on several lines. Put all labels of an image on one, as in a|b.")
+            raise UserError(f"{self.path} has {name} on several lines. Put all labels of an image on one, as in a|b.")
         for reader in self.numbers:
             reader.finish()
         if len(self.companions):

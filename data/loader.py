@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
-from selfsight.data.errors import DataError, UnreadableImage
+from selfsight.data.errors import UnreadableImage
 from selfsight.data.image_set import ImageSet
 from selfsight.data.inspection import read_fitting_target
 from selfsight.data.pixels import PixelFormat
 from selfsight.data.sampler import Request, Sampler, sample_rng
 from selfsight.data.transforms import Sample, Transform
 from selfsight.data.workers import free_shared_memory, lasting_workers, map_in_workers, require_shared_memory
+from selfsight.utils.batch import Batch
+from selfsight.utils.errors import UserError
 
-# "images" (B, C, H, W): channels-last, uint8 or float32 from 0 to 1. "items" (B,). Perhaps "labels" (B,) and others.
-Batch = dict[str, Tensor]
 MAX_REPLACEMENTS = 100
 
 
@@ -170,7 +170,7 @@ class TrainingBatches:
 def require_batch(loaded: Loaded) -> None:
     if not loaded.batch:
         name, reason = next(iter(loaded.unreadable.items()))
-        raise DataError(
+        raise UserError(
             f"{MAX_REPLACEMENTS} images in a row could not be read, such as {name}: {reason}. Check that the disk "
             "is still mounted."
         )

@@ -17,7 +17,7 @@ from PIL import Image
 from selfsight.data.decode import TIFF_STARTS, decode
 from selfsight.data.decoded import Decoded
 from selfsight.data.dense import resize_by_nearest
-from selfsight.data.errors import DataError, UnreadableImage
+from selfsight.data.errors import UnreadableImage
 from selfsight.data.extra_formats import is_dicom
 from selfsight.data.geometry import resize_to_cover
 from selfsight.data.given import GivenImages
@@ -25,6 +25,7 @@ from selfsight.data.image_set import ArrayImages, ImageSet
 from selfsight.data.index import IMAGE_SUFFIXES
 from selfsight.data.pixels import PixelFormat
 from selfsight.data.tiff import NODATA_TAG
+from selfsight.utils.errors import UserError
 
 JPEG_QUALITY = 90
 JPEG_START = b"\xff\xd8\xff"
@@ -67,7 +68,7 @@ class ShardWriter:
                                 doubts.setdefault(sample.doubt, self.images.shown_name(self.item_of(number)))
                     except UnreadableImage as error:
                         unreadable[self.images.shown_name(self.item_of(number))] = str(error)
-        except DataError as error:
+        except UserError as error:
             refusal = str(error)
         except OSError as error:
             refusal = f"{shard.path} could not be written: {error}. Free some space and run this again."
@@ -136,7 +137,7 @@ class ShardWriter:
         pixels = decoded.pixels
         is_plain = pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3)
         if self.encoding == "jpeg" and not is_plain:
-            raise DataError(
+            raise UserError(
                 f"JPEG cannot hold {name}: {pixels.shape[2]} channels of {pixels.dtype}. Use --encoding keep or raw."
             )
         if self.encoding == "jpeg" or (self.encoding == "keep" and was_jpeg and is_plain):

@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import os
 import re
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from selfsight.data.errors import DataError, UnreadableImage
+from selfsight.data.errors import UnreadableImage
 from selfsight.data.image_set import ImageSet, Splits
 from selfsight.data.index import IMAGE_SUFFIXES
 from selfsight.data.labels import MAX_CLASSES
@@ -29,8 +28,8 @@ from selfsight.data.table_options import (
     find_column,
     plain_heading,
 )
-
-log = logging.getLogger("selfsight")
+from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
 
 TARGET_HEADINGS = {"mask": {"mask", "annotation", "label", "segmentation"}, "depth": {"depth", "depth_map"}}
 
@@ -93,12 +92,12 @@ def _read(file: Path, reader: Any) -> Any:
         import pyarrow
         import pyarrow.parquet
     except ModuleNotFoundError:
-        raise DataError(f"{file} needs a library. Run: pip install pyarrow") from None
+        raise UserError(f"{file} needs a library. Run: pip install pyarrow") from None
     try:
         with pyarrow.parquet.ParquetFile(file) as table:
             return reader(table)
     except (pyarrow.ArrowException, OSError) as error:
-        raise DataError(f"{file} is half-copied, or a git-lfs pointer ({error}). Download it again.") from None
+        raise UserError(f"{file} is half-copied, or a git-lfs pointer ({error}). Download it again.") from None
 
 
 def _image_columns(schema: Any) -> list[str]:
@@ -108,7 +107,7 @@ def _image_columns(schema: Any) -> list[str]:
 def open_parquet(root: str, val_root: str | None, table: TableOptions) -> Splits:
     """The splits are told by the names of the files or their folders, or by a column."""
     if table.image_root:
-        raise DataError("Parquet holds its images. Leave out --image_root.")
+        raise UserError("Parquet holds its images. Leave out --image_root.")
     parts = _by_split(Path(root))
     train = parts.pop(TRAIN, None) or parts.pop(min(parts))
     if val_root:
@@ -141,7 +140,7 @@ def _split_by_column(images: ImageSet, files: list[Path], table: TableOptions) -
     if (splits < 0).any():
         problem = f"In {heading} of {files[0].name}, {cells[images.rows[splits.argmin()]]!r} is no split"
         if table.split_column:
-            raise DataError(f"{problem}. Write {', '.join(known)}.")
+            raise UserError(f"{problem}. Write {', '.join(known)}.")
         log.warning(f"{problem}, so that column is not used.")
         return images, None
     parts = [images.select(splits == split) for split in np.unique(splits)]
@@ -160,13 +159,13 @@ def _by_split(root: Path) -> dict[int, list[Path]]:
         words = SPLIT_IN_NAME.findall(str(file.relative_to(root if root.is_dir() else root.parent)).lower())
         parts.setdefault(SPLITS[words[-1]] if words else TRAIN, []).append(file)
     if not parts:
-        raise DataError(f"{root} holds no Parquet file with images. Give both --root and --val_root as Parquet.")
+        raise UserError(f"{root} holds no Parquet file with images. Give both --root and --val_root as Parquet.")
     for files in parts.values():
         counted = re.search(r"-of-(\d+)", files[0].name)
         if counted and root.is_dir() and len(files) < int(counted[1]):
             log.warning(f"{root} has only {len(files)} of the {int(counted[1])} files like {files[0].name}.")
         if len(folders := sorted({file.parent for file in files})) > 1:
-            raise DataError(f"{root} holds several data sets, in {folders[0]} and {folders[1]}. Give --root one.")
+            raise UserError(f"{root} holds several data sets, in {folders[0]} and {folders[1]}. Give --root one.")
     return parts
 
 
@@ -177,12 +176,12 @@ def _open_split(files: list[Path], table: TableOptions) -> ImageSet:
     for file in files:
         own_schema, metadata = _read(file, lambda found: (found.schema_arrow, found.metadata))
         if own_schema.names != schema.names or _class_names(own_schema, label) != _class_names(schema, label):
-            raise DataError(f"{file} and {files[0]} have other columns or classes. Pack each by itself.")
+            raise UserError(f"{file} and {files[0]} have other columns or classes. Pack each by itself.")
         rows = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
         row_groups += [(file, number, sum(rows[:number])) for number in range(len(rows))]
         sizes += rows
     if not sum(sizes):
-        raise DataError(f"{files[0]} has no rows. Check --root.")
+        raise UserError(f"{files[0]} has no rows. Check --root.")
 
     source = ParquetImages(row_groups, np.cumsum([0, *sizes]), [image])
     if table.group_column:
@@ -213,9 +212,9 @@ def _choose_columns(schema: Any, table: TableOptions, file: Path) -> tuple[str, 
         images = [name for name in _image_columns(schema) if name == named("image_column", table.image_column)]
     if len(images) != 1:
         found = ", ".join(_image_columns(schema)) or "none"
-        raise DataError(f"The columns of {file} that hold images are: {found}. Name one with --image_column.")
+        raise UserError(f"The columns of {file} that hold images are: {found}. Name one with --image_column.")
     if len(table.label_column) > 1:
-        raise DataError("A pack holds one label for each image. Give --label_column one column.")
+        raise UserError("A pack holds one label for each image. Give --label_column one column.")
     if table.label_column:
         return images[0], named("label_column", table.label_column[0])
     labels = [name for name in schema.names if name.lower() in LABEL_HEADINGS | targets]
@@ -241,6 +240,6 @@ def _with_labels(images: ImageSet, cells: list[Any], names: list[str], place: st
         classes, labels = np.unique(values, return_inverse=True)
         return replace(images, labels=labels, classes=tuple(classes.tolist()))
     if values.min() < 0 or values.max() >= (len(names) or MAX_CLASSES):
-        raise DataError(f"{place} runs from {values.min()} to {values.max()}, past its classes. See --label_column.")
+        raise UserError(f"{place} runs from {values.min()} to {values.max()}, past its classes. See --label_column.")
     digits = tuple(map(str, range(int(values.max()) + 1)))
     return replace(images, labels=values.astype(np.int32), classes=tuple(names) or digits, numbered=not names)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from selfsight.data.errors import DataError
+from selfsight.utils.errors import UserError
 
 
 class Request(NamedTuple):
@@ -25,7 +25,7 @@ def sample_rng(seed: int, epoch: int, position: int) -> np.random.Generator:
 def require_divisible(batch_size: int, ranks: int) -> None:
     if batch_size % ranks:
         sizes = [size for size in (batch_size // ranks * ranks, (batch_size // ranks + 1) * ranks) if size]
-        raise DataError(
+        raise UserError(
             f"--batch_size {batch_size} counts the images of all ranks, and {ranks} ranks cannot split it evenly. "
             f"Use {' or '.join(map(str, sizes))}."
         )
@@ -45,7 +45,7 @@ class Sampler:
         require_divisible(self.batch_size, self.ranks)
         if self.steps_per_epoch == 0:
             fitting = min(self.batch_size, self.images // self.ranks * self.ranks)
-            raise DataError(
+            raise UserError(
                 f"One step needs {self.batch_size * self.grad_accumulate} images (--batch_size {self.batch_size} × "
                 f"--grad_accumulate {self.grad_accumulate}), and the training set has {self.images}. "
                 + (f"Use --batch_size {fitting} --grad_accumulate 1." if fitting else "Use fewer ranks.")

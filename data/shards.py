@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import posixpath
 import re
 import tarfile
@@ -11,9 +10,10 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from selfsight.data.errors import DataError
 from selfsight.data.index import IMAGE_SUFFIXES, NO_LABEL, IndexBuilder
 from selfsight.data.left_out import describe_left_out, readable_suffixes, suffix_of
+from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
 
 MANIFEST = "selfsight_pack.json"  # written last by tools.pack: the class names, and every shard's size
 INCOMPLETE = "PACK_INCOMPLETE"  # exists while tools.pack is at work
@@ -30,14 +30,14 @@ def is_clutter(name: str) -> bool:
 def refuse_compressed(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(8).startswith(COMPRESSED_STARTS):
-            raise DataError(f"{path} is compressed, so it cannot be read in place. Unpack it, to a folder or a .tar.")
+            raise UserError(f"{path} is compressed, so it cannot be read in place. Unpack it, to a folder or a .tar.")
 
 
 def list_tar(path: Path) -> IndexBuilder:
     index = IndexBuilder(path.parent)
     add_shards(index, [path.name], [])
     if not len(index):
-        raise DataError(
+        raise UserError(
             f"{path} holds no images. Looked for {' '.join(IMAGE_SUFFIXES)}. {' '.join(index.tables.notes)}".strip()
         )
     return index
@@ -45,7 +45,7 @@ def list_tar(path: Path) -> IndexBuilder:
 
 def add_shards(index: IndexBuilder, shards: list[str], manifests: list[str]) -> None:
     if len(manifests) > 1:
-        raise DataError(
+        raise UserError(
             f"{index.base} holds several packs. Give --root one, such as {posixpath.dirname(manifests[0])}."
         )
     # A pack's manifest also vouches for its train/ or val/ when that is given alone.
@@ -115,7 +115,7 @@ def _load_manifest(path: Path) -> tuple[dict[str, int], list[str]]:
         manifest = json.loads(path.read_bytes())
         return dict(manifest["shards"]), list(manifest["classes"])
     except (ValueError, KeyError, TypeError):
-        raise DataError(f"{path} is damaged. Copy the pack again.") from None
+        raise UserError(f"{path} is damaged. Copy the pack again.") from None
 
 
 def manifest_shards(path: Path) -> list[str]:
@@ -128,7 +128,7 @@ def _read_manifest(path: Path, within: Path) -> list[str]:
         shard = path.parent.resolve() / name
         is_ours = shard.is_relative_to(within.resolve())
         if is_ours and (not shard.exists() or shard.stat().st_size != size):
-            raise DataError(f"{shard} is missing or incomplete: the pack wrote {size} bytes there. Copy it again.")
+            raise UserError(f"{shard} is missing or incomplete: the pack wrote {size} bytes there. Copy it again.")
     return classes
 
 
@@ -166,7 +166,7 @@ def _key_of(name: str) -> str:
 def _scan(path: Path) -> _Contents:
     refuse_compressed(path)
     if (path.parent.parent / INCOMPLETE).exists() or (path.parent / INCOMPLETE).exists():
-        raise DataError(f"{path} belongs to a pack that was interrupted. Run tools.pack again.")
+        raise UserError(f"{path} belongs to a pack that was interrupted. Run tools.pack again.")
     images: dict[str, tuple[int, int]] = {}
     labels: dict[str, str] = {}
     groups: dict[str, int] = {}
@@ -176,7 +176,7 @@ def _scan(path: Path) -> _Contents:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             for number, member in enumerate(archive):
                 if number % 1000 == 0:
-                    logging.getLogger("selfsight").debug("listing")
+                    log.debug("listing")
                 name = posixpath.normpath(member.name).lstrip("/")
                 if any(map(is_clutter, name.split("/"))):
                     continue
@@ -188,7 +188,7 @@ def _scan(path: Path) -> _Contents:
                     groups[name[:-6]] = group_number(file.read(min(member.size, 1024)))
                 elif name.lower().endswith(readable) and member.isfile():
                     if name in images:
-                        raise DataError(f"{path} holds {name} twice. Give each sample a key of its own.")
+                        raise UserError(f"{path} holds {name} twice. Give each sample a key of its own.")
                     images[name] = (member.offset_data, member.size)
                 elif name.lower().endswith(readable) and (member.islnk() or member.issym()):
                     start = posixpath.dirname(name) if member.issym() else ""
@@ -200,7 +200,7 @@ def _scan(path: Path) -> _Contents:
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a cut for the end
                 raise tarfile.ReadError("no end marker")
     except tarfile.TarError as error:
-        raise DataError(f"{path} is half-copied or not a tar file ({error}). Copy it again.") from None
+        raise UserError(f"{path} is half-copied or not a tar file ({error}). Copy it again.") from None
     keys = set(map(_key_of, images)) if others else set()
     kinds = {"KEY." + posixpath.basename(name).partition(".")[2] for name in others[:100]}
     left_out = Counter(suffix_of(name) for name in others if _key_of(name) not in keys and not name.endswith(".cls"))

@@ -1,7 +1,6 @@
 """Warnings about labels and splits that would flatter a score."""
 
 import csv
-import logging
 import shlex
 from pathlib import Path
 
@@ -9,8 +8,7 @@ import numpy as np
 
 from selfsight.data.image_set import ImageSet
 from selfsight.data.index import Index
-
-log = logging.getLogger("selfsight")
+from selfsight.utils.log import log
 
 COMPARED_UP_TO = 1_000_000  # images; their names take a second or two
 MAY_MEAN_UNKNOWN = ("na", "n/a", "#n/a", "<na>", "nan", "null", "#ref!", "#value!", "?", "-")

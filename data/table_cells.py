@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from selfsight.data.errors import DataError
 from selfsight.data.index import IMAGE_SUFFIXES, IndexBuilder
 from selfsight.data.shards import is_clutter
 from selfsight.data.table_options import LabelError
+from selfsight.utils.errors import UserError
 
 UNKNOWN = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.ASCII)
@@ -113,7 +113,7 @@ class Locator:
             chosen = [path for path in paths if path.startswith(self.table.stem)]  # train.csv means train_images/
             paths = chosen or [path for path in paths if "images" in path.split("/")] or paths
         if len(paths) > 1:
-            raise DataError(
+            raise UserError(
                 f"{name} of {self.table} may be {paths[0]} or {paths[1]}. Name their folder with --image_root."
             )
         return paths[0] if paths else name

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from selfsight.data.errors import DataError
+from selfsight.utils.errors import UserError
 
 IMAGE_HEADINGS = (
     "path",
@@ -29,7 +29,7 @@ IS_VALID = {"false": TRAIN, "0": TRAIN, "no": TRAIN, "true": VAL, "1": VAL, "yes
 UNLABELLED = ("-1", "-1.0", "")
 
 
-class LabelError(DataError):
+class LabelError(UserError):
     """The images of a table are clear, and its labels are not."""
 
 
@@ -61,6 +61,6 @@ def find_column(wanted: str, flag: str, headings: Sequence[str], width: int) -> 
         return int(wanted) - 1
     has = f"has {', '.join(filter(None, headings))}" if headings else "has no header"
     problem = "two columns" if found else "no column"
-    raise DataError(
+    raise UserError(
         f"--{flag} {wanted} names {problem}: the table {has}. Give a heading, or a number from 1 to {width}."
     )

@@ -1,7 +1,6 @@
 """Targets other than one class: several labels, numbers, masks and depth."""
 
 import contextlib
-import logging
 import os
 import re
 from collections.abc import Sequence
@@ -12,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from selfsight.data.decode import decode
-from selfsight.data.errors import DataError, UnreadableImage, WrongFormat
+from selfsight.data.errors import UnreadableImage, WrongFormat
 from selfsight.data.image_set import ImageSet
 from selfsight.data.index import NO_LABEL, Index
 from selfsight.data.labels import as_index, find_ambiguous
-
-log = logging.getLogger("selfsight")
+from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
 
 COLUMN_MARK = "\x1e"  # between the cells of several label columns
 UNKNOWN = -1  # in a row of labels, and in a mask
@@ -52,7 +51,7 @@ class TableTargets:
             return replace(self, names=tuple(names))
         odd = set(self.names) - set(names) if self.is_by_name else set(names) - set(self.names)
         if odd:
-            raise DataError(f"The label {min(odd)!r} is not in both this data and {owner}. Rename or remove it.")
+            raise UserError(f"The label {min(odd)!r} is not in both this data and {owner}. Rename or remove it.")
         absent = np.where((self.table == UNKNOWN).all(1, keepdims=True), UNKNOWN, 0).astype(self.table.dtype)
         columns = [self.names.index(name) if name in self.names else -1 for name in names]
         return TableTargets(tuple(names), np.hstack([self.table, absent])[:, columns], self.is_by_name)
@@ -126,11 +125,11 @@ def with_targets(images: ImageSet, kind: str, options: TargetOptions, like: Imag
     """`like` is the training set, whose names and conventions a validation set takes."""
     source = images.source
     if not isinstance(source, Index):
-        raise DataError("A built-in data set has one class for each image. Give --root for another --task.")
+        raise UserError("A built-in data set has one class for each image. Give --root for another --task.")
     if kind in FOLDERS:
         ids = paired_rows(images, kind)
         if (ids < 0).any():
-            raise DataError(
+            raise UserError(
                 f"{images.name(int(ids.argmin()))} has no {kind}. Put one with its stem into {FOLDERS[kind][0]}/ "
                 f"beside images/, or name it in a table's column, or as KEY.{kind}.png in a shard."
             )
@@ -145,7 +144,7 @@ def with_targets(images: ImageSet, kind: str, options: TargetOptions, like: Imag
             _check_ignored_foreground(targets, ids, is_meant=options.ignore_index is not None)
     else:
         if not source.tables.label_columns:
-            raise DataError(
+            raise UserError(
                 f"This --task needs a table with a column of {kind}, and {source.base} has none. See --root."
             )
         table = _numbers(source) if kind == "numbers" else _several_labels(source, options.label_separator)
@@ -158,7 +157,7 @@ def require_same_classes(images: ImageSet, names: Sequence[str], owner: str) -> 
     """A mask's values would mean other things."""
     own = class_names(images.source) if isinstance(images.source, Index) else ()
     if own and list(own) != list(names) and set(own) & set(names):
-        raise DataError(
+        raise UserError(
             f"The classes.txt of {images.name(0)} differs from the classes of {owner} ({', '.join(names[:3])}, ...). "
             "Number the masks alike."
         )
@@ -182,16 +181,16 @@ def _several_labels(source: Index, separator: str | None) -> TableTargets:
         for row in cells:
             for heading, cell in zip(headings, row, strict=True):
                 if cell not in PRESENCE:
-                    raise DataError(
+                    raise UserError(
                         f"The column {heading} holds {cell!r}, not 1, 0 or -1. Name the labels with --label_column."
                     )
         return TableTargets(tuple(headings), np.array([[PRESENCE[cell] for cell in row] for row in cells], np.int8))
     sets = _label_sets(texts, headings[0], separator)
     names = sorted(set().union(*(found for found in sets if found)))
     if not names:
-        raise DataError(f"The column {headings[0]} has no labels. Name another with --label_column.")
+        raise UserError(f"The column {headings[0]} has no labels. Name another with --label_column.")
     if ambiguous := find_ambiguous(names):
-        raise DataError(f"In {headings[0]}, {ambiguous[1]}")
+        raise UserError(f"In {headings[0]}, {ambiguous[1]}")
     table, position = np.zeros((len(texts), len(names)), np.int8), {name: column for column, name in enumerate(names)}
     for number, found in enumerate(sets):
         if found is None:
@@ -208,7 +207,7 @@ def _label_sets(texts: Sequence[str], heading: str, separator: str | None) -> li
         marks = [mark for mark in "|;," if any(mark in text for text in plain)]
         spaced = next((text for text in plain if " " in text), None)
         if (len(marks) > 1 and "|" not in marks) or (spaced and not marks):
-            raise DataError(
+            raise UserError(
                 f"In {heading}, {spaced or plain[0]!r} may be one label or several. "
                 "Give --label_separator, such as ' ' or '|'."
             )
@@ -216,7 +215,7 @@ def _label_sets(texts: Sequence[str], heading: str, separator: str | None) -> li
         written = {part.strip() for text in plain for part in text.split(separator)}
         for name in sorted(written):  # one such as "Mass, benign" is no two labels, unless its parts stand alone too
             if len(parts := re.split(r"\s*[;,]\s*", name)) > 1 and written.issuperset(parts):
-                raise DataError(
+                raise UserError(
                     f"In {heading}, {name!r} may be several labels, which other cells part by {separator!r}. Write "
                     f"them alike, or give --label_separator {separator!r} if it is one."
                 )
@@ -224,11 +223,11 @@ def _label_sets(texts: Sequence[str], heading: str, separator: str | None) -> li
     for text in texts:
         is_list = LIST_CELL.fullmatch(text)
         if not is_list and text.startswith("[") and text.endswith("]") and re.search("[,']", text):
-            raise DataError(f"In {heading}, {text!r} is no list of quoted names. Write it as a|b.")
+            raise UserError(f"In {heading}, {text!r} is no list of quoted names. Write it as a|b.")
         parts = [item.strip("'\"") for item in re.findall(LIST_ITEM, text[1:-1])] if is_list else text.split(separator)
         names = [name for name in map(str.strip, parts) if PRESENCE.get(name.lower()) != UNKNOWN]
         if len(set(names)) < len(names) and all(_plain_number(name.lower()) in PRESENCE for name in names):
-            raise DataError(f"In {heading}, {text!r} is a row of 0 and 1. Give each label a column, or write names.")
+            raise UserError(f"In {heading}, {text!r} is a row of 0 and 1. Give each label a column, or write names.")
         sets.append(set(names) if names or is_list else None)
     return sets
 
@@ -245,7 +244,7 @@ def paired_rows(images: ImageSet, kind: str) -> np.ndarray:
         if found := re.fullmatch(pattern, source.name(row), re.IGNORECASE):
             key = found[3] or f"{found[1]}/images/{found[2]}"
             if rows.setdefault(key.lower(), row) != row:
-                raise DataError(
+                raise UserError(
                     f"{source.name(rows[key.lower()])} and {source.name(row)} belong to one image. Keep one."
                 )
     return np.array([rows.get(os.path.splitext(images.name(item))[0].lower(), NO_LABEL) for item in range(len(images))])
@@ -279,7 +278,7 @@ def _check_ignored_foreground(targets: MaskTargets, rows: np.ndarray, *, is_mean
     if example:
         problem = f"{example} and the masks beside it hold only 0 and 255, and 255 is ignored, so one class is left."
         if not is_meant:
-            raise DataError(f"{problem} Save all masks as class indices, or give --ignore_index 255 if that is meant.")
+            raise UserError(f"{problem} Save all masks as class indices, or give --ignore_index 255 if that is meant.")
         log.warning(f"{problem} If 255 is a class, save it as that class's index.")
 
 
@@ -302,14 +301,14 @@ def _mask_targets(source: Index, rows: np.ndarray, options: TargetOptions) -> Ma
         try:
             by_row[row] = set(np.unique(_read_map(source, row, "mask")).astype(int).tolist())
         except WrongFormat as error:
-            raise DataError(f"{source.name(int(np.flatnonzero(rows == row)[0]))}: {error}.") from None
+            raise UserError(f"{source.name(int(np.flatnonzero(rows == row)[0]))}: {error}.") from None
         except UnreadableImage:
             continue
     names, values = class_names(source), set().union(*by_row.values())
     may_be_binary = options.ignore_index is None and (len(names) or options.num_classes or 2) == 2
     odd = [row for row, own in by_row.items() if own - {0, 255}]
     if may_be_binary and 0 < len(odd) < sum(own == {0, 255} for own in by_row.values()):
-        raise DataError(
+        raise UserError(
             f"Most masks have only 0 and 255, and {source.name(odd[0])} has {min(by_row[odd[0]] - {0, 255})} too. If "
             "it was blurred or resized, mend it; if 255 is no class, give --ignore_index 255."
         )
@@ -324,7 +323,7 @@ def _mask_targets(source: Index, rows: np.ndarray, options: TargetOptions) -> Ma
             )
     count = len(names) or options.num_classes or max(values - {ignored}, default=0) + 1
     if not 2 <= count < 2**15:
-        raise DataError(f"The masks' values, up to {max(values, default=0)}, make {count} classes. See --ignore_index.")
+        raise UserError(f"The masks' values, up to {max(values, default=0)}, make {count} classes. See --ignore_index.")
     return MaskTargets(source, names or tuple(map(str, range(count))), ignored)
 
 
@@ -336,8 +335,8 @@ def class_names(source: Index) -> tuple[str, ...]:
             try:
                 lines = [line.strip() for line in file.read_text("utf-8-sig").strip().splitlines()]
             except UnicodeError:
-                raise DataError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+                raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
             if "" in lines or len(set(lines)) < len(lines):
-                raise DataError(f"{file} has an empty or a repeated line. Line N names the mask value N - 1.")
+                raise UserError(f"{file} has an empty or a repeated line. Line N names the mask value N - 1.")
             return tuple(lines)
     return ()

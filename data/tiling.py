@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from selfsight.data.decoded import Decoded
-from selfsight.data.errors import DataError, UnreadableImage
+from selfsight.data.errors import UnreadableImage
 from selfsight.data.packing import ShardWriter, add_members
 from selfsight.data.scenes import Scene, is_empty, tile_starts, windowed_tiff
+from selfsight.utils.errors import UserError
 
 TILES_OF_A_PICTURE = 16  # a guess at an image that tells its size only when decoded; it only spreads the work
 
@@ -60,7 +61,7 @@ class TileWriter(ShardWriter):
             for kind, target in targets.items():
                 if target.shape[:2] != scene.shape[:2]:
                     sizes = [" × ".join(map(str, found.shape[:2])) for found in (scene, target)]
-                    raise DataError(f"{name} is {sizes[0]}, and its {kind} {sizes[1]}. Make them alike.")
+                    raise UserError(f"{name} is {sizes[0]}, and its {kind} {sizes[1]}. Make them alike.")
             # A scene is a group, so no held-out split parts its tiles.
             described = {"group": b"%d" % self.images.rows[item]} | self._describe(item)
             for top in tops or tile_starts(scene.shape[0], self.tile):

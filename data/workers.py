@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from selfsight.data.errors import DataError
+from selfsight.utils.errors import UserError
 
 # Launchers signal the whole process group. The rank still needs its workers to finish the step.
 HELD_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
@@ -65,7 +65,7 @@ def _supervised(results: Any) -> Iterator[None]:
             worker.join(0.2)
         if all(worker.is_alive() for worker in results._workers) or os.strerror(errno.EMFILE) in str(error):
             raise
-        raise DataError(
+        raise UserError(
             "A loader worker died, most often for lack of memory or of shared memory. Lower --num_workers or give "
             "the job more memory, then continue with --resume auto."
         ) from error
@@ -104,14 +104,14 @@ def _start_workers(task: Any, requests: Iterable[Any], **options: Any) -> tuple[
             if started is None or all(started.acquire(timeout=START_WAIT_S) for _ in range(loader.num_workers)):
                 return loader, results
         _end_workers(results)
-    raise DataError("The loader workers do not start. Give the job more memory, or use --num_workers 0.")
+    raise UserError("The loader workers do not start. Give the job more memory, or use --num_workers 0.")
 
 
 def _require_file_descriptors(workers: int, prefetch: int) -> None:
     """A worker that runs out of them drops its batch without a word, and the run waits for it."""
     needed = 32 + workers * (6 + 4 * prefetch)  # its pipes, and each tensor in flight
     if 0 <= (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < needed:
-        raise DataError(
+        raise UserError(
             f"{workers} loader workers need about {needed} file descriptors, and this job may have {limit}. Raise "
             "ulimit -n, or lower --num_workers."
         )
@@ -135,12 +135,12 @@ class _ReturnsErrors(Dataset):
     def __getitem__(self, request: Any) -> Any:
         try:
             return self.task[request]
-        except DataError as error:
+        except UserError as error:
             return error
 
 
 def _raise_error(result: Any) -> Any:
-    if isinstance(result, DataError):
+    if isinstance(result, UserError):
         raise result
     return result
 
@@ -164,7 +164,7 @@ def free_shared_memory() -> float:
 def require_shared_memory(needed: int) -> None:
     """Workers hand over their batches through shared memory, and a container has only 64 MB by default."""
     if (free := free_shared_memory()) < needed:
-        raise DataError(
+        raise UserError(
             f"The loader workers need {needed / 2**20:.0f} MB of shared memory, and {SHARED_MEMORY} has "
             f"{free / 2**20:.0f} MB free. Enlarge it (docker run --shm-size=16g, or --ipc=host), or lower "
             "--num_workers; 0 needs none."

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from selfsight.models.encoders import VITS, family
-from selfsight.models.errors import ModelError
 from selfsight.models.model_io import IMAGENET_MEAN, IMAGENET_STD
 from selfsight.models.tensor_names import State, renamed, under, unwrapped, with_timm_names
 from selfsight.models.weights import WeightFile, Weights
+from selfsight.utils.errors import UserError
 
 
 def _named_model(content: Mapping[str, Any]) -> str | None:
@@ -18,7 +18,7 @@ def _named_model(content: Mapping[str, Any]) -> str | None:
     name = f"moco_{name}" if f"moco_{name}" in VITS else name
     try:
         family(name)
-    except ModelError:
+    except UserError:
         return None
     return name
 

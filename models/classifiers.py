@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from selfsight.models.encoders import VITS, Encoder, family
 from selfsight.models.heads import enlarged, in_windows
-from selfsight.models.objective import Batch, Normalise, Objective, sum_over_ranks
+from selfsight.models.objective import Normalise, Objective, sum_over_ranks
 from selfsight.models.task import Task
 from selfsight.models.task_classify import Classify
+from selfsight.utils.batch import Batch
 
 # Model: base learning rate, layer decay, weight decay, drop path, epochs, warm-up. A size without a published recipe
 # takes its family's first.

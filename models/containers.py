@@ -28,12 +28,12 @@ from selfsight.models.encoders import (
     timm_config,
     timm_tag_config,
 )
-from selfsight.models.errors import ModelError
 from selfsight.models.library_formats import is_transformers, read_timm, read_transformers, timm_preparation
 from selfsight.models.model_io import IMAGENET_MEAN, IMAGENET_STD
 from selfsight.models.own_format import read_checkpoint
 from selfsight.models.tensor_names import State
 from selfsight.models.weights import WeightFile, Weights
+from selfsight.utils.errors import UserError
 
 # How to recognise each format, and how to read it. The first that fits is taken.
 FORMATS: tuple[tuple[Callable[[WeightFile], bool], Callable[[WeightFile], Weights]], ...] = (
@@ -67,7 +67,7 @@ def _tensors(source: str, content: Any) -> State:
     items = inner.items() if isinstance(inner, Mapping) else ()
     state = {re.sub(r"^(module\.|_orig_mod\.)+", "", str(k)): v for k, v in items if isinstance(v, Tensor)}
     if not state:
-        raise ModelError(f"{source} holds no named tensors. Give a state dict, or a checkpoint with one under 'model'.")
+        raise UserError(f"{source} holds no named tensors. Give a state dict, or a checkpoint with one under 'model'.")
     return {name.replace("._orig_mod.", "."): tensor for name, tensor in state.items()}
 
 

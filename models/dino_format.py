@@ -10,10 +10,10 @@ import torch
 from timm.models import eva
 
 from selfsight.models.encoders import VITS
-from selfsight.models.errors import ModelError
 from selfsight.models.model_io import IMAGENET_MEAN, IMAGENET_STD
 from selfsight.models.tensor_names import State, renamed, under
 from selfsight.models.weights import WeightFile, Weights
+from selfsight.utils.errors import UserError
 
 SIZES = {384: ("small", 12), 768: ("base", 12), 1024: ("large", 24)}  # by width, with the depth
 GIANT = (1536, 40)
@@ -80,7 +80,7 @@ def dinov3_for_timm(source: str, state: State) -> tuple[str, State]:
     sizes = {384: "small_plus" if is_gated else "small", 768: "base", 1024: "large", 1280: "huge_plus", 4096: "7b"}
     size = sizes.get(width)
     if size is None:
-        raise ModelError(f"{source} is a DINOv3 of width {width}, which timm does not have. Use a published size.")
+        raise UserError(f"{source} is a DINOv3 of width {width}, which timm does not have. Use a published size.")
     has_biases = any(name.endswith("qkv.bias") and tensor.any() for name, tensor in state.items())
     name = f"vit_{size}_patch16_dinov3" + ("_qkvb" if has_biases else "")
     with torch.device("meta"):
@@ -119,7 +119,7 @@ def is_dinov2(file: WeightFile) -> bool:
 def read_dinov2(file: WeightFile) -> Weights:
     source, state, _, _ = file
     if any("flat_param" in name for name in state):
-        raise ModelError(f"{source} holds one rank's FSDP shards. Give that run's eval/*/teacher_checkpoint.pth.")
+        raise UserError(f"{source} holds one rank's FSDP shards. Give that run's eval/*/teacher_checkpoint.pth.")
     teacher, student = under(state, "teacher.") or state, under(state, "student.")
     if not under(teacher, "backbone."):
         return dinov2_weights(source, "a DINOv2 backbone", state)

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from selfsight.models.dino_losses import centred, cross_entropy, dino_loss, koleo_loss, sinkhorn_knopp
 from selfsight.models.encoders import Encoder, EncoderSpec
-from selfsight.models.errors import ModelError
-from selfsight.models.objective import Batch, Method, Normalise, at_least_fp32, without_autocast
+from selfsight.models.objective import Method, Normalise, at_least_fp32, without_autocast
 from selfsight.models.partial_block import drop_whole_samples
 from selfsight.models.positions import resizing_matrix
 from selfsight.models.teachers import EmaTeacher
 from selfsight.models.vit import can_mask_patches, forward_vit, freeze_head
+from selfsight.utils.batch import Batch
+from selfsight.utils.errors import UserError
 
 FIRST_TEMPERATURE, KOLEO_WEIGHT, PATCH_EMBEDDING_LR = 0.04, 0.1, 0.2
 # The masked fraction of a crop lies in one of these bands. Samples take them in turn, which bounds a batch's count.
@@ -159,15 +160,15 @@ class DINOv2(Method):
     ) -> None:
         super().__init__(encoder, normalise)
         if not can_mask_patches(encoder) or encoder.cls_token is None:
-            raise ModelError(
+            raise UserError(
                 f"DINOv2 needs a ViT with linear patches, a class token and a position embedding, which {spec.model} "
                 "is not. Use another --method; such a model can also learn from DINOv2 through --teacher."
             )
         patch, width = encoder.patch_embed.patch_size[0], encoder.embed_dim
         if local_size % patch:
-            raise ModelError(f"--local_size {local_size} is not a multiple of the patch size, {patch}. Make it one.")
+            raise UserError(f"--local_size {local_size} is not a multiple of the patch size, {patch}. Make it one.")
         if not separate_heads and (patch_prototypes or patch_bottleneck_dim):
-            raise ModelError("--patch_prototypes and --patch_bottleneck_dim need --separate_heads. Add it.")
+            raise UserError("--patch_prototypes and --patch_bottleneck_dim need --separate_heads. Add it.")
         self.local_crops, self.local_size, self.uses_sinkhorn = local_crops, local_size, targets == "sinkhorn"
         self.first_momentum, self.last_temperature = teacher_momentum, teacher_temperature
         self.temperature_warm_up, self.layer_decay = temperature_warm_up, layer_decay

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from selfsight.models.encoders import Encoder, EncoderSpec, blank_image, family
-from selfsight.models.errors import ModelError
 from selfsight.models.feature_maps import summary_and_map
 from selfsight.models.objective import (
     Batch,
@@ -23,6 +22,7 @@ from selfsight.models.objective import (
     without_autocast,
 )
 from selfsight.models.teachers import FrozenTeacher
+from selfsight.utils.errors import UserError
 
 DEFAULT_TEACHER = "hf-hub:timm/vit_base_patch14_reg4_dinov2.lvd142m"
 MAP_COSINE_WEIGHT, MAP_L1_WEIGHT = 0.9, 0.1
@@ -71,7 +71,7 @@ class Distill(Method):
             width = freeze_unused(encoder, spec, lambda images: summary_and_map(encoder, images)[1]).shape[1]
             teacher_width = teacher(blank_image(teacher.spec))[0].shape[1]
         except (RuntimeError, AssertionError) as error:
-            raise ModelError(
+            raise UserError(
                 f"The student or the teacher cannot take its size: {error}. See --img_size and --teacher_size."
             ) from None
         self.summary_head, self.map_head = head(width, teacher_width), head(width, teacher_width)

@@ -15,9 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from selfsight.models.conv_stem import ConvStem
-from selfsight.models.errors import ModelError, require_divisible
+from selfsight.models.errors import require_divisible
 from selfsight.models.partial_block import PartialBlock
 from selfsight.models.vit import class_token, init_vit, is_vit
+from selfsight.utils.errors import UserError
 
 MAX_PATCHES = 2**16
 Encoder = Any  # a timm model; they share conventions, but no base class that says so
@@ -68,7 +69,7 @@ def family(model: str) -> str:
     if not timm.is_model(model):
         nearest = difflib.get_close_matches(model, [*VITS, *timm.list_models()], n=3)
         advice = f"Did you mean {' or '.join(nearest)}?" if nearest else f"Use {', '.join(VITS)} or a timm name."
-        raise ModelError(f"There is no model {model!r}. {advice} One of your own needs its --plugin.")
+        raise UserError(f"There is no model {model!r}. {advice} One of your own needs its --plugin.")
     modules = {"vision_transformer": "vit", "resnet": "resnet", "convnext": "convnext"}
     return next((name for module, name in modules.items() if is_model_in_modules(model, [module])), "other")
 
@@ -84,7 +85,7 @@ def timm_tag_config(model: str) -> dict[str, Any]:
         return timm.get_pretrained_cfg(model).to_dict()
     except (RuntimeError, AttributeError):
         architecture = split_model_name_tag(model)[0]
-        raise ModelError(f"timm knows no weights {model}. Check the tag, or use --model {architecture}.") from None
+        raise UserError(f"timm knows no weights {model}. Check the tag, or use --model {architecture}.") from None
 
 
 def published_means(model: str) -> set[tuple[float, ...]]:
@@ -109,7 +110,7 @@ def timm_arguments(spec: EncoderSpec) -> tuple[str, dict[str, Any]]:
     """What timm.create_model needs to build the encoder, short of a conv stem. All of it fits in JSON."""
     arguments: dict[str, Any] = json.loads(spec.model_args or "{}")
     if reads_files := sorted(name for name in arguments if name.startswith(("pretrained", "checkpoint"))):
-        raise ModelError(f"--model_args cannot have {reads_files[0]}. Give weights with --pretrained.")
+        raise UserError(f"--model_args cannot have {reads_files[0]}. Give weights with --pretrained.")
     arguments |= {"in_chans": spec.img_dim, "num_classes": spec.num_classes}
     has_patches = family(spec.model) == "vit"
     if has_patches or timm_config(spec.model).fixed_input_size:
@@ -123,7 +124,7 @@ def timm_arguments(spec: EncoderSpec) -> tuple[str, dict[str, Any]]:
     shape = {"embed_dim": size.width, "depth": size.depth, "num_heads": size.heads}
     for name, value in shape.items():
         if arguments.get(name, value) != value:
-            raise ModelError(
+            raise UserError(
                 f"{spec.model} has a {name} of {value}, and --model_args gives {arguments[name]}. For a shape of your "
                 f"own, use --model {size.architecture}."
             )
@@ -138,12 +139,12 @@ def build_encoder(spec: EncoderSpec, drop_path: float = 0.0) -> Encoder:
     architecture, arguments = timm_arguments(spec)
     if has_conv_stem(spec.model):
         if arguments["patch_size"] != 16:
-            raise ModelError(f"The stem of {spec.model} has a stride of 16. Use --patch_size 16.")
+            raise UserError(f"The stem of {spec.model} has a stride of 16. Use --patch_size 16.")
         arguments["embed_layer"] = ConvStem
     if "patch_size" in arguments:
         require_divisible(spec.img_size, arguments["patch_size"], "--patch_size")
         if (patches := spec.img_size[0] * spec.img_size[1] // arguments["patch_size"] ** 2) > MAX_PATCHES:
-            raise ModelError(
+            raise UserError(
                 f"--img_size and --patch_size give {patches:,} patches, above the limit of {MAX_PATCHES:,}."
             )
     if spec.model in VITS:
@@ -153,7 +154,7 @@ def build_encoder(spec: EncoderSpec, drop_path: float = 0.0) -> Encoder:
     try:
         encoder = timm.create_model(architecture, **arguments)
     except (TypeError, AssertionError, KeyError) as error:
-        raise ModelError(f"timm cannot build {spec.model} with {arguments}: {error}. Change those flags.") from None
+        raise UserError(f"timm cannot build {spec.model} with {arguments}: {error}. Change those flags.") from None
     if spec.model in VITS:
         init_vit(encoder, as_moco=spec.model.startswith("moco_"))
     elif isinstance(encoder, VisionTransformer) and hasattr(encoder.patch_embed, "patch_size"):
@@ -200,6 +201,6 @@ def count_gflops(encoder: Encoder, spec: EncoderSpec) -> float:
                 encoder.eval().forward_features(blank_image(spec))
     except (RuntimeError, AssertionError) as error:
         size = " × ".join(map(str, spec.img_size))
-        raise ModelError(f"{spec.model} cannot take images of {size}: {error}. Use another --img_size.") from None
+        raise UserError(f"{spec.model} cannot take images of {size}: {error}. Use another --img_size.") from None
     encoder.train(was_training)
     return counter.get_total_flops() / 2e9

@@ -1,10 +1,6 @@
-"""What can be wrong with a user's choice of model or weights."""
+"""Refuses an image size that a model cannot take."""
 
-
-class ModelError(Exception):
-    """The text names the cause and the cure."""
-
-    user_facing = True  # printed without a traceback
+from selfsight.utils.errors import UserError
 
 
 def require_divisible(size: tuple[int, int], unit: int, what: str) -> None:
@@ -12,7 +8,7 @@ def require_divisible(size: tuple[int, int], unit: int, what: str) -> None:
         down = tuple(max(side // unit, 1) * unit for side in size)
         up = tuple(-(-side // unit) * unit for side in size)
         nearest = " or ".join(f"--img_size {_as_flag(valid)}" for valid in dict.fromkeys((down, up)))
-        raise ModelError(f"--img_size {_as_flag(size)} is not a multiple of {what}, {unit}. Use {nearest}.")
+        raise UserError(f"--img_size {_as_flag(size)} is not a multiple of {what}, {unit}. Use {nearest}.")
 
 
 def _as_flag(size: tuple[int, ...]) -> str:

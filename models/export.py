@@ -20,7 +20,6 @@ from torch import Tensor, nn
 from selfsight.models.classifiers import Classifier, Supervised
 from selfsight.models.conv_stem import ConvStem
 from selfsight.models.encoders import Encoder, EncoderSpec, features, has_conv_stem, timm_arguments, timm_config
-from selfsight.models.errors import ModelError
 from selfsight.models.headed import HeadedModel
 from selfsight.models.heads import enlarged
 from selfsight.models.model_io import DEFAULT_CROP_PCT, ModelIO
@@ -30,6 +29,7 @@ from selfsight.models.task_classify import Classify
 from selfsight.models.tasks import find_task
 from selfsight.models.transformers_format import describe_processor, dinov2_for_transformers, to_transformers
 from selfsight.models.vit import can_mask_patches, has_linear_patches
+from selfsight.utils.errors import UserError
 
 TOLERANCE = 1e-3  # of the output's largest magnitude
 
@@ -129,18 +129,18 @@ def write_transformers(model: Trained, folder: Path) -> None:
     _require_extra("transformers", "transformers")
     spec, vit = model.spec, model.encoder
     if getattr(vit, "global_pool", None) in ("max", "avgmax", "map"):
-        raise ModelError(f"transformers has no ViT that pools by {vit.global_pool}. Use --format timm or onnx.")
+        raise UserError(f"transformers has no ViT that pools by {vit.global_pool}. Use --format timm or onnx.")
     is_dinov2 = _is_dinov2_backbone(vit, spec)
     is_ordinary = is_dinov2 or (has_linear_patches(vit) and _has_ordinary_layers(vit))
     if not is_ordinary or spec.pool == "norm_avg":
         reason = "averages after the final norm" if is_ordinary else "is not a plain ViT"
         if _is_dinov2_backbone(vit, replace(spec, num_classes=0)) and not is_ordinary:
             reason = "is a DINOv2 with a classifier"
-        raise ModelError(f"transformers has no class for this {spec.model}, which {reason}. Use --format timm or onnx.")
+        raise UserError(f"transformers has no class for this {spec.model}, which {reason}. Use --format timm or onnx.")
     # Its ViT classifies by the class token only. Its BEiT, with these settings, is a ViT that averages the patches.
     averages = vit.global_pool == "avg"
     if averages and spec.img_size[0] != spec.img_size[1]:
-        raise ModelError(
+        raise UserError(
             "transformers' ViT that averages its patches takes only square images. Use --format timm or onnx."
         )
     kind = "Beit" if averages else "ViT"
@@ -258,7 +258,7 @@ def export_checked(model: Trained, kind: str, path: Path) -> float:
     expected = Outputs(model)(images) if kind == "onnx" else model.encoder(images)
     difference = float((run(model, path, images) - expected).abs().max() / expected.abs().max().clamp(min=1e-12))
     if not difference <= TOLERANCE:
-        raise ModelError(
+        raise UserError(
             f"Read back, the {kind} export is off by {difference:.2g}, so it was not kept. Try another --format."
         )
     return difference
@@ -276,4 +276,4 @@ def _write_files(folder: Path, state: dict[str, Tensor], **configs: dict[str, An
 
 def _require_extra(extra: str, *modules: str) -> None:
     if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise ModelError(f"--format {extra} needs more packages. Run: pip install {' '.join(missing)}")
+        raise UserError(f"--format {extra} needs more packages. Run: pip install {' '.join(missing)}")

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from selfsight.models.encoders import Encoder, EncoderSpec
-from selfsight.models.errors import ModelError
 from selfsight.models.hog import BINS, cell_side, hog
 from selfsight.models.mae import LayerNorm
 from selfsight.models.masking import MaskedMethod, convnet_tokens, last_map
@@ -16,6 +15,7 @@ from selfsight.models.objective import Normalise
 from selfsight.models.partial_block import PartialBlock
 from selfsight.models.patches import as_mask, patchify, take, unpatchify
 from selfsight.models.vit import forward_vit, freeze_head, init_fixed_positions, init_xavier, is_vit, run_blocks
+from selfsight.utils.errors import UserError
 
 
 class FastMIM(MaskedMethod):
@@ -56,7 +56,7 @@ class FastMIM(MaskedMethod):
     ) -> None:
         super().__init__(encoder, normalise)
         if decoder_dim % decoder_heads:
-            raise ModelError(f"--decoder_dim {decoder_dim} must be a multiple of --decoder_heads {decoder_heads}.")
+            raise UserError(f"--decoder_dim {decoder_dim} must be a multiple of --decoder_heads {decoder_heads}.")
         self.size, self.is_vit = spec.img_size, is_vit(encoder)
         if self.is_vit:
             self.patch, width = encoder.patch_embed.patch_size[0], encoder.embed_dim

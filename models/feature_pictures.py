@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from selfsight.models.encoders import Encoder
-from selfsight.models.errors import ModelError
 from selfsight.models.feature_maps import summary_and_map
 from selfsight.models.objective import Normalise
 from selfsight.models.pictures import lay_out, note_on_channels
+from selfsight.utils.errors import UserError
 
 OUTLIERS = 0.02  # at each end of a component, so that a few patches of high norm do not take all the colour
 
@@ -42,7 +42,7 @@ def draw_features(encoder: Encoder, normalise: Normalise, images: Tensor, among:
     try:
         maps = summary_and_map(encoder, normalise(images[:, 0].to(normalise.mean.device)))[1].cpu()
         columns["PCA of patches"] = F.interpolate(pca_colours(maps.nan_to_num()), images.shape[3:])
-    except ModelError:
+    except UserError:
         notes.append("This model has no grid of patch features.")
     columns |= {f"neighbour {place}": shown[:, place] for place in range(1, images.shape[1])}
     if images.shape[1] > 1:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from selfsight.models.classifiers import LinearProbe, Supervised
 from selfsight.models.encoders import Encoder, EncoderSpec, blank_image
 from selfsight.models.heads import HEADS
-from selfsight.models.objective import Batch, Normalise, freeze_unused
+from selfsight.models.objective import Normalise, freeze_unused
 from selfsight.models.task import Task
+from selfsight.utils.batch import Batch
 
 
 def build_head(name: str, encoder: Encoder, spec: EncoderSpec, outputs: int) -> Any:

@@ -1,11 +1,11 @@
 """Judging features without training: a k-NN vote, and their spread."""
 
-import logging
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from selfsight.utils.log import log
 
 NEIGHBOURS, TEMPERATURE = 20, 0.07
 BANK_ROWS, QUERY_ROWS = 16384, 1024  # at a time, so that memory grows with neither
@@ -18,7 +18,7 @@ def knn_predict(queries: Tensor, bank: np.ndarray, bank_labels: np.ndarray, clas
     labels = torch.zeros(len(queries), count, dtype=torch.long, device=device)
     parts = [slice(start, start + QUERY_ROWS) for start in range(0, len(queries), QUERY_ROWS)]
     for start in range(0, len(bank), BANK_ROWS):
-        logging.getLogger("selfsight").debug("k-NN")
+        log.debug("k-NN")
         rows = F.normalize(torch.from_numpy(bank[start : start + BANK_ROWS].copy()).to(device).float(), dim=1)
         row_labels = torch.from_numpy(bank_labels[start : start + BANK_ROWS].astype(np.int64)).to(device)
         for part in parts:

@@ -1,7 +1,6 @@
 """Reads models as timm and transformers save them, our exports among them."""
 
 import json
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +14,7 @@ from selfsight.models.model_io import ModelIO
 from selfsight.models.own_format import own_weights
 from selfsight.models.transformers_format import from_transformers, read_labels, read_processor
 from selfsight.models.weights import WeightFile, Weights
-
-log = logging.getLogger("selfsight")
+from selfsight.utils.log import log
 
 
 def read_timm(file: WeightFile) -> Weights:

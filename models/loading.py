@@ -1,6 +1,5 @@
 """Puts weights into a model, adapting what can be adapted, and accounts for every tensor."""
 
-import logging
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +10,12 @@ from torch import Tensor, nn
 
 from selfsight.models.containers import attention_heads
 from selfsight.models.encoders import Encoder, EncoderSpec, timm_config
-from selfsight.models.errors import ModelError
 from selfsight.models.objective import Method
 from selfsight.models.positions import resize_positions
 from selfsight.models.tensor_names import State
 from selfsight.models.weights import Weights, classifier_prefixes
-
-log = logging.getLogger("selfsight")
+from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
 
 # Norms between the last block and the classifier. They come and go with the way of pooling.
 FINAL_NORMS = ("fc_norm.", "head.norm.")
@@ -67,9 +65,9 @@ def load_encoder(encoder: Encoder, spec: EncoderSpec, weights: Weights, *, keep_
             problem = f"has {name} as {tuple(offered[name].shape)}, not {tuple(encoder.state_dict()[name].shape)}"
         more = f" ({len(missing)} tensors in all)" if len(missing) > 1 else ""
         advice = "The file is incomplete; get it again." if model == spec.model and name not in offered else advice
-        raise ModelError(f"{weights.source} does not fit {spec.model}: it {problem}{more}. {advice}")
+        raise UserError(f"{weights.source} does not fit {spec.model}: it {problem}{more}. {advice}")
     if extra := [name for name in report.dropped if name in offered and not name.startswith((*optional, "mask_token"))]:
-        raise ModelError(f"{weights.source} does not fit {spec.model}, which has no {extra[0]}. {advice}")
+        raise UserError(f"{weights.source} does not fit {spec.model}, which has no {extra[0]}. {advice}")
     return report
 
 
@@ -87,7 +85,7 @@ def _require_same_heads(encoder: Encoder, spec: EncoderSpec, weights: Weights) -
     if isinstance(encoder, VisionTransformer) and (trained := attention_heads(weights)):
         heads = getattr(getattr(encoder.blocks[0], "attn", None), "num_heads", trained)
         if heads != trained:
-            raise ModelError(
+            raise UserError(
                 f"{weights.source} is {weights.kind} with {trained} attention heads, and {spec.model} has {heads}: it "
                 f"would compute nonsense. Use --model {weights.settings.get('model') or f'with {trained} heads'}."
             )
@@ -99,7 +97,7 @@ def _load(module: nn.Module, offered: State, encoder: Encoder, spec: EncoderSpec
         value, change = _adapt(name, offered[name], target, encoder, spec, weights) if name in offered else (None, "")
         if value is not None and value.shape == target.shape:
             if not value.isfinite().all():
-                raise ModelError(f"{weights.source} holds values that are not finite in {name}. Use other weights.")
+                raise UserError(f"{weights.source} holds values that are not finite in {name}. Use other weights.")
             target.copy_(value)
             report.loaded.append(name)
             if change:

@@ -10,9 +10,8 @@ from timm.layers import Mlp
 from torch import Tensor, nn
 
 from selfsight.models.encoders import VITS, Encoder, EncoderSpec
-from selfsight.models.errors import ModelError
 from selfsight.models.masking import MaskedMethod
-from selfsight.models.objective import Batch, Normalise, at_least_fp32, without_autocast
+from selfsight.models.objective import Normalise, at_least_fp32, without_autocast
 from selfsight.models.partial_block import PartialBlock, attend
 from selfsight.models.vit import (
     can_mask_patches,
@@ -25,6 +24,8 @@ from selfsight.models.vit import (
     sincos_table,
     zero_residual_branches,
 )
+from selfsight.utils.batch import Batch
+from selfsight.utils.errors import UserError
 
 LayerNorm = partial(nn.LayerNorm, eps=1e-6)
 # Encoder width: the decoder's width, heads and depth, and the cross decoder's depth.
@@ -102,11 +103,11 @@ class MAE(MaskedMethod):
     ) -> None:
         super().__init__(encoder, normalise)
         if not can_mask_patches(encoder):
-            raise ModelError(
+            raise UserError(
                 f"MAE needs a plain ViT with linear patches, which {spec.model} is not. Use another --method."
             )
         if decoder_dim % decoder_heads or decoder_dim % 4:
-            raise ModelError(
+            raise UserError(
                 f"--decoder_dim {decoder_dim} must be a multiple of 4 and of --decoder_heads {decoder_heads}."
             )
         patches = encoder.patch_embed.num_patches
@@ -120,7 +121,7 @@ class MAE(MaskedMethod):
         self.decoder = CrossDecoder(*shape) if decoder == "cross" else SelfDecoder(*shape)
         if predict_ratio:
             if predict_ratio > mask_ratio or int(patches * predict_ratio) < 1:
-                raise ModelError(
+                raise UserError(
                     f"--predict_ratio is {predict_ratio:g}, and must lie between {1 / patches:.3g} and --mask_ratio "
                     f"{mask_ratio:g}. Give another; a recipe may have set this one."
                 )

@@ -8,17 +8,19 @@ from timm.models import VisionTransformer
 from torch import Tensor
 
 from selfsight.models.encoders import Encoder, EncoderSpec
-from selfsight.models.errors import ModelError, require_divisible
-from selfsight.models.objective import Batch, Method, freeze_unused
+from selfsight.models.errors import require_divisible
+from selfsight.models.objective import Method, freeze_unused
 from selfsight.models.patches import patchify, take
 from selfsight.models.vit import can_mask_patches, forward_vit
+from selfsight.utils.batch import Batch
+from selfsight.utils.errors import UserError
 
 
 def last_map(encoder: Encoder, spec: EncoderSpec, method: str) -> tuple[int, int]:
     """The stride and the channels of a ConvNet's last feature map. Freezes the layers that come after it."""
     last = freeze_unused(encoder, spec, encoder.forward_features)
     if isinstance(encoder, VisionTransformer) or last.ndim != 4 or last.shape[1] != encoder.num_features:
-        raise ModelError(f"{method} needs a plain ViT or a ConvNet, and {spec.model} is neither. Use --method moco.")
+        raise UserError(f"{method} needs a plain ViT or a ConvNet, and {spec.model} is neither. Use --method moco.")
     stride = 2 ** round(math.log2(max(spec.img_size) / max(last.shape[2:])))
     require_divisible(spec.img_size, stride, f"the stride of {spec.model}")
     return stride, last.shape[1]
@@ -46,9 +48,9 @@ class MaskedMethod(Method):
 
     def set_mask(self, cells: int, visible: int, mask_ratio: float) -> None:
         if cells < 2:
-            raise ModelError("The whole image is one patch, so there is nothing to mask. Use a larger --img_size.")
+            raise UserError("The whole image is one patch, so there is nothing to mask. Use a larger --img_size.")
         if not 0 < visible < cells:
-            raise ModelError(
+            raise UserError(
                 f"--mask_ratio {mask_ratio:g} masks {'none' if visible >= cells else 'all'} of the {cells} patches. "
                 f"Use a value between {1 / cells:.3g} and {1 - 1 / cells:.3g}."
             )

@@ -3,13 +3,13 @@
 from selfsight.models.dinov2 import DINOv2
 from selfsight.models.distill import Distill
 from selfsight.models.encoders import family
-from selfsight.models.errors import ModelError
 from selfsight.models.fastmim import FastMIM
 from selfsight.models.mae import MAE
 from selfsight.models.moco import MoCo
 from selfsight.models.objective import Method
 from selfsight.models.simmim import SimMIM
 from selfsight.models.spark import SparK
+from selfsight.utils.errors import UserError
 
 METHODS: dict[str, type[Method]] = {
     "mae": MAE,
@@ -29,5 +29,5 @@ def default_method(model: str) -> str:
 
 def find_method(name: str) -> type[Method]:
     if name not in METHODS:
-        raise ModelError(f"There is no --method {name}. Use one of {', '.join(METHODS)}.")
+        raise UserError(f"There is no --method {name}. Use one of {', '.join(METHODS)}.")
     return METHODS[name]

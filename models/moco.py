@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from selfsight.models.encoders import Encoder, EncoderSpec, family, features
-from selfsight.models.objective import Batch, Method, Normalise, at_least_fp32, freeze_unused, without_autocast
+from selfsight.models.objective import Method, Normalise, at_least_fp32, freeze_unused, without_autocast
 from selfsight.models.vit import has_linear_patches, init_fixed_positions, is_plain_vit
+from selfsight.utils.batch import Batch
 
 VIEWS = ("images", "second_images")
 

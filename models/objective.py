@@ -8,9 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from selfsight.models.encoders import Encoder, EncoderSpec, blank_image, features
-from selfsight.models.errors import ModelError
-
-Batch = dict[str, Tensor]
+from selfsight.utils.batch import Batch
+from selfsight.utils.errors import UserError
 
 
 class Normalise(nn.Module):
@@ -76,9 +75,7 @@ class Objective(nn.Module):
         try:
             self.encoder.set_grad_checkpointing()
         except (AssertionError, AttributeError):
-            raise ModelError(
-                "timm has no gradient checkpointing for this model. Leave out --grad_checkpoint."
-            ) from None
+            raise UserError("timm has no gradient checkpointing for this model. Leave out --grad_checkpoint.") from None
 
     def embed(self, images: Tensor) -> Tensor:
         """(B, D) for k-NN, from a loader's images."""

@@ -9,12 +9,13 @@ from timm.layers import LayerNorm2d
 from torch import Tensor, nn
 
 from selfsight.models.encoders import Encoder, EncoderSpec, family
-from selfsight.models.errors import ModelError, require_divisible
+from selfsight.models.errors import require_divisible
 from selfsight.models.masking import MaskedMethod
 from selfsight.models.objective import Normalise
 from selfsight.models.patches import patchify, take
 from selfsight.models.sparse import STRIDE, Cells, stage_outputs
 from selfsight.models.vit import run
+from selfsight.utils.errors import UserError
 
 SUPPORTED = re.compile(r"resnet(18|26|34|50|101|152|200)d?|convnext_(atto|femto|pico|nano|tiny|small|base|x?large)")
 DROP_PATH = {
@@ -64,12 +65,12 @@ class SparK(MaskedMethod):
     ) -> None:
         super().__init__(encoder, normalise)
         if not SUPPORTED.fullmatch(spec.model.partition(".")[0]):
-            raise ModelError(
+            raise UserError(
                 f"SparK serves resnet18 to resnet200 and convnext_atto to convnext_xlarge, not {spec.model}. "
                 "Use --method simmim for another ConvNet, and --method mae for a ViT."
             )
         if decoder_dim % 32:
-            raise ModelError(
+            raise UserError(
                 f"SparK's decoder halves its width five times. Make --decoder_dim {decoder_dim} a multiple of 32."
             )
         require_divisible(spec.img_size, STRIDE, "SparK's stride")

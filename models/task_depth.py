@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfsight.models.errors import ModelError
 from selfsight.models.task import HIGHER, LOWER, Records, Table, Task
 from selfsight.models.task_segment import DENSE_RECIPE
+from selfsight.utils.errors import UserError
 
 
 class Depth(Task):
@@ -24,7 +24,7 @@ class Depth(Task):
     @classmethod
     def study(cls, targets: np.ndarray, chosen: Mapping[str, Any]) -> dict[str, Any]:
         if not (targets > 0).any():
-            raise ModelError("No depth lies within --depth_range. Check it, and --depth_scale.")
+            raise UserError("No depth lies within --depth_range. Check it, and --depth_scale.")
         return {"mean_log": float(np.log(targets[targets > 0]).mean()), "range": list(chosen["depth_range"])}
 
     def is_known(self, targets: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfsight.models.errors import ModelError
 from selfsight.models.task import HIGHER, LOWER, Records, Table, Task
 from selfsight.models.task_multilabel import WHOLE_IMAGE
+from selfsight.utils.errors import UserError
 
 
 class Regress(Task):
@@ -31,10 +31,10 @@ class Regress(Task):
     @classmethod
     def study(cls, targets: np.ndarray, chosen: Mapping[str, Any]) -> dict[str, Any]:
         if np.isnan(targets).all(0).any():
-            raise ModelError("A label column has no number for any training image. Leave it out of --label_column.")
+            raise UserError("A label column has no number for any training image. Leave it out of --label_column.")
         mean, std = np.nanmean(targets, 0, np.float64), np.nanstd(targets, 0, np.float64)
         if (is_lost := (np.nanmax(targets, 0) > np.nanmin(targets, 0)) & (std < 1e-5 * np.abs(mean))).any():
-            raise ModelError(
+            raise UserError(
                 f"A label column's numbers, near {np.extract(is_lost, mean)[0]:.0f}, differ too little for a "
                 "model's seven digits. Subtract an offset from them."
             )

@@ -1,12 +1,12 @@
 """The table of supervised tasks."""
 
-from selfsight.models.errors import ModelError
 from selfsight.models.task import Task
 from selfsight.models.task_classify import Classify
 from selfsight.models.task_depth import Depth
 from selfsight.models.task_multilabel import MultiLabel
 from selfsight.models.task_regress import Regress
 from selfsight.models.task_segment import Segment
+from selfsight.utils.errors import UserError
 
 TASKS: dict[str, type[Task]] = {
     "classify": Classify,
@@ -19,5 +19,5 @@ TASKS: dict[str, type[Task]] = {
 
 def find_task(name: str) -> type[Task]:
     if name not in TASKS:
-        raise ModelError(f"There is no --task {name}. Use one of {', '.join(TASKS)}, or give the --plugin that has it.")
+        raise UserError(f"There is no --task {name}. Use one of {', '.join(TASKS)}, or give the --plugin that has it.")
     return TASKS[name]

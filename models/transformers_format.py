@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfsight.models.errors import ModelError
 from selfsight.models.model_io import ModelIO
+from selfsight.utils.errors import UserError
 
 State = dict[str, Tensor]
 RESAMPLE = {"nearest": 0, "bilinear": 2, "bicubic": 3}  # Pillow's numbers
@@ -57,15 +57,15 @@ def _swap_start(name: str, table: Mapping[str, str]) -> str:
 def from_transformers(source: str, state: State, config: Mapping[str, Any]) -> tuple[State, State]:
     """The encoder with its classifier, and an MAE's decoder."""
     if not config:
-        raise ModelError(f"{source} is a transformers model without its config.json. Give the folder that has both.")
+        raise UserError(f"{source} is a transformers model without its config.json. Give the folder that has both.")
     is_own_export = config.get("model_type") == "beit" and "selfsight" in config
     if not (config.get("model_type") in ("vit", "vit_mae", *DINOV2_TYPES) or is_own_export):
-        raise ModelError(
+        raise UserError(
             f"{source} is a transformers model of type {config.get('model_type')}; selfsight reads only its plain "
             "ViTs, ViTMAE and DINOv2. Use the timm version of these weights (hf-hub:timm/...)."
         )
     if config.get("hidden_act") != "gelu" or config.get("layer_norm_eps", 0) > MAX_EPSILON:
-        raise ModelError(
+        raise UserError(
             f"{source} has the activation {config.get('hidden_act')} and a layer_norm_eps of "
             f"{config.get('layer_norm_eps')}. selfsight computes gelu and 1e-6, so use a timm version of these weights."
         )

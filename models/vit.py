@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from selfsight.models.conv_stem import ConvStem
-from selfsight.models.errors import ModelError
 from selfsight.models.partial_block import PartialBlock, Wanted, select
 from selfsight.models.patches import patchify, take
+from selfsight.utils.errors import UserError
 
 
 def sincos_table(grid: tuple[int, int], width: int) -> Tensor:
@@ -63,7 +63,7 @@ def zero_residual_branches(blocks: Any) -> None:
     for block in blocks:
         attention = getattr(block, "attn", block)  # a cross-attention block holds its projection itself
         if not (hasattr(attention, "proj") and hasattr(block, "mlp")):
-            raise ModelError(f"--zero_init does not know the branches of a {type(block).__name__}. Leave it out.")
+            raise UserError(f"--zero_init does not know the branches of a {type(block).__name__}. Leave it out.")
         for layer in (attention.proj, block.mlp.fc2):
             nn.init.zeros_(layer.weight)
 

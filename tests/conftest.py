@@ -98,13 +98,13 @@ def unset_weights(monkeypatch):
 @pytest.fixture
 def hub():
     """Fetches a model's files, or skips."""
-    from selfsight.utils.errors import JobError
+    from selfsight.utils.errors import UserError
     from selfsight.utils.weight_files import read_source
 
     def fetch(name):
         try:
             read_source(f"hf-hub:{name}")
-        except JobError as error:
+        except UserError as error:
             pytest.skip(f"the model hub is out of reach: {error}")
         return f"hf-hub:{name}"
 

@@ -7,7 +7,7 @@ import torch
 from running import NANO, assert_same_run, checkpoint, refused, run, torchrun
 
 from selfsight.utils.checkpoint import save_checkpoint
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.trainer import Trainer
 
 
@@ -51,7 +51,7 @@ def test_a_failed_write_ends_the_run_before_the_next_save(tiny, tmp_path, monkey
     step, steps = Trainer.step, []
 
     def fail(*_):
-        raise JobError("The disk is full.")
+        raise UserError("The disk is full.")
 
     def counted_step(self, micro_batches, number, votes):
         steps.append(number)

@@ -19,7 +19,7 @@ from selfsight.models.encoders import build_encoder
 from selfsight.models.methods import METHOD_FLAGS, METHODS, default_method
 from selfsight.scripts.make_flags_page import PROGRAMS, describe_flags, flags_page, recipe_defaults
 from selfsight.utils.cli import RECIPE_DEFAULTS
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 
 
 def parse(flags, script=main_pretrain):
@@ -137,7 +137,7 @@ BOMB = "seed: &a0 1\n" + "".join(f"k{n}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]
 )
 def test_bad_configs(text, words, tmp_path):
     (tmp_path / "bad.yaml").write_text(text)
-    with pytest.raises(JobError, match=words):
+    with pytest.raises(UserError, match=words):
         parse(f"--config {tmp_path}/bad.yaml")
 
 

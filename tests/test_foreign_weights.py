@@ -19,7 +19,7 @@ from timm.models._hub import save_for_hf
 
 from selfsight.engine_inputs import load_for_tool, read_weights
 from selfsight.tools.export import build_parser
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 
 NANO_SHAPE = {"embed_dim": 96, "depth": 4, "num_heads": 4, "img_size": 32}
 HF_NANO = {"hidden_size": 96, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 384}
@@ -179,7 +179,7 @@ def test_only_an_absent_processor_falls_back_on_imagenet(error, is_absent, tmp_p
         if is_absent:
             assert "mean" in read_weights("hf-hub:someone/vit").guessed
         else:
-            with pytest.raises(JobError, match=r"preprocessor_config.json .* could not be fetched"):
+            with pytest.raises(UserError, match=r"preprocessor_config.json .* could not be fetched"):
                 read_weights("hf-hub:someone/vit")
 
 

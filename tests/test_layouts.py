@@ -18,9 +18,9 @@ from PIL import Image
 from running import NANO, refused, run
 
 from selfsight.data.builtin import open_built_in
-from selfsight.data.errors import DataError
 from selfsight.data.image_set import ArrayImages, ImageSet
 from selfsight.data.layouts import open_splits
+from selfsight.utils.errors import UserError
 
 
 def png(value):
@@ -101,7 +101,7 @@ def test_links_clutter_and_a_read_only_folder(tmp_path):
 
 def test_no_images(tmp_path):
     make(tmp_path, "scan.exr")
-    with pytest.raises(DataError, match=r"no images.*\.jpg.*\.tar.*1 \.exr"):
+    with pytest.raises(UserError, match=r"no images.*\.jpg.*\.tar.*1 \.exr"):
         open_splits(str(tmp_path))
 
 
@@ -188,7 +188,7 @@ def test_other_lists(text, expected, tmp_path):
 )
 def test_an_ambiguous_list_names_the_line(content, words, tmp_path):
     (tmp_path / "list.csv").write_bytes(content)
-    with pytest.raises(DataError, match=words):
+    with pytest.raises(UserError, match=words):
         open_splits(str(tmp_path / "list.csv"))
 
 
@@ -199,7 +199,7 @@ def test_a_long_list_keeps_its_order_and_its_line_numbers(tmp_path):
     assert np.array_equal(train.labels, np.arange(40_000) % 11) and train.name(33_333) == f"{tmp_path}/33333.png"
     lines[35_000] = "oops"
     (tmp_path / "list.csv").write_text("\n".join(lines))
-    with pytest.raises(DataError, match="line 35001"):
+    with pytest.raises(UserError, match="line 35001"):
         open_splits(str(tmp_path / "list.csv"))
 
 
@@ -228,13 +228,13 @@ def test_a_plain_tar_and_its_damaged_forms(tmp_path, monkeypatch):
     whole = (tmp_path / "set.tar").read_bytes()
     for name in ("packed.tar.gz", "misnamed.tar"):
         (tmp_path / name).write_bytes(gzip.compress(whole))
-        with pytest.raises(DataError, match="Unpack it"):
+        with pytest.raises(UserError, match="Unpack it"):
             open_splits(str(tmp_path / name))
     with tarfile.open(tmp_path / "set.tar") as archive:
         last = archive.getmembers()[-1]
     for length in (last.offset, last.offset_data + 10):
         (tmp_path / "cut.tar").write_bytes(whole[:length])
-        with pytest.raises(DataError, match="half-copied"):
+        with pytest.raises(UserError, match="half-copied"):
             open_splits(str(tmp_path / "cut.tar"))
 
 

@@ -15,12 +15,11 @@ from running import NANO, ROOT, assert_same_run, checkpoint, finish, metrics, re
 from torch.utils.tensorboard import SummaryWriter
 
 from selfsight import main_finetune, main_pretrain
-from selfsight.data.errors import DataError
 from selfsight.data.index import cache_folder
 from selfsight.data.layouts import open_splits
 from selfsight.engine_passes import Passes
 from selfsight.utils.distributed import join
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.ranks import Place, find_place
 
 
@@ -122,7 +121,7 @@ def test_features_do_not_keep_their_images_tokens(tiny, pretrained, tmp_path, mo
     ],
 )
 def test_a_count_past_its_limit_is_refused_by_the_parser(flag):
-    with pytest.raises(JobError, match="above the limit"):
+    with pytest.raises(UserError, match="above the limit"):
         (main_finetune if flag == "rep_aug" else main_pretrain).build_parser().parse([f"--{flag}", "9" * 21])
 
 
@@ -136,9 +135,9 @@ def test_an_endless_line_and_a_huge_file_are_not_read(clothes, tmp_path):
     for name in ("list.csv", "huge.png"):
         os.truncate(tmp_path / name, 2**32)
     tracemalloc.start()
-    with pytest.raises(DataError, match="line 2 is longer than the limit"):
+    with pytest.raises(UserError, match="line 2 is longer than the limit"):
         open_splits(f"{tmp_path}/list.csv")
-    with pytest.raises(DataError, match="limit of 1 GB"):
+    with pytest.raises(UserError, match="limit of 1 GB"):
         open_splits(f"{tmp_path}/huge.png").train.decode(0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -181,7 +180,7 @@ def test_a_backend_that_fails_to_start_gives_its_own_cause():
     with (
         mock.patch("torch.distributed.rendezvous", lambda *_, **__: iter([(torch.distributed.HashStore(), 0, 1)])),
         mock.patch("torch.distributed.init_process_group", side_effect=error),
-        pytest.raises(JobError, match=r"nccl failed to start: .*Duplicate GPU detected"),
+        pytest.raises(UserError, match=r"nccl failed to start: .*Duplicate GPU detected"),
     ):
         join(Place(launcher="flags"), torch.device("cuda"), url="env://", backend=None)
 

@@ -29,7 +29,6 @@ from selfsight.data.auto_augment import (
     apply_step,
     parse_policy,
 )
-from selfsight.data.errors import DataError
 from selfsight.data.geometry import random_crop, resize
 from selfsight.data.layouts import open_splits
 from selfsight.data.loader import BatchMaker
@@ -37,6 +36,7 @@ from selfsight.data.pixels import PixelFormat
 from selfsight.data.sampler import Request, Sampler, sample_rng
 from selfsight.data.transforms import AugmentedView, CentreView, RandomView, TwoViews
 from selfsight.data.workers import map_in_workers
+from selfsight.utils.errors import UserError
 
 
 @pytest.fixture(scope="module")
@@ -220,7 +220,7 @@ def test_workers_that_hang_in_the_fork_are_started_again(hangs, monkeypatch):
     monkeypatch.setattr("os.fork", faulty_fork)
     monkeypatch.setattr("selfsight.data.workers.START_WAIT_S", 2 if hangs == 1 else 0.1)
     monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
-    outcome = contextlib.nullcontext() if hangs == 1 else pytest.raises(DataError, match="do not start")
+    outcome = contextlib.nullcontext() if hangs == 1 else pytest.raises(UserError, match="do not start")
     with outcome, map_in_workers("abcdefghij", iter(range(10)), workers=2) as results:
         assert "".join(results) == "abcdefghij"
     assert len(forks) > 2 and not multiprocessing.active_children()

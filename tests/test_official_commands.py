@@ -6,7 +6,7 @@ import shlex
 import pytest
 from running import refused, run
 
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 
 CASES = {
     "mae": (
@@ -71,7 +71,7 @@ CASES = {
 
 
 def answer(script, flags):
-    with pytest.raises(JobError) as error:
+    with pytest.raises(UserError) as error:
         importlib.import_module(f"selfsight.main_{script}").build_parser().parse(shlex.split(flags))
     return str(error.value)
 

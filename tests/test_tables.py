@@ -10,10 +10,10 @@ from PIL import Image
 from running import NANO, attempt, checkpoint, metrics, refused, run
 from test_layouts import contents, make, png
 
-from selfsight.data.errors import DataError
 from selfsight.data.layouts import open_everything, open_splits
 from selfsight.data.table_options import LabelError, TableOptions
 from selfsight.data.targets import TargetOptions
+from selfsight.utils.errors import UserError
 
 FOUR = [f"a{number}.png" for number in range(4)]
 
@@ -48,13 +48,13 @@ def test_ids_whose_zeros_a_spreadsheet_dropped(tmp_path):
     assert contents(table(tmp_path, "id,label\n0,a\n7,b\n10,c\n100,d").train) == {0: "a", 1: "b", 2: "c", 3: "d"}
     assert table(tmp_path, "id,label\n7,a\n010,b").train.name(0) == f"{tmp_path}/7"  # this table has kept its zeros
     make(tmp_path, "img/07.png")
-    with pytest.raises(DataError, match=r"7 of .* may be"):
+    with pytest.raises(UserError, match=r"7 of .* may be"):
         table(tmp_path, "id,label\n7,b")
 
 
 def test_a_name_in_two_folders_needs_the_image_root(tmp_path):
     make(tmp_path, "old/x.png", "old/a0.png")
-    with pytest.raises(DataError, match="--image_root"):
+    with pytest.raises(UserError, match="--image_root"):
         table(tmp_path, "a0.png,x", "new/")
     assert contents(table(tmp_path, "a0.png,x", "new/", image_root=f"{tmp_path}/old").train) == {1: "x"}
 
@@ -63,7 +63,7 @@ def test_a_split_column_splits_and_minus_one_is_unlabelled(tmp_path):
     splits = table(tmp_path, "path,label,is_valid\na0.png,0,False\na1.png,1,False\na2.png,-1,False\na3.png,1,True")
     assert (contents(splits.train), contents(splits.val)) == ({0: "0", 1: "1"}, {3: "1"})
     assert len(table(tmp_path, "path,label\na0.png,0\na1.png,1\na2.png,-1\na3.png,-1", forgives=LabelError).train) == 4
-    with pytest.raises(DataError, match="line 3: 'fold 2' is no split"):
+    with pytest.raises(UserError, match="line 3: 'fold 2' is no split"):
         table(tmp_path, "path,label,split\na0.png,0,Train\na1.png,1,fold 2")
 
 
@@ -127,7 +127,7 @@ def test_several_labels(text, options, expected, tmp_path):
 def test_numbers(cells, expected, tmp_path):
     text = "path;weight\n" + "".join(f"{name};{cell}\n" for name, cell in zip(FOUR, cells.split("|"), strict=False))
     if isinstance(expected, str):
-        with pytest.raises(DataError, match=expected):
+        with pytest.raises(UserError, match=expected):
             table(tmp_path, text, holds="numbers")
     else:
         np.testing.assert_array_equal(table(tmp_path, text, holds="numbers").train.table_targets()[:, 0], expected)
@@ -291,10 +291,10 @@ def test_masks_that_disagree(tmp_path):
         (tmp_path / split / "classes.txt").write_text(names)
         for number in range(3):
             Image.fromarray(np.uint8([[0, 255]])).save(tmp_path / split / "masks" / f"{number}.png")
-    with pytest.raises(DataError, match="Number the masks alike"):
+    with pytest.raises(UserError, match="Number the masks alike"):
         open_splits(f"{tmp_path}/train", f"{tmp_path}/other", table=TableOptions(holds="mask"))
     Image.fromarray(np.uint8([[0, 128]])).save(tmp_path / "train" / "masks" / "1.png")
-    with pytest.raises(DataError, match=r"masks/1\.png has 128 too"):
+    with pytest.raises(UserError, match=r"masks/1\.png has 128 too"):
         open_splits(f"{tmp_path}/train", table=TableOptions(holds="mask"))
 
 
@@ -303,7 +303,7 @@ def test_validation_masks_of_0_and_255_beside_class_indices(tmp_path):
         make(tmp_path / split, "images/a.png")
         (tmp_path / split / "masks").mkdir()
         Image.fromarray(np.uint8([[0, value]])).save(tmp_path / split / "masks" / "a.png")
-    with pytest.raises(DataError, match=r"val/masks/a\.png .* only 0 and 255"):
+    with pytest.raises(UserError, match=r"val/masks/a\.png .* only 0 and 255"):
         open_splits(str(tmp_path), table=TableOptions(holds="mask"))
     meant = open_splits(str(tmp_path), table=TableOptions(holds="mask"), target_options=TargetOptions(ignore_index=255))
     assert meant.val.read_target(0).tolist() == [[0, -1]]
@@ -311,13 +311,13 @@ def test_validation_masks_of_0_and_255_beside_class_indices(tmp_path):
 
 @pytest.mark.parametrize(("cell", "words"), [("[0, 1, 0]", "row of"), ("1|1|0", "row of"), ("[a, b]", "quoted")])
 def test_cells_that_name_no_labels(cell, words, tmp_path):
-    with pytest.raises(DataError, match=words):
+    with pytest.raises(UserError, match=words):
         table(tmp_path, f'image,labels\na0.png,"{cell}"', holds="labels")
 
 
 def test_two_separators_in_one_column(tmp_path):
     text = 'image,labels\na0.png,rust|mould\na1.png,"rust; {}"'
-    with pytest.raises(DataError, match="'rust; mould' may be several"):
+    with pytest.raises(UserError, match="'rust; mould' may be several"):
         table(tmp_path, text.format("mould"), holds="labels")
     assert table(tmp_path, text.format("mild"), holds="labels").train.classes == ("mould", "rust", "rust; mild")
     assert len(table(tmp_path, text.format("mould"), holds="labels", separator="|").train.classes) == 3
@@ -325,7 +325,7 @@ def test_two_separators_in_one_column(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"label_column": ["weight"]}])
 def test_an_unquoted_decimal_comma_is_not_cut_off(options, tmp_path):
-    with pytest.raises(DataError, match="line 2: more cells than headings"):
+    with pytest.raises(UserError, match="line 2: more cells than headings"):
         table(tmp_path, "path,weight\na0.png,3,5\na1.png,2,25", holds="numbers", **options)
 
 

@@ -18,10 +18,11 @@ from pydicom.uid import ExplicitVRLittleEndian, RLELossless, SecondaryCaptureIma
 from running import NANO, ROOT, attempt, refused, run
 
 from selfsight.data.decode import decode
-from selfsight.data.errors import DataError, UnreadableImage
+from selfsight.data.errors import UnreadableImage
 from selfsight.data.layouts import open_everything
 from selfsight.data.pixels import PixelFormat
 from selfsight.data.scenes import windowed_tiff
+from selfsight.utils.errors import UserError
 
 FILES = ROOT / "tests" / "files"
 RAMP = np.arange(24 * 40).reshape(24, 40)
@@ -190,7 +191,7 @@ def test_a_missing_library_is_named(tmp_path, monkeypatch):
     write_dicom(tmp_path / "a.dcm", RAMP.astype(np.uint16))
     assert len(open_everything(str(tmp_path))) == 1
     monkeypatch.setitem(sys.modules, "pydicom", None)
-    with pytest.raises(DataError, match="pip install pydicom"):
+    with pytest.raises(UserError, match="pip install pydicom"):
         open_everything(str(tmp_path))
     assert "pip install pydicom" in refused(
         "predict", f"--root {tmp_path}/a.dcm --output {tmp_path}/a.npz --pretrained {ROOT}/tests/format_1/export"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from selfsight.utils import cli, flags
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.launch import run_tool
 from selfsight.utils.log import log, progress_bar
 from selfsight.utils.picture_file import require_png, write_picture
@@ -98,9 +98,9 @@ def check_data(settings: Settings) -> None:
     if is_any_readable:
         log.info(f"Flags for training: {_training_flags(form, findings[0])}")
     if not is_any_readable:
-        raise JobError(f"Unreadable images: {unreadable}, and none is left. The reasons above may name a flag.")
+        raise UserError(f"Unreadable images: {unreadable}, and none is left. The reasons above may name a flag.")
     if unreadable:
-        raise JobError(f"Unreadable images: {unreadable}, named above. Restore or remove them.")
+        raise UserError(f"Unreadable images: {unreadable}, named above. Restore or remove them.")
 
 
 def _decode_all(title: str, images: "ImageSet", pixel_format: "PixelFormat", workers: int) -> "Findings":

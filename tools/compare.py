@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from selfsight.utils import cli, flags
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.launch import run_tool
 from selfsight.utils.log import printable
 from selfsight.utils.picture_file import require_png, write_picture
@@ -41,7 +41,7 @@ def build_parser() -> cli.Parser:
 
 def compare(settings: Settings) -> None:
     if not settings.runs:
-        raise JobError("Name the run folders, before any flag. See --help.")
+        raise UserError("Name the run folders, before any flag. See --help.")
     output = settings.output and require_png(flags.free_output(settings), "output")
     folders = {Path(run).resolve(): Path(run) for run in settings.runs}.values()
     # runs/* also matches logs and pictures.
@@ -50,7 +50,7 @@ def compare(settings: Settings) -> None:
     for metric in metrics:
         if not any(result.curve(metric) for result in results) and settings.metric:
             known = {key for result in results for line in result.lines for key in line} - NO_RESULTS
-            raise JobError(f"No run has the --metric {metric}. They have {', '.join(sorted(known))}.")
+            raise UserError(f"No run has the --metric {metric}. They have {', '.join(sorted(known))}.")
     results = with_data(results)
     differing = differing_settings(results, _without_effect())
     groups = group_by_seed(results, differing)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from selfsight.utils import cli, flags
 from selfsight.utils.atomic import atomic_files
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.launch import run_tool
 from selfsight.utils.log import log
 from selfsight.utils.own_files import EXPORT_FILES, inputs_of, is_own_export, require_no_input
@@ -31,7 +31,9 @@ def export(settings: Settings) -> None:
     replaced = [path for name in EXPORT_FILES if (path := output / name).exists()]
     require_no_input(replaced, inputs_of(settings), "Choose another --output.")
     if replaced and not is_own_export(output):
-        raise JobError(f"{replaced[0]} is no export of selfsight's, so --overwrite leaves it. Choose another --output.")
+        raise UserError(
+            f"{replaced[0]} is no export of selfsight's, so --overwrite leaves it. Choose another --output."
+        )
     from selfsight.engine_inputs import load_for_tool
     from selfsight.models.encoders import has_conv_stem
     from selfsight.models.export import export_checked, ignores_pretrained
@@ -39,7 +41,9 @@ def export(settings: Settings) -> None:
 
     is_file = settings.format == "onnx"
     if output.exists() and output.is_dir() == is_file:
-        raise JobError(f"--format {settings.format} writes a {'file' if is_file else 'folder'}, which {output} is not.")
+        raise UserError(
+            f"--format {settings.format} writes a {'file' if is_file else 'folder'}, which {output} is not."
+        )
     model = load_for_tool(settings)
     if model.head and not is_file:
         log.warning(

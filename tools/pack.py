@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from selfsight.utils import cli, flags
 from selfsight.utils.atomic import PARTIAL, atomic_file, sync
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.launch import run_tool
 from selfsight.utils.log import log, progress_bar
 from selfsight.utils.settings import Settings
@@ -54,10 +54,12 @@ def pack(settings: Settings) -> None:
         flags.free_output(settings)
     for source in (Path(path).resolve() for path in (root, settings.val_root) if path):
         if output.resolve().is_relative_to(source) or source.is_relative_to(output.resolve()):
-            raise JobError(f"--output {output} and the data {source} lie inside each other. Choose a folder elsewhere.")
+            raise UserError(
+                f"--output {output} and the data {source} lie inside each other. Choose a folder elsewhere."
+            )
     earlier = own_shards(output)
     if settings.skip_empty and not settings.tile:
-        raise JobError("--skip_empty leaves out tiles. Add --tile N, or leave it out.")
+        raise UserError("--skip_empty leaves out tiles. Add --tile N, or leave it out.")
     splits = open_source(settings)
     if kinds := list(find_targets(splits.train)):
         log.info(f"The pack gets each image's {' and '.join(kinds)}.")
@@ -80,7 +82,7 @@ def pack(settings: Settings) -> None:
                 )
     for path in (path for name in parts for path in (output / name).glob(SHARD_NAMES)):
         if path not in earlier:
-            raise JobError(
+            raise UserError(
                 f"{path} is no part of a pack in {output}, and the new one needs its name. Choose another --output."
             )
 
@@ -201,7 +203,7 @@ def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[P
     ):
         for shard, tally in zip(shards, results, strict=True):
             if tally.refusal:
-                raise JobError(tally.refusal)
+                raise UserError(tally.refusal)
             for name, reason in tally.unreadable.items():
                 if name not in left_out:
                     log.warning(
@@ -216,9 +218,9 @@ def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[P
             samples, empty = samples + tally.samples, empty + tally.empty
             bar.update(len(shard.items))
     if empty and not samples:
-        raise JobError(f"All {empty} tiles count as empty. Leave out --skip_empty.")
+        raise UserError(f"All {empty} tiles count as empty. Leave out --skip_empty.")
     if not samples:
-        raise JobError(f"None of the {len(images)} images could be read, for the reasons above. Check --root.")
+        raise UserError(f"None of the {len(images)} images could be read, for the reasons above. Check --root.")
     counts = [f"{samples} tiles of {len(images)} images" if settings.tile else f"{samples} images"]
     counts += [f"without {count} {what}" for what, count in (("empty", empty), ("unreadable", len(left_out))) if count]
     log.info(f"{folder}: {', '.join(counts)}")

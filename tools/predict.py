@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from selfsight.utils import cli, flags
 from selfsight.utils.atomic import atomic_file, atomic_files
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.launch import run_tool
 from selfsight.utils.log import log, progress_bar
 from selfsight.utils.own_files import is_own_table
@@ -37,7 +37,7 @@ def predict(settings: Settings) -> None:
     output = flags.free_output(settings)
     suffix = output.suffix.lower()
     if output.is_dir() and any(output.iterdir()) and not is_own_table(output / MAP_LIST):
-        raise JobError(
+        raise UserError(
             f"{output} holds no predictions of selfsight's, so --overwrite leaves it. Choose another --output."
         )
     import numpy as np
@@ -58,7 +58,7 @@ def predict(settings: Settings) -> None:
         suffix not in (".npz", ".csv") and not task.is_dense
     ):
         wanted = "a folder, for masks or depth" if task.is_dense else ".csv, for predictions"
-        raise JobError(f"--output {output} must end in .npz, for features, or be {wanted}.")
+        raise UserError(f"--output {output} must end in .npz, for features, or be {wanted}.")
     if suffix != ".npz":
         model.require_head()
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -113,7 +113,7 @@ def write_maps(output: Path, results: Iterable[tuple[list[int], Any]], images: "
         for (item,), values in results:
             name = f"{item:06d}_{Path(images.name(item)).stem[:100]}.{'png' if classes else 'npy'}"  # stems may repeat
             if (output / name).exists() and name not in earlier:
-                raise JobError(f"{output / name} is no prediction of selfsight's. Choose another --output.")
+                raise UserError(f"{output / name} is no prediction of selfsight's. Choose another --output.")
             if classes:
                 mask = Image.fromarray(values[0].numpy().astype(np.uint8 if classes <= 256 else np.uint16))
                 if classes <= 256:

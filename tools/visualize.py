@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from selfsight.utils import cli, flags
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.launch import run_tool
 from selfsight.utils.log import log, progress_bar
 from selfsight.utils.picture_file import require_png, write_picture
@@ -54,7 +54,7 @@ def visualize(settings: Settings) -> None:
     shown = torch.column_stack([queries, nearest_neighbours(torch.cat(features), queries, settings.neighbours)])
     grid = load_grid(BatchMaker(images, pixel_format(settings), centre_view(settings)), shown.numpy())
     if grid is None:
-        raise JobError(f"Some images of {settings.root} have changed meanwhile. Run this again.")
+        raise UserError(f"Some images of {settings.root} have changed meanwhile. Run this again.")
     write_picture(output, draw_features(trained.encoder, model.objective.normalise, grid, len(images)))
     for row in shown.tolist():
         log.info(f"{images.shown_name(row[0])}: {', '.join(map(images.shown_name, row[1:]))}".rstrip(": "))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from selfsight.utils.atomic import atomic_file
-from selfsight.utils.errors import DamagedFile, JobError
+from selfsight.utils.errors import DamagedFile, UserError
 from selfsight.utils.log import log
 from selfsight.utils.weight_files import read_tensor_file
 
@@ -37,7 +37,7 @@ def epoch_in_name(path: Path) -> int:
 
 def require_finite(state: Mapping[str, Any], step: int) -> None:
     if name := next(_non_finite(state), None):
-        raise JobError(
+        raise UserError(
             f"At step {step}, {name} is not finite, so nothing was saved and the last checkpoint stands. Continue "
             "from it with --resume auto and a lower --base_lr, or with --max_grad_norm 1."
         )
@@ -63,7 +63,7 @@ def save_checkpoint(checkpoint: Checkpoint, folder: Path, also_as: Sequence[str]
                     shutil.copyfile(partial, copy)
     except (OSError, RuntimeError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch hides the OSError
-        raise JobError(
+        raise UserError(
             f"The checkpoint of step {checkpoint['step']} could not be written to {folder}: {cause}. Any "
             "earlier checkpoints are intact. Free some disk space, then continue with --resume auto."
         ) from None
@@ -75,7 +75,7 @@ def is_checkpoint(content: Any) -> bool:
 
 def require_known_version(checkpoint: Checkpoint, source: str | Path) -> None:
     if checkpoint["format_version"] > FORMAT_VERSION:
-        raise JobError(
+        raise UserError(
             f"{source} has format version {checkpoint['format_version']}, and this selfsight reads up to "
             f"{FORMAT_VERSION}. Upgrade selfsight."
         )
@@ -83,12 +83,14 @@ def require_known_version(checkpoint: Checkpoint, source: str | Path) -> None:
 
 def load_checkpoint(path: Path, *, verify: bool = True) -> Checkpoint:
     if path.is_dir():
-        raise JobError(f"--resume {path} is a folder. Name a checkpoint, or use --output_dir {path} --resume auto.")
+        raise UserError(f"--resume {path} is a folder. Name a checkpoint, or use --output_dir {path} --resume auto.")
     if not path.exists():
-        raise JobError(f"The checkpoint {path} does not exist. Check --resume; 'auto' continues a run if there is one.")
+        raise UserError(
+            f"The checkpoint {path} does not exist. Check --resume; 'auto' continues a run if there is one."
+        )
     content = read_tensor_file(path, verify)
     if not is_checkpoint(content):
-        raise JobError(f"{path} is not a selfsight checkpoint, so it has no run to continue. Use --pretrained.")
+        raise UserError(f"{path} is not a selfsight checkpoint, so it has no run to continue. Use --pretrained.")
     require_known_version(content, path)
     return content
 
@@ -110,7 +112,7 @@ def find_newest(folder: Path) -> Path | None:
     by_epoch = [path for path in reversed(paths) if path not in last + best]
     whole = _first_whole(last) or max(_first_whole(by_epoch), _first_whole(best))
     if paths and not whole:
-        raise JobError(f"Every checkpoint in {folder} is damaged. Restore one, or start again with --overwrite alone.")
+        raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or start again with --overwrite alone.")
     return whole[1] if whole else None
 
 

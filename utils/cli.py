@@ -3,7 +3,6 @@
 import argparse
 import difflib
 import json
-import logging
 import math
 import os
 import re
@@ -13,11 +12,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from selfsight.utils.config_file import Entry, find_config, read_config
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
 from selfsight.utils.official_commands import OUR_NAME, translate
 from selfsight.utils.settings import Declared, Scope, Settings, show
-
-log = logging.getLogger("selfsight")
 
 # What each script's built-in recipes give, for --help. scripts.make_flags_page writes it, since they need torch.
 RECIPE_DEFAULTS = Path(__file__).with_name("recipe_defaults.json")
@@ -151,22 +149,22 @@ class Parser(argparse.ArgumentParser):
         self.usage = f"%(prog)s {options['metavar']}... [flags]"
 
     def error(self, message: str) -> NoReturn:
-        raise JobError(f"{message}. See --help.")
+        raise UserError(f"{message}. See --help.")
 
     def parse(self, argv: Sequence[str] | None = None) -> Settings:
         words = list(sys.argv[1:] if argv is None else argv)
         names = {spelling.lstrip("-") for spelling in self._spellings()}
         if official := translate(words, self.script, names):
-            raise JobError(official.describe(self.prog))
+            raise UserError(official.describe(self.prog))
         respelled = self._respell(words)
         self._refuse_unknown(respelled)
         parsed, unknown = self.parse_known_args(respelled)
         if unknown:
-            raise JobError(self._describe_unknown(unknown[0]))
+            raise UserError(self._describe_unknown(unknown[0]))
         given = vars(parsed)
         if folder := given.pop("DIR", None):
             if given.get("root") not in (None, folder):
-                raise JobError(f"The data is given twice, as {folder} and as --root {given['root']}. Keep one.")
+                raise UserError(f"The data is given twice, as {folder} and as --root {given['root']}. Keep one.")
             given["root"] = folder
         if sum(word.partition("=")[0] == "--config" for word in respelled) > 1:
             log.warning(f"Only the last --config, {given['config']}, is read. To combine two, copy them into one file.")
@@ -209,7 +207,7 @@ class Parser(argparse.ArgumentParser):
             return name in known or has_its_value_attached  # as -j8 has
 
         if unknown := [name for name in names if not is_known(name)]:
-            raise JobError("\n".join(map(self._describe_unknown, unknown)))
+            raise UserError("\n".join(map(self._describe_unknown, unknown)))
 
     def _describe_unknown(self, word: str) -> str:
         if not word.startswith("-"):
@@ -229,7 +227,7 @@ class Parser(argparse.ArgumentParser):
             (entry, flags.get(entry.key.lstrip("-").replace("-", "_"))) for entry in read_config(find_config(config))
         ]
         if unknown := [entry for entry, flag in entries if flag is None]:
-            raise JobError(
+            raise UserError(
                 "\n".join(
                     f"{entry.place}: {self._describe_unknown('--' + entry.key.lstrip('-'))}" for entry in unknown[:20]
                 )
@@ -237,13 +235,13 @@ class Parser(argparse.ArgumentParser):
         for entry, flag in entries:
             assert flag
             if flag.dest in values:
-                raise JobError(f"{entry.place}: {flag.dest} is set a second time. Keep one of the two.")
+                raise UserError(f"{entry.place}: {flag.dest} is set a second time. Keep one of the two.")
             if not entry.words and flag.dest in self.recipe_defaults:
                 log.warning(f"{entry.place}: {entry.key} has no value, so its default holds. For off, write 0 or none.")
             try:
                 values[flag.dest] = _convert(flag, entry) if entry.words else None
             except argparse.ArgumentTypeError as error:
-                raise JobError(f"{entry.place}: {entry.key}: {error}.") from None
+                raise UserError(f"{entry.place}: {entry.key}: {error}.") from None
         return values
 
 

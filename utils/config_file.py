@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import yaml
 
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.paths import RECIPES
 
 MAX_BYTES = 64 * 1024
@@ -24,21 +24,21 @@ def find_config(name: str) -> Path:
             return path
     nearest = difflib.get_close_matches(Path(name).stem, [path.stem for path in RECIPES.glob("*.yaml")], n=3)
     advice = f"Did you mean {' or '.join(nearest)}?" if nearest else f"The recipes are in {RECIPES}."
-    raise JobError(f"--config {name} is neither a file nor the name of a recipe. {advice}")
+    raise UserError(f"--config {name} is neither a file nor the name of a recipe. {advice}")
 
 
 def read_config(path: Path) -> list[Entry]:
     root = _compose(path)
     if root is None:
-        raise JobError(f"{path} is empty. Write one 'flag: value' on each line, or leave out --config.")
+        raise UserError(f"{path} is empty. Write one 'flag: value' on each line, or leave out --config.")
     if not isinstance(root, yaml.MappingNode):
-        raise JobError(f"{path} is not a YAML mapping. Write one 'flag: value' on each line, a space after the colon.")
+        raise UserError(f"{path} is not a YAML mapping. Write one 'flag: value' on each line, a space after the colon.")
     entries = []
     for key, value in root.value:
         place = f"{path}, line {key.start_mark.line + 1}"
         items = value.value if isinstance(value, yaml.SequenceNode) else [value]
         if not all(isinstance(node, yaml.ScalarNode) for node in (key, *items)):
-            raise JobError(f"{place}: nested lists, mappings or aliases. A flag takes one value or a flat list.")
+            raise UserError(f"{place}: nested lists, mappings or aliases. A flag takes one value or a flat list.")
         is_null = isinstance(value, yaml.ScalarNode) and not value.style and value.value.lower() in ("", "~", "null")
         entries.append(Entry(key.value, [] if is_null else [item.value.strip() for item in items], place))
     return entries
@@ -49,16 +49,16 @@ def _compose(path: Path) -> yaml.Node | None:
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
-        raise JobError(f"{path} is larger than {MAX_BYTES // 1024} KB, so it is no config file. Check --config.")
+        raise UserError(f"{path} is larger than {MAX_BYTES // 1024} KB, so it is no config file. Check --config.")
     try:
         return yaml.compose(content, Loader=yaml.BaseLoader)
     except RecursionError:
-        raise JobError(f"{path} is nested too deeply. A flag takes one value or a flat list.") from None
+        raise UserError(f"{path} is nested too deeply. A flag takes one value or a flat list.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise JobError(
+        raise UserError(
             f"{path}, line {line} is not valid YAML: {error.problem}. "
             "Write one 'flag: value' on each line, with spaces and no tabs."
         ) from None
     except yaml.YAMLError:
-        raise JobError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+        raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None

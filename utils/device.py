@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.ranks import Place
 
@@ -49,7 +49,7 @@ def choose_compute(options: DeviceOptions, place: Place) -> Compute:
     torch.backends.cuda.matmul.allow_tf32 = True  # as torch already allows it for convolutions
     has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     if options.precision == "bf16" and not has_bf16:
-        raise JobError(f"{torch.cuda.get_device_name(device)} has no bf16. Use --precision fp16.")
+        raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Use --precision fp16.")
     return Compute(device, ("bf16" if has_bf16 else "fp16") if options.precision == "auto" else options.precision)
 
 
@@ -62,9 +62,9 @@ def _choose_device(options: DeviceOptions, place: Place) -> torch.device:
             log.warning(f"{'--cuda' if options.cuda else '--gpu'} was given, but PyTorch sees no GPU. Using the CPU.")
             kind = "cpu"
     elif options.cuda and kind != "cuda":
-        raise JobError(f"--cuda contradicts --device {kind}. Keep one of the two.")
+        raise UserError(f"--cuda contradicts --device {kind}. Keep one of the two.")
     elif not present[kind]:
-        raise JobError(
+        raise UserError(
             f"--device {kind}: PyTorch sees no such device. Check the driver and the job, or use --device cpu."
         )
     if kind != "cuda":
@@ -74,7 +74,7 @@ def _choose_device(options: DeviceOptions, place: Place) -> torch.device:
         return torch.device("cuda", 0)
     ids = list(options.gpu or range(visible))
     if max(ids) >= visible:
-        raise JobError(f"--gpu {max(ids)} does not exist: this node shows GPUs 0 to {visible - 1}.")
+        raise UserError(f"--gpu {max(ids)} does not exist: this node shows GPUs 0 to {visible - 1}.")
     if place.local_rank >= len(ids):
-        raise JobError(f"This node has more ranks than its {len(ids)} usable GPUs. Use --nproc_per_node={len(ids)}.")
+        raise UserError(f"This node has more ranks than its {len(ids)} usable GPUs. Use --nproc_per_node={len(ids)}.")
     return torch.device("cuda", ids[place.local_rank])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from selfsight.utils import rendezvous
 from selfsight.utils.activity import waiting_for
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.ranks import Place, export_srun_meeting_point, under_torchrun
 
@@ -86,7 +86,7 @@ def join(place: Place, device: torch.device, *, url: str, backend: str | None) -
             store = dist.PrefixStore(_agree_on_attempt(store, place), store)
     except (ValueError, RuntimeError) as error:
         reason = str(error).splitlines()[0]
-        raise JobError(f"The ranks' rendezvous failed at {url}: {reason}. Check the address and the port.") from None
+        raise UserError(f"The ranks' rendezvous failed at {url}: {reason}. Check the address and the port.") from None
     try:
         dist.init_process_group(
             backend,
@@ -99,7 +99,7 @@ def join(place: Place, device: torch.device, *, url: str, backend: str | None) -
     except (ValueError, RuntimeError) as error:
         reason = " ".join(str(error).split())  # NCCL gives its own cause in the last line
         cure = "NCCL_DEBUG=INFO shows more" if backend == "nccl" else "GLOO_SOCKET_IFNAME names the network to use"
-        raise JobError(f"The ranks have met, but {backend} failed to start: {reason} ({cure}.)") from None
+        raise UserError(f"The ranks have met, but {backend} failed to start: {reason} ({cure}.)") from None
     rendezvous.enter(rendezvous.Rendezvous(store, place.size, _wait_for_all, dist.destroy_process_group))
     return World(**vars(place))
 

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from selfsight.utils.errors import JobError
+from selfsight.utils.batch import Batch
+from selfsight.utils.errors import UserError
 from selfsight.utils.job import Job
 from selfsight.utils.log import log
 from selfsight.utils.loop import BatchSource, LoopOptions
 from selfsight.utils.memory import is_out_of_memory, memory_advice
 from selfsight.utils.meter import STARVING_CURE, peak_memory
-from selfsight.utils.trainer import Batch, Trainer
+from selfsight.utils.trainer import Trainer
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 4
 
@@ -50,7 +51,7 @@ class DryRun:
             if not is_out_of_memory(error):
                 raise
             advice = memory_advice(self.options.batch_size, self.options.grad_accumulate, self.job.world.size)
-            raise JobError(f"Out of memory in the dry run. {advice}") from None
+            raise UserError(f"Out of memory in the dry run. {advice}") from None
         model, loader = zip(*self.job.world.gather(seconds), strict=True)
         return max(model), max(loader)
 
@@ -65,7 +66,7 @@ class DryRun:
             results.append(self.trainer.step(micro_batches, step))
             self.job.stop_if_asked()
         if not any(result.applied or result.overflowed for result in results):
-            raise JobError(
+            raise UserError(
                 "The loss or its gradient is not finite in the first steps. Look for bad images with "
                 "tools.check_data, or use --precision bf16 or fp32."
             )

@@ -6,13 +6,11 @@ NOT_FINITE = (
 )
 
 
-class JobError(Exception):
+class UserError(Exception):
     """Something that the user can mend. The text names the cause and the cure."""
 
-    user_facing = True  # read by utils.launch; data and models mark their errors the same way
 
-
-class DamagedFile(JobError):
+class DamagedFile(UserError):
     """The file could be read, and its content is not what it should be."""
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from selfsight.utils import cli
 from selfsight.utils.cli import Parser
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.optimizer_table import OPTIMIZERS
 from selfsight.utils.own_files import inputs_of, is_own_result, require_no_input, require_writable
 from selfsight.utils.settings import Scope, Settings
@@ -52,7 +52,7 @@ def _time_zone(text: str) -> str:
 
 def required(settings: Settings, flag: str) -> str:
     if getattr(settings, flag) is None:
-        raise JobError(f"--{flag} is needed. See --help.")
+        raise UserError(f"--{flag} is needed. See --help.")
     return getattr(settings, flag)
 
 
@@ -65,10 +65,10 @@ def add_output(parser: Parser, what: str) -> None:
 def free_output(settings: Settings, flag: str = "output") -> Path:
     output = Path(required(settings, flag))
     if output.exists() and not settings.overwrite and (output.is_file() or any(output.iterdir())):
-        raise JobError(f"{output} already exists. Choose another --{flag}, or add --overwrite.")
+        raise UserError(f"{output} already exists. Choose another --{flag}, or add --overwrite.")
     require_no_input([output], inputs_of(settings), f"Choose another --{flag}.")
     if output.is_file() and not is_own_result(output):
-        raise JobError(
+        raise UserError(
             f"{output} is no result of selfsight's, so --overwrite leaves it. Remove it, or choose another --{flag}."
         )
     require_writable(output if output.is_dir() else output.parent, f"--{flag}")

@@ -16,7 +16,7 @@ from selfsight.utils.checkpoint import (
     numbered,
     peek_checkpoint,
 )
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.own_files import is_own_checkpoint
 from selfsight.utils.results import read_metrics
@@ -37,13 +37,13 @@ def holds_another_run(folder: RunFolder, resumed: Checkpoint | None, source: str
 def require_free(folder: RunFolder, resumed: Checkpoint | None, source: str | None, *, overwrite: bool) -> None:
     for path in list_checkpoints(folder.path):
         if not is_own_checkpoint(path) and not (resumed and path.name == LAST and not _is_weights(path)):
-            raise JobError(
+            raise UserError(
                 f"{path} is not selfsight's, and the run needs its name. Move it, or choose another --output_dir."
             )
     is_occupied = holds_another_run(folder, resumed, source)
     if is_occupied and not overwrite:
         has_checkpoints = bool(list_checkpoints(folder.path))
-        raise JobError(
+        raise UserError(
             f"{folder.path} already holds {'another' if resumed else 'a'} run"
             + (". Continue it with --resume auto, choose" if has_checkpoints else ", without its checkpoints. Choose")
             + " another --output_dir, or replace it with --overwrite."

@@ -16,7 +16,7 @@ from urllib.parse import urlparse
 
 from selfsight.utils import rendezvous
 from selfsight.utils.cli import Parser
-from selfsight.utils.errors import JobError, Stopped
+from selfsight.utils.errors import Stopped, UserError
 from selfsight.utils.log import log, start_log
 from selfsight.utils.memory import is_out_of_memory
 from selfsight.utils.own_files import require_writable
@@ -50,14 +50,14 @@ def run_script(parser: Parser, run: Callable[[Settings, StopRequest], None], arg
             except Stopped:
                 if settings.eval or getattr(settings, "dry_run", False):
                     what = "Evaluation" if settings.eval else "The dry run"
-                    raise JobError(f"{what} was stopped by {stop.reason or 'another rank'}. Run it again.") from None
+                    raise UserError(f"{what} was stopped by {stop.reason or 'another rank'}. Run it again.") from None
                 stop.confirm()
             except Exception as error:
                 stop.mark_stalled()
                 # While signals are still caught: the launcher's SIGTERM must not cut the message.
                 _fail(error, settings)
             rendezvous.leave()
-    except JobError as error:
+    except UserError as error:
         _fail(error, settings)
 
 
@@ -89,7 +89,7 @@ def _parse(parser: Parser, argv: Sequence[str] | None) -> Settings:
     start_log(rank)
     try:
         settings = parser.parse(argv)
-    except (JobError, OSError) as error:
+    except (UserError, OSError) as error:
         if rank == 0:
             _report(error)
         else:
@@ -116,7 +116,7 @@ def _fail(error: Exception, settings: Settings) -> NoReturn:
 def _report(error: Exception, settings: Settings | None = None) -> None:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     source = {"source": f"{Path(frame.filename).name}:{frame.lineno}"}
-    if getattr(error, "user_facing", False):
+    if isinstance(error, UserError):
         log.error(settings.blame(str(error)) if settings else str(error), extra=source)
     elif shortage := _shortage(error):
         log.error(shortage, extra=source)
@@ -152,7 +152,7 @@ def _start_ranks(script: str, settings: Settings) -> None:
     url = urlparse(settings.dist_url)
     host = url.hostname or os.environ.get("MASTER_ADDR", "127.0.0.1" if nodes == 1 else None)
     if url.scheme not in ("tcp", "env") or host is None or node >= nodes:
-        raise JobError(
+        raise UserError(
             "--multiprocessing-distributed needs --dist-url tcp://HOST:PORT, --world-size NODES and a --rank below it."
         )
     gpus = 0 if settings.device in ("cpu", "mps") else len(settings.gpu or range(torch.cuda.device_count()))
@@ -164,4 +164,4 @@ def _start_ranks(script: str, settings: Settings) -> None:
         raise SystemExit(1) from None  # the ranks have said why
     except torch.distributed.DistError as error:
         reason = str(error).splitlines()[0]
-        raise JobError(f"The nodes' rendezvous failed at {settings.dist_url}: {reason}. Try another port.") from None
+        raise UserError(f"The nodes' rendezvous failed at {settings.dist_url}: {reason}. Try another port.") from None

@@ -10,16 +10,17 @@ from itertools import islice, takewhile
 from typing import Any, Protocol
 
 from selfsight.utils.activity import waiting_for
+from selfsight.utils.batch import Batch
 from selfsight.utils.best import Verdict, judge
 from selfsight.utils.checkpoint import BEST, LAST, numbered
 from selfsight.utils.checkpoint_writer import CheckpointWriter
-from selfsight.utils.errors import JobError, Stopped
+from selfsight.utils.errors import Stopped, UserError
 from selfsight.utils.job import Job
 from selfsight.utils.log import log, progress_bar
 from selfsight.utils.memory import is_out_of_memory, memory_advice
 from selfsight.utils.meter import DataWatch, Meter, Utilisation, describe_steps
 from selfsight.utils.supply import StepSupply, until_stopped
-from selfsight.utils.trainer import Batch, StepResult, Trainer
+from selfsight.utils.trainer import StepResult, Trainer
 
 MAX_SKIPS_IN_A_ROW = 5
 MAX_UNREADABLE_SHARE = 0.01
@@ -149,7 +150,7 @@ class Loop:
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 advice = memory_advice(self.options.batch_size, self.options.grad_accumulate, self.job.world.size)
-                raise JobError(f"Out of memory at step {progress.step}. {advice}") from None
+                raise UserError(f"Out of memory at step {progress.step}. {advice}") from None
             raise
         finally:
             self._writer.wait()
@@ -177,7 +178,7 @@ class Loop:
     def _require_finite_end(self) -> None:
         if self._skips_in_a_row:
             self._finish_writing()
-            raise JobError(
+            raise UserError(
                 f"The run ended in {self._skips_in_a_row} steps whose loss or gradient was not finite. They were "
                 f"skipped, so its weights are those from before them, and may be diverging. {DIVERGENCE_CURE}"
             )
@@ -325,7 +326,7 @@ class Loop:
                 f"({result.grad_norm:.4g}) is not finite."
             )
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise JobError(
+            raise UserError(
                 f"The loss or gradient was not finite in {MAX_SKIPS_IN_A_ROW} steps in a row, up to step {step}. "
                 + DIVERGENCE_CURE
             )
@@ -339,7 +340,7 @@ class Loop:
         if len(self._unreadable) > MAX_UNREADABLE_SHARE * self.batches.images:
             self._save()
             self._finish_writing()
-            raise JobError(
+            raise UserError(
                 f"{len(self._unreadable)} of {self.batches.images} training images are unreadable, which is more than "
                 f"{MAX_UNREADABLE_SHARE:.0%}. Step {self.progress.step} is saved. List them all with tools.check_data, "
                 "restore them under the same names, and continue with --resume auto."

@@ -3,16 +3,16 @@
 import math
 import resource
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
 
+from selfsight.utils.batch import Batch
 from selfsight.utils.distributed import World
 from selfsight.utils.log import log
 
-Batch = Mapping[str, torch.Tensor]
 START_UP_STEPS = 2  # these wait for the workers to start
 WINDOW_STEPS, WINDOW_SECONDS, STARVED_FRACTION = 10, 5.0, 0.2
 STARVING_CURE = (

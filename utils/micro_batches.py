@@ -1,6 +1,6 @@
 """--max_batch_per_gpu: how an effective batch is split into micro-batches."""
 
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 
 
 def fewest_micro_batches(effective_batch: int, ranks: int, max_batch_per_gpu: int) -> int:
@@ -8,7 +8,7 @@ def fewest_micro_batches(effective_batch: int, ranks: int, max_batch_per_gpu: in
     per_rank, left_over = divmod(effective_batch, ranks)
     if left_over:
         nearest = " or ".join(f"--batch_size {size * ranks}" for size in (per_rank, per_rank + 1) if size)
-        raise JobError(
+        raise UserError(
             f"{ranks} ranks cannot split the effective batch of {effective_batch} evenly. Use another number of "
             f"ranks, or --max_batch_per_gpu {max_batch_per_gpu} --grad_accumulate 1 with {nearest}."
         )

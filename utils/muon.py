@@ -15,7 +15,7 @@ from timm.optim.muon import zeropower_via_newtonschulz
 from torch import Tensor, nn
 
 from selfsight.utils.blocks import find_blocks
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 
 COEFFICIENTS, NEWTON_SCHULZ_STEPS = [(3.4445, -4.7750, 2.0315)], 5
 ADAMW_RMS = 0.2  # of a typical AdamW update. Muon's are scaled to it, so learning rates and weight decays carry over.
@@ -38,7 +38,7 @@ class Muon(torch.optim.AdamW):
         self, groups: list[dict[str, Any]], matrices: set[Tensor], *, momentum: float, betas: tuple[float, float]
     ) -> None:
         if not matrices:
-            raise JobError("Muon is for the matrices of a network's blocks, and this run trains none. Use -opt adamw.")
+            raise UserError("Muon is for the matrices of a network's blocks, and this run trains none. Use -opt adamw.")
         super().__init__(groups, betas=betas, fused=True)
         self.momentum = momentum
         members = [(weight, group) for group in self.param_groups for weight in group["params"] if weight in matrices]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.settings import Scope, Settings
 
 EXPORT_FILES = ("config.json", "model.safetensors", "preprocessor_config.json")
@@ -85,7 +85,7 @@ def require_no_input(files: Iterable[Path], inputs: dict[Path, str], cure: str) 
     """`files` are about to be replaced. An input is one of them, or the folder that holds one."""
     for file in filter(Path.exists, files):
         if flag := inputs.get(file.resolve()) or (file.name in EXPORT_FILES and inputs.get(file.resolve().parent)):
-            raise JobError(f"{file} belongs to {flag}, and this command would replace it. {cure}")
+            raise UserError(f"{file} belongs to {flag}, and this command would replace it. {cure}")
 
 
 def require_writable(path: Path, flag: str) -> None:
@@ -94,6 +94,6 @@ def require_writable(path: Path, flag: str) -> None:
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        raise JobError(
+        raise UserError(
             f"{nearest} is no folder that this job may write to ({error.strerror}). Choose another {flag}."
         ) from None

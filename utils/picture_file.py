@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from selfsight.utils.atomic import atomic_file
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 def require_png(path: Path, flag: str) -> Path:
     if path.suffix.lower() != ".png" or path.is_dir():
-        raise JobError(f"--{flag} {path} must be a file that ends in .png.")
+        raise UserError(f"--{flag} {path} must be a file that ends in .png.")
     return path
 
 

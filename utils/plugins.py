@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.paths import ROOT
 
 
@@ -13,7 +13,7 @@ def import_plugin(path: str | os.PathLike[str]) -> None:
     """As Python does for a script, it lets the file import the modules beside it."""
     file = Path(path)
     if not (file.is_file() and file.suffix == ".py"):
-        raise JobError(f"--plugin {path} is no Python file. Give the path of a FILE.py.")
+        raise UserError(f"--plugin {path} is no Python file. Give the path of a FILE.py.")
     name = f"selfsight_plugin_{file.stem}"  # its own name might be that of a library
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
@@ -28,7 +28,7 @@ def import_plugin(path: str | os.PathLike[str]) -> None:
     except ImportError as error:
         if (missing := (error.name or "").partition(".")[0]) not in ("data", "models", "utils"):
             raise
-        raise JobError(
+        raise UserError(
             f"--plugin {path} cannot import {error.name}. If that is meant to be selfsight's, import it from "
             f"selfsight.{missing}; CHANGELOG.md lists the modules."
         ) from None

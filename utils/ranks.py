@@ -6,7 +6,7 @@ import re
 import subprocess
 from dataclasses import dataclass
 
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def find_place(*, world_size: int | None = None, rank: int | None = None, local_
         return Place(int(env["SLURM_PROCID"]), tasks, int(env["SLURM_LOCALID"]), _tasks_here(), "srun")
     if world_size and world_size > 1:
         if rank is None or not 0 <= rank < world_size:
-            raise JobError(
+            raise UserError(
                 f"--world_size {world_size} needs a launcher, or a --rank from 0 to {world_size - 1}. "
                 f"Start the script with: torchrun --nproc_per_node={world_size}"
             )
@@ -60,7 +60,7 @@ def export_srun_meeting_point() -> None:
         try:
             first = _scontrol("hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
         except (OSError, subprocess.CalledProcessError) as error:
-            raise JobError(f"scontrol cannot name the job's first node ({error}). Export MASTER_ADDR.") from None
+            raise UserError(f"scontrol cannot name the job's first node ({error}). Export MASTER_ADDR.") from None
         env["MASTER_ADDR"] = first
         with contextlib.suppress(subprocess.CalledProcessError):  # PrivateData=nodes hides the address
             if address := re.search(r"NodeAddr=(\S+)", _scontrol("node", first)):

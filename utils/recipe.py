@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.micro_batches import fewest_micro_batches
 from selfsight.utils.optimizer_table import OPTIMIZER_FLAGS, OPTIMIZERS
@@ -15,7 +15,7 @@ def apply_recipe(settings: Settings, recipe: Mapping[str, Any], ranks: int, accu
     """Unless a source says otherwise, micro-batches accumulate to an effective batch of `accumulate_to`."""
     settings.offer(Source.RECIPE, **recipe)
     if settings.optimizer not in OPTIMIZERS:
-        raise JobError(
+        raise UserError(
             f"There is no --optimizer {settings.optimizer}. Use one of {', '.join(OPTIMIZERS)}, or give the --plugin "
             "that has it."
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.own_files import is_own_config, is_own_metrics
 
 LOWER_IS_BETTER = ("rmse", "mae", "abs_rel", "loss", "val_loss")  # besides those that a run's lines name
@@ -88,7 +88,7 @@ class Result:
 def read_result(folder: Path) -> Result:
     configs = [path for path in (folder / "selfsight_config.yaml", folder / "config.yaml") if is_own_config(path)]
     if not configs:
-        raise JobError(
+        raise UserError(
             f"{folder} is no run folder: it has no config.yaml of selfsight's. Give each run's own, as in runs/*."
         )
     lines = (
@@ -97,7 +97,7 @@ def read_result(folder: Path) -> Result:
         else []
     )
     if not lines:
-        raise JobError(f"{folder} has finished no epoch yet. Wait for one, or leave it out.")
+        raise UserError(f"{folder} has finished no epoch yet. Wait for one, or leave it out.")
     return Result(folder, yaml.safe_load(configs[0].read_bytes()), lines)
 
 

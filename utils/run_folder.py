@@ -26,7 +26,7 @@ import yaml
 from selfsight.utils import own_files
 from selfsight.utils.atomic import PARTIAL, atomic_file, atomic_files
 from selfsight.utils.checkpoint import epoch_in_name, list_checkpoints
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.log import by_product, copy_log_to, log
 from selfsight.utils.paths import ROOT
 from selfsight.utils.results import read_metrics
@@ -72,7 +72,7 @@ class RunFolder:
                     break
                 if time.monotonic() > deadline:
                     file.close()
-                    raise JobError(
+                    raise UserError(
                         f"Another job is writing to {self.path}. Wait for it, stop it, or choose another --output_dir."
                     ) from None
                 time.sleep(0.1)
@@ -223,7 +223,7 @@ class RunFolder:
 
     def _refuse(self, foreign: list[Path]) -> None:
         if foreign:
-            raise JobError(
+            raise UserError(
                 f"{foreign[0]} is not this run's, which needs its name. Move it, or choose another --output_dir."
             )
 

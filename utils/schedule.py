@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 
 
 def cosine(start: float, end: float, progress: float) -> float:
@@ -27,9 +27,9 @@ class Schedule:
 
     def __post_init__(self) -> None:
         if self.wp_epoch > self.max_epoch:
-            raise JobError(f"--wp_epoch {self.wp_epoch:g} is longer than --max_epoch {self.max_epoch}. Shorten it.")
+            raise UserError(f"--wp_epoch {self.wp_epoch:g} is longer than --max_epoch {self.max_epoch}. Shorten it.")
         if self.min_lr > self.peak_lr:
-            raise JobError(f"--min_lr {self.min_lr:g} is above the peak learning rate {self.peak_lr:g}. Lower it.")
+            raise UserError(f"--min_lr {self.min_lr:g} is above the peak learning rate {self.peak_lr:g}. Lower it.")
 
     @property
     def total_steps(self) -> int:

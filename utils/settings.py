@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from enum import Flag, IntEnum, auto
 from typing import Any, NamedTuple, TypeVar
 
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 
 Section = TypeVar("Section")
 
@@ -160,7 +160,7 @@ class Settings:
         """`flags` do not apply to the value of `because_of`. A config file's give way if that was typed."""
         for flag in sorted(flags):
             if self.source(flag) >= Source.CONFIG and not self.outranks(because_of, flag):
-                raise JobError(f"--{flag} does not apply to --{because_of} {getattr(self, because_of)}. Leave it out.")
+                raise UserError(f"--{flag} does not apply to --{because_of} {getattr(self, because_of)}. Leave it out.")
         self.withdraw(*flags)
 
     def replace(self, **values: Any) -> None:

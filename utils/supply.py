@@ -4,13 +4,12 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TypeVar
 
-from torch import Tensor
-
 from selfsight.utils.activity import Interrupted, waiting_for
+from selfsight.utils.batch import Batch
+from selfsight.utils.errors import UserError
 from selfsight.utils.preemption import StopRequest
 
 T = TypeVar("T")
-Batch = dict[str, Tensor]
 
 
 def until_stopped(loader: Iterator[T], stop: StopRequest, awaited: str) -> Iterator[T]:
@@ -24,9 +23,7 @@ def until_stopped(loader: Iterator[T], stop: StopRequest, awaited: str) -> Itera
         except Interrupted:
             stop.reason = stop.reason or "another rank"
             return
-        except Exception as error:
-            if not getattr(error, "user_facing", False):
-                raise
+        except UserError as error:
             stop.fail(str(error))
             return
         yield item

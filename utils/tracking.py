@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 
 FINISH_WAIT_S = 30  # a pre-empted job has little time left
@@ -15,7 +15,7 @@ FINISH_WAIT_S = 30  # a pre-empted job has little time left
 
 def require_wandb() -> None:
     if importlib.util.find_spec("wandb") is None:
-        raise JobError("--wandb needs a library. Run: pip install wandb")
+        raise UserError("--wandb needs a library. Run: pip install wandb")
 
 
 class Tracker:

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from selfsight.utils.batch import Batch
 from selfsight.utils.compiling import compile_objective
 from selfsight.utils.device import Compute
 from selfsight.utils.distributed import World
-from selfsight.utils.errors import JobError
+from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.optimizer import (
     OptimizerOptions,
@@ -30,8 +31,6 @@ from selfsight.utils.sharding import local, shard, whole
 from selfsight.utils.skipping import Snapshot, step_unless
 from selfsight.utils.step_result import QueuedResult, Report, StepResult
 from selfsight.utils.sync_batch_norm import has_batch_norm, synchronise_batch_norms
-
-Batch = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -272,10 +271,10 @@ def _whole_state(module: nn.Module) -> dict[str, Tensor]:
 
 def _require_shardable(objective: nn.Module, optimizer: OptimizerOptions, world: World, compute: Compute) -> None:
     if reason := objective.fsdp_obstacle:
-        raise JobError(f"--fsdp cannot serve this run: {reason}. Leave it out; --grad_checkpoint also saves memory.")
+        raise UserError(f"--fsdp cannot serve this run: {reason}. Leave it out; --grad_checkpoint also saves memory.")
     if needed := OPTIMIZERS[optimizer.optimizer].fsdp_obstacle:
-        raise JobError(f"--fsdp splits the tensors whose {needed} {optimizer.optimizer} needs. Use -opt adamw or sgd.")
+        raise UserError(f"--fsdp splits the tensors whose {needed} {optimizer.optimizer} needs. Use -opt adamw or sgd.")
     if compute.precision == "fp16":
-        raise JobError("--fsdp cannot keep fp16's loss scale in step across shards. Use --precision bf16 or fp32.")
+        raise UserError("--fsdp cannot keep fp16's loss scale in step across shards. Use --precision bf16 or fp32.")
     if world.launcher is None:
-        raise JobError("--fsdp shards over ranks, and this is a lone process. Start it with torchrun.")
+        raise UserError("--fsdp shards over ranks, and this is a lone process. Start it with torchrun.")

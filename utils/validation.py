@@ -12,15 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from selfsight.utils.batch import Batch
 from selfsight.utils.best import score_of
-from selfsight.utils.errors import NOT_FINITE, JobError
+from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.job import Job
 from selfsight.utils.log import by_product, log
 from selfsight.utils.loop import Evaluation, Progress
 from selfsight.utils.own_files import is_own_table
 from selfsight.utils.report import confusion_picture, preview_row
 from selfsight.utils.spreadsheet import write_csv
-from selfsight.utils.trainer import Batch, Trainer
+from selfsight.utils.trainer import Trainer
 
 ImageSet = Any  # of data.image_set
 Task = Any  # of models.task
@@ -32,7 +33,7 @@ NONE_READABLE = "None of the images to evaluate could be read. List the reasons 
 
 def percent(part: float | Tensor, total: float | Tensor) -> float:
     if not total:
-        raise JobError(NONE_READABLE)
+        raise UserError(NONE_READABLE)
     return 100 * float(part) / float(total)
 
 
@@ -121,12 +122,12 @@ class Validation:
 
     def _metrics(self, task: Task, records: Records) -> dict[str, Any]:
         if "items" not in records:
-            raise JobError(NONE_READABLE)
+            raise UserError(NONE_READABLE)
         if not np.isfinite(records["loss"]).all():
-            raise JobError(NOT_FINITE)
+            raise UserError(NOT_FINITE)
         found = {key: float(value) for key, value in task.metrics(records).items()} if records["known"].any() else {}
         if not np.isfinite(found.get(self.metric, np.nan)):
-            raise JobError(
+            raise UserError(
                 f"The validation set gives no {self.metric}: it lacks known targets, or a class that this needs. "
                 "Choose another --metric, or a larger --val_root."
             )

@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 
 from selfsight.utils.activity import waiting_for
-from selfsight.utils.errors import DamagedFile, JobError
+from selfsight.utils.errors import DamagedFile, UserError
 from selfsight.utils.memory import is_out_of_memory
 
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
@@ -37,7 +37,7 @@ def read_source(source: str, verify: bool = True) -> WeightFile:
     else:
         path = Path(source.removeprefix("local-dir:"))
         if not path.exists():
-            raise JobError(f"The weights {source} do not exist. Give a file, an exported folder or hf-hub:OWNER/NAME.")
+            raise UserError(f"The weights {source} do not exist. Give a file, an exported folder or hf-hub:OWNER/NAME.")
         if not path.is_dir() and path.name not in WEIGHT_NAMES:
             return WeightFile(read_tensor_file(path, verify), {})
         folder = path if path.is_dir() else path.parent
@@ -45,7 +45,7 @@ def read_source(source: str, verify: bool = True) -> WeightFile:
         files = {name: folder / name for name in names if (folder / name).exists()}
     weights = next((files[name] for name in WEIGHT_NAMES if name in files), None)
     if weights is None:
-        raise JobError(
+        raise UserError(
             f"{source} holds no {' or '.join(WEIGHT_NAMES)}. In a run folder, name encoder/ or one of the checkpoints."
         )
     config: dict[str, Any] = {}
@@ -53,7 +53,7 @@ def read_source(source: str, verify: bool = True) -> WeightFile:
         try:
             config |= json.loads(files[name].read_bytes())
         except (ValueError, TypeError) as error:
-            raise JobError(f"{files[name]} is not valid JSON ({error}). Copy or export it again.") from None
+            raise UserError(f"{files[name]} is not valid JSON ({error}). Copy or export it again.") from None
     content = read_tensor_file(weights, verify)
     if verify and "weights_sha256" in config:
         with weights.open("rb") as file:
@@ -93,7 +93,7 @@ def _fetch(repository: str, file: str, *, may_be_absent: bool, may_be_uncached: 
             is_absent = may_be_uncached or try_to_load_from_cache(name, file, revision=revision or None) is not None
         if is_absent and may_be_absent:
             return None
-        raise JobError(
+        raise UserError(
             f"{file} of hf-hub:{repository} could not be fetched: {str(error).strip().splitlines()[0]} Check the "
             "name, or download the repository on a machine with a network and give its folder."
         ) from None
@@ -114,7 +114,7 @@ def read_tensor_file(path: Path, verify: bool = False) -> Any:
     except Exception as error:  # a damaged pickle can raise nearly anything
         if is_out_of_memory(error):
             size = f"{path.stat().st_size / 2**30:.1f} GB"
-            raise JobError(
+            raise UserError(
                 f"Out of memory while reading {path} ({size}). The file is not at fault: give the job more."
             ) from None
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: a seek before the start
