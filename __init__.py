@@ -1,5 +1,5 @@
 """Pre-train, fine-tune, probe and export vision encoders. From Python, start with `selfsight.load`."""
 
-from selfsight.utils.load import load
+from selfsight.utils.setup.load import load
 
 __all__ = ["load"]

@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from selfsight.data.auto_augment import parse_policy
-from selfsight.data.dense import DenseView
 from selfsight.data.errors import UnreadableImage
-from selfsight.data.image_set import ImageSet
-from selfsight.data.index import Index
-from selfsight.data.labels import other_task
-from selfsight.data.split_checks import (
+from selfsight.data.sets.image_set import ImageSet
+from selfsight.data.sets.index import Index
+from selfsight.data.sets.labels import other_task
+from selfsight.data.sets.split_checks import (
     warn_about_classes_for_unknown,
     warn_about_one_sided_labels,
     warn_about_shared_files,
@@ -22,29 +20,31 @@ from selfsight.data.split_checks import (
     warn_about_training_images,
     warn_about_unnamed_groups,
 )
-from selfsight.data.targets import require_same_classes
-from selfsight.data.transforms import AugmentedView, Transform
-from selfsight.engine_inputs import chosen_pool, dense_options, encoder_spec, load_trained, open_data
-from selfsight.engine_passes import Passes
-from selfsight.engine_setup import Run
-from selfsight.models.classifiers import Classifier, Supervised, fine_tuning_recipe
-from selfsight.models.encoders import EncoderSpec, build_encoder, family
-from selfsight.models.headed import HeadedModel, build_head
-from selfsight.models.loading import load_encoder
+from selfsight.data.sets.targets import require_same_classes
+from selfsight.data.views.auto_augment import parse_policy
+from selfsight.data.views.dense import DenseView
+from selfsight.data.views.transforms import AugmentedView, Transform
+from selfsight.models.encoders.build import EncoderSpec, build_encoder, family
+from selfsight.models.encoders.lr_decay import lr_scales
 from selfsight.models.objective import Normalise
-from selfsight.models.task import Task
 from selfsight.models.tasks import TASKS, find_task
-from selfsight.models.weights import Weights
-from selfsight.utils.best import metric_of
-from selfsight.utils.checkpoint import BEST
+from selfsight.models.tasks.classifiers import Classifier, Supervised, fine_tuning_recipe
+from selfsight.models.tasks.headed import HeadedModel, build_head
+from selfsight.models.tasks.task import Task
+from selfsight.models.weights.loading import load_encoder
+from selfsight.models.weights.weights import Weights
 from selfsight.utils.errors import UserError
+from selfsight.utils.evaluation.passes import Passes
+from selfsight.utils.evaluation.validation import Validation
 from selfsight.utils.log import by_product, log
-from selfsight.utils.loop import Progress
-from selfsight.utils.lr_decay import lr_scales
-from selfsight.utils.run_folder import RunFolder
-from selfsight.utils.settings import Settings, Source
+from selfsight.utils.runs.best import metric_of
+from selfsight.utils.runs.checkpoint import BEST
+from selfsight.utils.runs.run_folder import RunFolder
+from selfsight.utils.settings.settings import Settings, Source
+from selfsight.utils.setup.inputs import chosen_pool, dense_options, encoder_spec, load_trained, open_data
+from selfsight.utils.setup.run import Run
 from selfsight.utils.spreadsheet import write_csv
-from selfsight.utils.validation import Validation
+from selfsight.utils.training.loop import Progress
 
 # How targets are read. An evaluation of the result takes these over.
 TARGET_FLAGS = ("label_column", "group_column", "label_separator", "depth_scale", "depth_range", "scale_to")

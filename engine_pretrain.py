@@ -7,26 +7,26 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from selfsight.data.builtin import BUILT_IN
-from selfsight.data.transforms import Transform
+from selfsight.data.readers.builtin import BUILT_IN
 from selfsight.data.views import VIEWS
-from selfsight.engine_inputs import chosen_dataset, read_weights
-from selfsight.engine_monitor import Monitor
-from selfsight.engine_setup import Run
-from selfsight.models.containers import add_what_the_name_tells
-from selfsight.models.encoders import EncoderSpec, build_encoder, family
-from selfsight.models.loading import load_encoder, load_method
-from selfsight.models.masking import MaskedMethod
+from selfsight.data.views.transforms import Transform
+from selfsight.models.encoders.build import EncoderSpec, build_encoder, family
 from selfsight.models.methods import METHOD_FLAGS, default_method, find_method
+from selfsight.models.methods.masking import MaskedMethod
+from selfsight.models.methods.teachers import FrozenTeacher
 from selfsight.models.objective import Method, Normalise
-from selfsight.models.teachers import FrozenTeacher
-from selfsight.models.weights import Weights
-from selfsight.utils.checkpoint import Checkpoint
-from selfsight.utils.distributed import World
+from selfsight.models.weights.formats import add_what_the_name_tells
+from selfsight.models.weights.loading import load_encoder, load_method
+from selfsight.models.weights.weights import Weights
+from selfsight.utils.cluster.distributed import World
 from selfsight.utils.errors import UserError
+from selfsight.utils.evaluation.monitor import Monitor
 from selfsight.utils.log import log
-from selfsight.utils.settings import Settings, Source
-from selfsight.utils.settings import show as show_value
+from selfsight.utils.runs.checkpoint import Checkpoint
+from selfsight.utils.settings.settings import Settings, Source
+from selfsight.utils.settings.settings import show as show_value
+from selfsight.utils.setup.inputs import chosen_dataset, read_weights
+from selfsight.utils.setup.run import Run
 
 NO_DECODER = (
     "--eval needs weights with their decoder. Give --pretrained or --resume a whole checkpoint. For the k-NN accuracy "

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from selfsight.utils import cli, flags
-from selfsight.utils.launch import run_script
-from selfsight.utils.preemption import StopRequest
-from selfsight.utils.settings import Settings
+from selfsight.utils.cluster.preemption import StopRequest
+from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings.settings import Settings
+from selfsight.utils.setup.launch import run_script
 
 
 def build_parser() -> cli.Parser:
@@ -65,11 +65,11 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
         settle_recipe,
         training_view,
     )
-    from selfsight.engine_passes import Passes
-    from selfsight.engine_setup import start_run
-    from selfsight.utils.dry_run import Extras
-    from selfsight.utils.mixup import Mixer
-    from selfsight.utils.validation import Validation
+    from selfsight.models.tasks.mixup import Mixer
+    from selfsight.utils.evaluation.passes import Passes
+    from selfsight.utils.evaluation.validation import Validation
+    from selfsight.utils.setup.run import start_run
+    from selfsight.utils.training.dry_run import Extras
 
     with start_run("finetune", settings, stop) as run:
         settle_recipe(run)

@@ -3,11 +3,11 @@
 import argparse
 from collections.abc import Sequence
 
-from selfsight.utils import cli, flags
+from selfsight.utils.cluster.preemption import StopRequest
 from selfsight.utils.errors import UserError
-from selfsight.utils.launch import run_script
-from selfsight.utils.preemption import StopRequest
-from selfsight.utils.settings import Scope, Settings
+from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings.settings import Scope, Settings
+from selfsight.utils.setup.launch import run_script
 
 RECIPE = {"batch_size": 1024, "eval_epoch": 1, "print_freq": 10}  # of both protocols
 MOCO_SPELLINGS = {
@@ -48,9 +48,9 @@ def build_parser() -> cli.Parser:
 
 def probe(settings: Settings, stop: StopRequest) -> None:
     from selfsight.engine_finetune import evaluate_only, open_labelled, own_flags, report_best, settle_task
-    from selfsight.engine_lincls import Probing, build_probe, check_flags, head_of, knn_only, map_head
-    from selfsight.engine_setup import start_run
-    from selfsight.models.classifiers import probing_recipe
+    from selfsight.models.tasks.classifiers import probing_recipe
+    from selfsight.utils.setup.probe import Probing, build_probe, check_flags, head_of, knn_only, map_head
+    from selfsight.utils.setup.run import start_run
 
     with start_run("lincls", settings, stop) as run:
         if not (run.weights or run.resumed or settings.pretrained == "random"):

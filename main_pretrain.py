@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from selfsight.utils import cli, flags
+from selfsight.utils.cluster.preemption import StopRequest
 from selfsight.utils.errors import UserError
-from selfsight.utils.launch import run_script
 from selfsight.utils.log import log
-from selfsight.utils.preemption import StopRequest
-from selfsight.utils.settings import Scope, Settings, Source
+from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings.settings import Scope, Settings, Source
+from selfsight.utils.setup.launch import run_script
 
 RECIPE = {"batch_size": 256, "eval_epoch": 20}  # of every method, unless its own says otherwise
 
@@ -128,8 +128,6 @@ def warn_about_small_batches(settings: Settings, per_rank: int) -> None:
 
 def pretrain(settings: Settings, stop: StopRequest) -> None:
     # Imported here, since torch takes seconds: --help is instant, and a signal during the import is caught.
-    from selfsight.engine_inputs import encoder_spec, open_data
-    from selfsight.engine_monitor import Monitor
     from selfsight.engine_pretrain import (
         build_method,
         check_teacher,
@@ -139,8 +137,10 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
         settle_method,
         training_view,
     )
-    from selfsight.engine_setup import start_run
     from selfsight.models.methods import find_method
+    from selfsight.utils.evaluation.monitor import Monitor
+    from selfsight.utils.setup.inputs import encoder_spec, open_data
+    from selfsight.utils.setup.run import start_run
 
     apply_loss_type(settings)
     if settings.show and not settings.eval:

@@ -4,6 +4,6 @@ import os
 
 __path__ = [os.path.dirname(os.path.abspath(__file__))]  # a module with a __path__ is a package
 
-from selfsight.utils.load import load
+from selfsight.utils.setup.load import load
 
 __all__ = ["load"]

@@ -24,12 +24,12 @@ from selfsight.benchmarks.measure import MEAN, STD, Bench, Result, scratch_folde
 from selfsight.benchmarks.overheads import OVERHEADS
 from selfsight.benchmarks.run import HEADING, describe
 from selfsight.benchmarks.steps import CONTESTS, compare_steps, one_batch
-from selfsight.data.builtin import open_built_in
-from selfsight.models.export import Preparation, Trained, write_timm
-from selfsight.utils.device import DeviceOptions, choose_compute
-from selfsight.utils.flops import flop_counter
-from selfsight.utils.ranks import Place, usable_cores
-from selfsight.utils.results import read_metrics
+from selfsight.data.readers.builtin import open_built_in
+from selfsight.models.weights.export import Preparation, Trained, write_timm
+from selfsight.utils.cluster.device import DeviceOptions, choose_compute
+from selfsight.utils.cluster.ranks import Place, usable_cores
+from selfsight.utils.runs.results import read_metrics
+from selfsight.utils.training.flops import flop_counter
 
 TARGETS = {"mae_epoch_compiled": 2.5, "mae_compiled_to_eager": 1.4, "mae_compiled_to_compiled": 1.0}  # on an H100
 PACKED_TARGET = 0.5  # of the measured bf16 rate, for MAE ViT-B from packed data

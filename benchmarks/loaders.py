@@ -7,14 +7,14 @@ import torch
 
 from selfsight.benchmarks import peers
 from selfsight.benchmarks.measure import MEAN, STD, Bench, Result
-from selfsight.data.auto_augment import parse_policy
-from selfsight.data.layouts import open_everything
-from selfsight.data.loader import BatchMaker, TrainingBatches
-from selfsight.data.multi_crop import MultiCrop
-from selfsight.data.pixels import PixelFormat
-from selfsight.data.sampler import Sampler
-from selfsight.data.transforms import AugmentedView, RandomView, Transform, TwoViews
-from selfsight.models.dinov2 import MASK_BANDS
+from selfsight.data.images.pixels import PixelFormat
+from selfsight.data.loading.loader import BatchMaker, TrainingBatches
+from selfsight.data.loading.sampler import Sampler
+from selfsight.data.readers.layouts import open_everything
+from selfsight.data.views.auto_augment import parse_policy
+from selfsight.data.views.multi_crop import MultiCrop
+from selfsight.data.views.transforms import AugmentedView, RandomView, Transform, TwoViews
+from selfsight.models.methods.dinov2 import MASK_BANDS
 from selfsight.tools import pack
 
 BATCH_SIZE, LEAST_IMAGES = 64, 512

@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 
-from selfsight.utils.device import Compute
+from selfsight.utils.cluster.device import Compute
 
 Work = Callable[[], Any]
 Result = dict[str, Any]

@@ -11,19 +11,19 @@ import numpy as np
 import psutil
 import torch
 
-from selfsight.data.builtin import open_built_in
-from selfsight.data.pixels import PixelFormat
-from selfsight.data.transforms import CentreView
-from selfsight.engine_passes import Passes
-from selfsight.models.classifiers import LinearProbe
-from selfsight.models.encoders import EncoderSpec, build_encoder
-from selfsight.models.knn import knn_predict
+from selfsight.data.images.pixels import PixelFormat
+from selfsight.data.readers.builtin import open_built_in
+from selfsight.data.views.transforms import CentreView
+from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.objective import Normalise
-from selfsight.utils.device import Compute
-from selfsight.utils.distributed import World
-from selfsight.utils.job import Job
-from selfsight.utils.preemption import StopRequest
-from selfsight.utils.run_folder import RunFolder
+from selfsight.models.tasks.classifiers import LinearProbe
+from selfsight.utils.cluster.device import Compute
+from selfsight.utils.cluster.distributed import World
+from selfsight.utils.cluster.preemption import StopRequest
+from selfsight.utils.evaluation.knn import knn_predict
+from selfsight.utils.evaluation.passes import Passes
+from selfsight.utils.runs.run_folder import RunFolder
+from selfsight.utils.training.job import Job
 
 QUERIES, CLASSES, WIDTH = 50_000, 21_841, 768
 KNN_CAP_MB, PROBE_TARGET_KB = 500, 8

@@ -10,17 +10,17 @@ import torch
 from selfsight import main_pretrain
 from selfsight.benchmarks.measure import MEAN, STD, Bench, Result
 from selfsight.benchmarks.steps import CONTESTS, one_batch
-from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.models.encoders.build import EncoderSpec, build_encoder
+from selfsight.models.encoders.partial_block import select
 from selfsight.models.methods import METHODS
 from selfsight.models.objective import Method, Normalise
-from selfsight.models.partial_block import select
 from selfsight.utils.batch import Batch
-from selfsight.utils.checkpoint import save_checkpoint
-from selfsight.utils.checkpoint_writer import CheckpointWriter
-from selfsight.utils.distributed import World
-from selfsight.utils.optimizer import OptimizerOptions
-from selfsight.utils.schedule import Schedule
-from selfsight.utils.trainer import Trainer, TrainerOptions
+from selfsight.utils.cluster.distributed import World
+from selfsight.utils.optim.optimizer import OptimizerOptions
+from selfsight.utils.optim.schedule import Schedule
+from selfsight.utils.runs.checkpoint import save_checkpoint
+from selfsight.utils.runs.checkpoint_writer import CheckpointWriter
+from selfsight.utils.training.trainer import Trainer, TrainerOptions
 
 
 def save(bench: Bench) -> Result:
@@ -80,7 +80,7 @@ def last_block(bench: Bench, name: str) -> Result:
 
     def step_with_whole_blocks() -> None:
         with mock.patch(
-            "selfsight.models.partial_block.block_output", lambda block, x, wanted: select(block(x), wanted)
+            "selfsight.models.encoders.partial_block.block_output", lambda block, x, wanted: select(block(x), wanted)
         ):
             step()
 

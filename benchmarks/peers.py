@@ -17,8 +17,8 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from selfsight.benchmarks.measure import MEAN, STD
-from selfsight.models.spark import SparK
-from selfsight.utils.device import Compute
+from selfsight.models.methods.spark import SparK
+from selfsight.utils.cluster.device import Compute
 
 TO_INPUT = [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
 

@@ -7,19 +7,19 @@ import torch.nn.functional as F
 from selfsight.benchmarks import peers
 from selfsight.benchmarks.loaders import as_class_folders
 from selfsight.benchmarks.measure import MEAN, STD, Bench, Result
-from selfsight.data.feature_file import FeatureBatches, FeatureFile
-from selfsight.data.layouts import open_everything
-from selfsight.data.loader import BatchMaker, single_pass
-from selfsight.data.pixels import PixelFormat
-from selfsight.data.sampler import Sampler
-from selfsight.data.transforms import CentreView
-from selfsight.models.classifiers import LinearProbe
-from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.data.images.pixels import PixelFormat
+from selfsight.data.loading.feature_file import FeatureBatches, FeatureFile
+from selfsight.data.loading.loader import BatchMaker, single_pass
+from selfsight.data.loading.sampler import Sampler
+from selfsight.data.readers.layouts import open_everything
+from selfsight.data.views.transforms import CentreView
+from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.objective import Normalise
-from selfsight.utils.distributed import World
-from selfsight.utils.optimizer import OptimizerOptions
-from selfsight.utils.schedule import Schedule
-from selfsight.utils.trainer import Trainer, TrainerOptions
+from selfsight.models.tasks.classifiers import LinearProbe
+from selfsight.utils.cluster.distributed import World
+from selfsight.utils.optim.optimizer import OptimizerOptions
+from selfsight.utils.optim.schedule import Schedule
+from selfsight.utils.training.trainer import Trainer, TrainerOptions
 
 IMAGES, BATCH_SIZE, CLASSES, EPOCHS, RATES = 128, 64, 1000, 30, 8
 

@@ -20,10 +20,10 @@ import torch
 
 from selfsight import main_pretrain
 from selfsight.benchmarks.race_runs import Entry, Runner
-from selfsight.data.layouts import open_splits
-from selfsight.utils import cli
+from selfsight.data.readers.layouts import open_splits
+from selfsight.utils.cluster.ranks import usable_cores
 from selfsight.utils.errors import UserError
-from selfsight.utils.ranks import usable_cores
+from selfsight.utils.settings import cli
 
 BASELINE = "--method mae --norm_pix_loss --optimizer adamw --grad_accumulate 1 --crop_min 1"
 BASELINE_BATCH, BASELINE_EPOCHS = 128, 20

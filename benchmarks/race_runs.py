@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from selfsight.utils.config_file import find_config
-from selfsight.utils.results import read_metrics
+from selfsight.utils.runs.results import read_metrics
+from selfsight.utils.settings.config_file import find_config
 
 ROOT = Path(__file__).resolve().parents[1]
 # The probe standardises the features, so that their scale, which differs between optimisers, decides nothing.

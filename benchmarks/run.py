@@ -15,7 +15,7 @@ from selfsight.benchmarks import loaders, steps
 from selfsight.benchmarks.measure import Bench, Result, scratch_folder
 from selfsight.benchmarks.overheads import OVERHEADS
 from selfsight.benchmarks.probe import probe
-from selfsight.utils.device import Compute
+from selfsight.utils.cluster.device import Compute
 
 
 def time_to_help(bench: Bench) -> Result:

@@ -14,12 +14,12 @@ import psutil
 from PIL import Image
 
 from selfsight.benchmarks.measure import scratch_folder
-from selfsight.data.image_set import ImageSet
-from selfsight.data.layouts import open_everything, open_splits
-from selfsight.data.sampler import Request, Sampler
-from selfsight.data.workers import map_in_workers
-from selfsight.utils.config_file import read_config
+from selfsight.data.loading.sampler import Request, Sampler
+from selfsight.data.loading.workers import map_in_workers
+from selfsight.data.readers.layouts import open_everything, open_splits
+from selfsight.data.sets.image_set import ImageSet
 from selfsight.utils.errors import UserError
+from selfsight.utils.settings.config_file import read_config
 
 BATCH_SIZE = 1000
 

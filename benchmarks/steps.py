@@ -14,23 +14,23 @@ from torch import nn
 from selfsight.benchmarks import peers
 from selfsight.benchmarks.loaders import as_class_folders, training_batches
 from selfsight.benchmarks.measure import MEAN, STD, Bench, Result, Work
-from selfsight.data.transforms import Transform
 from selfsight.data.views import VIEWS
-from selfsight.models.encoders import EncoderSpec, build_encoder
+from selfsight.data.views.transforms import Transform
+from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.methods import METHODS
+from selfsight.models.methods.teachers import FrozenTeacher
 from selfsight.models.objective import Method, Normalise
-from selfsight.models.teachers import FrozenTeacher
 from selfsight.utils.batch import Batch
-from selfsight.utils.distributed import World
-from selfsight.utils.flops import count_flops
-from selfsight.utils.job import Job
-from selfsight.utils.loop import Evaluation, Loop, LoopOptions, Progress
-from selfsight.utils.optimizer import OptimizerOptions
-from selfsight.utils.preemption import StopRequest
-from selfsight.utils.run_folder import RunFolder
-from selfsight.utils.schedule import Schedule
-from selfsight.utils.supply import StepSupply
-from selfsight.utils.trainer import Trainer, TrainerOptions
+from selfsight.utils.cluster.distributed import World
+from selfsight.utils.cluster.preemption import StopRequest
+from selfsight.utils.optim.optimizer import OptimizerOptions
+from selfsight.utils.optim.schedule import Schedule
+from selfsight.utils.runs.run_folder import RunFolder
+from selfsight.utils.training.flops import count_flops
+from selfsight.utils.training.job import Job
+from selfsight.utils.training.loop import Evaluation, Loop, LoopOptions, Progress
+from selfsight.utils.training.supply import StepSupply
+from selfsight.utils.training.trainer import Trainer, TrainerOptions
 
 
 @dataclass(frozen=True)

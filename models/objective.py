@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from selfsight.models.encoders import Encoder, EncoderSpec, blank_image, features
+from selfsight.models.encoders.build import Encoder, EncoderSpec, blank_image, features
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import UserError
 

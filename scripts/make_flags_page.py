@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from selfsight import main_lincls, main_pretrain
-from selfsight.models.classifiers import fine_tuning_recipe, probing_recipe
-from selfsight.models.encoders import EncoderSpec
+from selfsight.models.encoders.build import EncoderSpec
 from selfsight.models.methods import METHODS
-from selfsight.utils.cli import RECIPE_DEFAULTS, Parser
-from selfsight.utils.recipe import apply_recipe
-from selfsight.utils.settings import Source, show
+from selfsight.models.tasks.classifiers import fine_tuning_recipe, probing_recipe
+from selfsight.utils.settings.cli import RECIPE_DEFAULTS, Parser
+from selfsight.utils.settings.recipe import apply_recipe
+from selfsight.utils.settings.settings import Source, show
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "flags.md"
 MARK = "<!-- The rest is written by: python -m scripts.make_flags_page -->\n"

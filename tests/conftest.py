@@ -4,14 +4,14 @@ import os
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}  # before torch loads; children inherit them
 os.environ.pop("PYTHONUNBUFFERED", None)  # users run without it, and it hides what a lost stdout does
-os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "without_wandb")
+os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "support", "without_wandb")
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from selfsight.data.builtin import open_built_in
+from selfsight.data.readers.builtin import open_built_in
 
 with contextlib.suppress(ModuleNotFoundError):  # the GPU's tests run without it
     from hypothesis import settings
@@ -28,7 +28,14 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """The slow files first, so that no worker is left alone with one at the end."""
-    slow = ("test_race", "test_ranks", "test_known_answers", "test_sync_batch_norm", "test_install", "test_tasks")
+    slow = (
+        "test_race",
+        "test_distributed",
+        "test_known_answers",
+        "test_sync_batch_norm",
+        "test_install",
+        "test_every_task",
+    )
     items.sort(key=lambda item: slow.index(item.path.stem) if item.path.stem in slow else len(slow))
 
 
@@ -99,7 +106,7 @@ def unset_weights(monkeypatch):
 def hub():
     """Fetches a model's files, or skips."""
     from selfsight.utils.errors import UserError
-    from selfsight.utils.weight_files import read_source
+    from selfsight.utils.runs.weight_files import read_source
 
     def fetch(name):
         try:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from running import METHODS, NANO, assert_same_losses, assert_same_run, checkpoint, cold_torchrun, losses, metrics, run
 
-from selfsight.utils.trainer import Trainer
+from selfsight.utils.training.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
 TWO_RANKS = "" if torch.cuda.device_count() > 1 else "--gpu 0 0 --dist_backend gloo"  # NCCL wants a GPU for each

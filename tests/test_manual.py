@@ -11,7 +11,7 @@ from running import NANO, ROOT, assert_same_losses, assert_same_run, metrics, re
 import selfsight
 from selfsight.models.methods import METHODS
 from selfsight.models.tasks import TASKS
-from selfsight.utils.optimizer_table import OPTIMIZERS
+from selfsight.utils.optim import OPTIMIZERS
 
 
 def example(page, start):

@@ -12,7 +12,7 @@ import shutil
 import pytest
 from running import ROOT, checkpoint, metrics, resumed_steps, run
 
-from selfsight.data.layouts import open_splits
+from selfsight.data.readers.layouts import open_splits
 
 STORED = ROOT / "tests" / "format_1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from selfsight.utils import cli, flags
 from selfsight.utils.errors import UserError
-from selfsight.utils.launch import run_tool
 from selfsight.utils.log import log, progress_bar
-from selfsight.utils.picture_file import require_png, write_picture
-from selfsight.utils.settings import Settings, Source, show
+from selfsight.utils.runs.picture_file import require_png, write_picture
+from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings.settings import Settings, Source, show
+from selfsight.utils.setup.launch import run_tool
 
 if TYPE_CHECKING:
-    from selfsight.data.image_set import ImageSet
-    from selfsight.data.pixels import PixelFormat
-    from selfsight.data.survey import Findings
+    from selfsight.data.images.pixels import PixelFormat
+    from selfsight.data.sets.image_set import ImageSet
+    from selfsight.data.sets.survey import Findings
 
 CHUNK_IMAGES, SAMPLED_IMAGES, SHEET_ROWS = 64, 48, 8
 UNEVEN = 5  # times as many images in one class as in another
@@ -39,18 +39,18 @@ def check_data(settings: Settings) -> None:
     sheet = settings.sheet and require_png(flags.free_output(settings, "sheet"), "sheet")
     import numpy as np
 
-    from selfsight.data.layouts import open_splits
-    from selfsight.data.split_checks import (
+    from selfsight.data.readers.layouts import open_splits
+    from selfsight.data.readers.table_options import SeveralColumns, TableOptions
+    from selfsight.data.sets.split_checks import (
         warn_about_one_sided_labels,
         warn_about_shared_groups,
         warn_about_unnamed_groups,
     )
-    from selfsight.data.survey import Surveyor, advise_range, guess_channels
-    from selfsight.data.table_options import SeveralColumns, TableOptions
-    from selfsight.data.targets import TargetOptions
+    from selfsight.data.sets.survey import Surveyor, advise_range, guess_channels
+    from selfsight.data.sets.targets import TargetOptions
     from selfsight.engine_finetune import own_flags
-    from selfsight.engine_inputs import pixel_format, settle_bands
     from selfsight.models.tasks import find_task
+    from selfsight.utils.setup.inputs import pixel_format, settle_bands
 
     task = find_task(settings.task or "classify")
     kind = task.kind
@@ -104,8 +104,8 @@ def check_data(settings: Settings) -> None:
 
 
 def _decode_all(title: str, images: "ImageSet", pixel_format: "PixelFormat", workers: int) -> "Findings":
-    from selfsight.data.survey import Findings, Surveyor
-    from selfsight.data.workers import map_in_workers
+    from selfsight.data.loading.workers import map_in_workers
+    from selfsight.data.sets.survey import Findings, Surveyor
 
     found = Findings()
     chunks = [range(start, min(start + CHUNK_IMAGES, len(images))) for start in range(0, len(images), CHUNK_IMAGES)]
@@ -120,8 +120,8 @@ def _decode_all(title: str, images: "ImageSet", pixel_format: "PixelFormat", wor
 
 
 def _report(title: str, images: "ImageSet", pixel_format: "PixelFormat", found: "Findings") -> None:
-    from selfsight.data.inspection import warn_about_range
-    from selfsight.data.targets import dense_targets
+    from selfsight.data.sets.inspection import warn_about_range
+    from selfsight.data.sets.targets import dense_targets
 
     if images.targets is not None:
         _report_targets(title, images)
@@ -178,8 +178,8 @@ def _report_dense_targets(images: "ImageSet", found: "Findings") -> None:
 def _report_classes(title: str, images: "ImageSet") -> None:
     import numpy as np
 
-    from selfsight.data.labels import other_task
-    from selfsight.data.split_checks import warn_about_classes_for_unknown
+    from selfsight.data.sets.labels import other_task
+    from selfsight.data.sets.split_checks import warn_about_classes_for_unknown
 
     assert images.labels is not None
     counts = {name: count for name, count in zip(images.classes, np.bincount(images.labels), strict=False) if count}
@@ -220,7 +220,7 @@ def _warn_about_outliers(found: "Findings") -> None:
 
 
 def _training_flags(pixel_format: "PixelFormat", found: "Findings") -> str:
-    from selfsight.data.pixels import range_flag
+    from selfsight.data.images.pixels import range_flag
 
     mean, std = found.mean_and_std()
     std[std < 1e-6] = 1  # a band of one value, which no flag could divide by
@@ -238,13 +238,13 @@ def draw_sheet(images: "ImageSet", pixel_format: "PixelFormat", settings: Settin
     """A row for each of some images: all of it, its evaluation view, and what the recipes' augmentations make."""
     import numpy as np
 
-    from selfsight.data.auto_augment import parse_policy
-    from selfsight.data.loader import BatchMaker
-    from selfsight.data.sampler import Request
-    from selfsight.data.transforms import AugmentedView, CentreView, JitteredView, RandomView
-    from selfsight.engine_inputs import height_and_width
-    from selfsight.models.pictures import lay_out, note_on_channels
+    from selfsight.data.loading.loader import BatchMaker
+    from selfsight.data.loading.sampler import Request
+    from selfsight.data.views.auto_augment import parse_policy
+    from selfsight.data.views.transforms import AugmentedView, CentreView, JitteredView, RandomView
     from selfsight.models.tasks import find_task
+    from selfsight.utils.evaluation.pictures import lay_out, note_on_channels
+    from selfsight.utils.setup.inputs import height_and_width
 
     size, grey = tuple(height_and_width(settings.img_size)), [0.5] * pixel_format.channels
     recipe = find_task(settings.task or "classify").recipe
@@ -272,11 +272,11 @@ def draw_dense_sheet(images: "ImageSet", pixel_format: "PixelFormat", settings: 
     """A row for each of some images: a training window, and its mask or depth."""
     import numpy as np
 
-    from selfsight.data.dense import DenseView
-    from selfsight.data.loader import BatchMaker
-    from selfsight.data.sampler import Request
-    from selfsight.engine_inputs import dense_options, height_and_width
-    from selfsight.utils.report import preview_row
+    from selfsight.data.loading.loader import BatchMaker
+    from selfsight.data.loading.sampler import Request
+    from selfsight.data.views.dense import DenseView
+    from selfsight.utils.evaluation.report import preview_row
+    from selfsight.utils.setup.inputs import dense_options, height_and_width
 
     options = dense_options(settings, {"name": settings.task, "flags": {"scale_to": "fit"}})
     options["size"] = tuple(height_and_width(settings.img_size))

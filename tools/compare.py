@@ -8,12 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from selfsight.utils import cli, flags
 from selfsight.utils.errors import UserError
-from selfsight.utils.launch import run_tool
 from selfsight.utils.log import printable
-from selfsight.utils.picture_file import require_png, write_picture
-from selfsight.utils.results import (
+from selfsight.utils.runs.picture_file import require_png, write_picture
+from selfsight.utils.runs.results import (
     NO_RESULTS,
     Result,
     differing_settings,
@@ -22,7 +20,9 @@ from selfsight.utils.results import (
     read_result,
     with_data,
 )
-from selfsight.utils.settings import Scope, Settings, show
+from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings.settings import Scope, Settings, show
+from selfsight.utils.setup.launch import run_tool
 from selfsight.utils.spreadsheet import as_text
 
 Groups = Sequence[Sequence[Result]]

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from selfsight.utils import cli, flags
 from selfsight.utils.atomic import atomic_files
 from selfsight.utils.errors import UserError
-from selfsight.utils.launch import run_tool
 from selfsight.utils.log import log
-from selfsight.utils.own_files import EXPORT_FILES, inputs_of, is_own_export, require_no_input
-from selfsight.utils.settings import Settings, show
+from selfsight.utils.runs.own_files import EXPORT_FILES, inputs_of, is_own_export, require_no_input
+from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings.settings import Settings, show
+from selfsight.utils.setup.launch import run_tool
 
 
 def build_parser() -> cli.Parser:
@@ -34,10 +34,10 @@ def export(settings: Settings) -> None:
         raise UserError(
             f"{replaced[0]} is no export of selfsight's, so --overwrite leaves it. Choose another --output."
         )
-    from selfsight.engine_inputs import load_for_tool
-    from selfsight.models.encoders import has_conv_stem
-    from selfsight.models.export import export_checked, ignores_pretrained
-    from selfsight.models.transformers_format import processor_must_squash
+    from selfsight.models.encoders.build import has_conv_stem
+    from selfsight.models.weights.export import export_checked, ignores_pretrained
+    from selfsight.models.weights.transformers_format import processor_must_squash
+    from selfsight.utils.setup.inputs import load_for_tool
 
     is_file = settings.format == "onnx"
     if output.exists() and output.is_dir() == is_file:

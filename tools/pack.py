@@ -10,16 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from selfsight.utils import cli, flags
 from selfsight.utils.atomic import PARTIAL, atomic_file, sync
 from selfsight.utils.errors import UserError
-from selfsight.utils.launch import run_tool
 from selfsight.utils.log import log, progress_bar
-from selfsight.utils.settings import Settings
+from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings.settings import Settings
+from selfsight.utils.setup.launch import run_tool
 
 if TYPE_CHECKING:
-    from selfsight.data.image_set import ImageSet, Splits
-    from selfsight.data.packing import ShardWriter
+    from selfsight.data.packing.shard_writer import ShardWriter
+    from selfsight.data.sets.image_set import ImageSet, Splits
 
 SHARD_IMAGES = 2000
 SHARD_NAMES = "shard-" + "[0-9]" * 6 + ".tar"
@@ -43,11 +43,11 @@ def build_parser() -> cli.Parser:
 def pack(settings: Settings) -> None:
     import numpy as np
 
-    from selfsight.data.index import Index
-    from selfsight.data.labels import other_task
-    from selfsight.data.shards import INCOMPLETE, MANIFEST
-    from selfsight.data.split_checks import warn_about_unnamed_groups
-    from selfsight.data.targets import class_names
+    from selfsight.data.readers.shards import INCOMPLETE, MANIFEST
+    from selfsight.data.sets.index import Index
+    from selfsight.data.sets.labels import other_task
+    from selfsight.data.sets.split_checks import warn_about_unnamed_groups
+    from selfsight.data.sets.targets import class_names
 
     output, root = Path(flags.required(settings, "output")), Path(flags.required(settings, "root"))
     if not (output / INCOMPLETE).exists():  # an interrupted pack is simply made again
@@ -126,9 +126,9 @@ def pack(settings: Settings) -> None:
 
 
 def open_source(settings: Settings) -> "Splits":
-    from selfsight.data.layouts import open_splits
-    from selfsight.data.parquet import open_parquet, parquet_files
-    from selfsight.data.table_options import SeveralColumns, TableOptions
+    from selfsight.data.readers.layouts import open_splits
+    from selfsight.data.readers.parquet import open_parquet, parquet_files
+    from selfsight.data.readers.table_options import SeveralColumns, TableOptions
 
     table = settings.section(TableOptions, holds="class", forgives=SeveralColumns)
     if parquet_files(Path(settings.root)):
@@ -138,7 +138,7 @@ def open_source(settings: Settings) -> "Splits":
 
 def own_shards(output: Path) -> list[Path]:
     """Those that the pack's manifest lists, or that an interrupted pack may have written."""
-    from selfsight.data.shards import INCOMPLETE, MANIFEST, manifest_shards
+    from selfsight.data.readers.shards import INCOMPLETE, MANIFEST, manifest_shards
 
     candidates = [path for name in ("", "train", "val") for path in (output / name).glob(SHARD_NAMES)]
     listed = manifest_shards(output / MANIFEST) if (output / MANIFEST).exists() else []
@@ -158,8 +158,8 @@ def own_shards(output: Path) -> list[Path]:
 
 def find_targets(images: "ImageSet") -> dict[str, Any]:
     """For masks and for depth, each image's row in the source."""
-    from selfsight.data.parquet import ParquetImages
-    from selfsight.data.targets import dense_targets
+    from selfsight.data.readers.parquet import ParquetImages
+    from selfsight.data.sets.targets import dense_targets
 
     source: Any = images.source
     if isinstance(source, ParquetImages):
@@ -169,8 +169,8 @@ def find_targets(images: "ImageSet") -> dict[str, Any]:
 
 def plan_shards(images: "ImageSet", settings: Settings) -> tuple["ShardWriter", list[range]]:
     """The writer, and what goes into each shard. A small set still uses every worker."""
-    from selfsight.data.packing import ShardWriter
-    from selfsight.data.tiling import TileWriter
+    from selfsight.data.packing.shard_writer import ShardWriter
+    from selfsight.data.packing.tiling import TileWriter
 
     workers, sources = max(settings.num_workers, 1), {"images": images, "companions": find_targets(images)}
     if not settings.tile:
@@ -188,8 +188,8 @@ def plan_shards(images: "ImageSet", settings: Settings) -> tuple["ShardWriter", 
 
 
 def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[Path]:
-    from selfsight.data.packing import Shard
-    from selfsight.data.workers import map_in_workers
+    from selfsight.data.loading.workers import map_in_workers
+    from selfsight.data.packing.shard_writer import Shard
 
     folder.mkdir(exist_ok=True)
     writer, ranges = plan_shards(images, settings)

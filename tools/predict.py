@@ -4,17 +4,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from selfsight.utils import cli, flags
 from selfsight.utils.atomic import atomic_file, atomic_files
 from selfsight.utils.errors import UserError
-from selfsight.utils.launch import run_tool
 from selfsight.utils.log import log, progress_bar
-from selfsight.utils.own_files import is_own_table
-from selfsight.utils.settings import Settings
+from selfsight.utils.runs.own_files import is_own_table
+from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings.settings import Settings
+from selfsight.utils.setup.launch import run_tool
 from selfsight.utils.spreadsheet import write_csv
 
 if TYPE_CHECKING:
-    from selfsight.data.image_set import ImageSet
+    from selfsight.data.sets.image_set import ImageSet
 
 TOP_CLASSES = 5
 MAP_LIST = "predictions.csv"
@@ -42,12 +42,12 @@ def predict(settings: Settings) -> None:
         )
     import numpy as np
 
-    from selfsight.data.layouts import open_everything
-    from selfsight.data.table_options import TableOptions
-    from selfsight.engine_inference import TrainedModel
-    from selfsight.engine_inputs import load_for_tool
-    from selfsight.utils.device import DeviceOptions, choose_compute
-    from selfsight.utils.ranks import Place
+    from selfsight.data.readers.layouts import open_everything
+    from selfsight.data.readers.table_options import TableOptions
+    from selfsight.utils.cluster.device import DeviceOptions, choose_compute
+    from selfsight.utils.cluster.ranks import Place
+    from selfsight.utils.setup.inference import TrainedModel
+    from selfsight.utils.setup.inputs import load_for_tool
 
     images = open_everything(
         flags.required(settings, "root"), settings.section(TableOptions, holds="none", forgives=None)
@@ -101,7 +101,7 @@ def write_maps(output: Path, results: Iterable[tuple[list[int], Any]], images: "
     import numpy as np
     from PIL import Image
 
-    from selfsight.utils.report import class_colours
+    from selfsight.utils.evaluation.report import class_colours
 
     listing, rows = output / MAP_LIST, []
     earlier = (

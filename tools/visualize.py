@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from selfsight.utils import cli, flags
 from selfsight.utils.errors import UserError
-from selfsight.utils.launch import run_tool
 from selfsight.utils.log import log, progress_bar
-from selfsight.utils.picture_file import require_png, write_picture
-from selfsight.utils.settings import Settings
+from selfsight.utils.runs.picture_file import require_png, write_picture
+from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings.settings import Settings
+from selfsight.utils.setup.launch import run_tool
 
 
 def build_parser() -> cli.Parser:
@@ -28,14 +28,14 @@ def visualize(settings: Settings) -> None:
     import numpy as np
     import torch
 
-    from selfsight.data.layouts import open_everything
-    from selfsight.data.loader import BatchMaker, load_grid
-    from selfsight.data.table_options import TableOptions
-    from selfsight.engine_inference import TrainedModel
-    from selfsight.engine_inputs import centre_view, load_for_tool, pixel_format
-    from selfsight.models.feature_pictures import draw_features, nearest_neighbours
-    from selfsight.utils.device import DeviceOptions, choose_compute
-    from selfsight.utils.ranks import Place
+    from selfsight.data.loading.loader import BatchMaker, load_grid
+    from selfsight.data.readers.layouts import open_everything
+    from selfsight.data.readers.table_options import TableOptions
+    from selfsight.utils.cluster.device import DeviceOptions, choose_compute
+    from selfsight.utils.cluster.ranks import Place
+    from selfsight.utils.evaluation.feature_pictures import draw_features, nearest_neighbours
+    from selfsight.utils.setup.inference import TrainedModel
+    from selfsight.utils.setup.inputs import centre_view, load_for_tool, pixel_format
 
     table = settings.section(TableOptions, holds="none", forgives=None)
     images = open_everything(flags.required(settings, "root"), table)

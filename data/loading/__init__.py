@@ -1,0 +1,1 @@
+"""From a set of images to batches on the device."""

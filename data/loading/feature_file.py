@@ -1,0 +1,84 @@
+"""Encoded images in one half-precision file. The ranks of a node map it, so they share a single copy."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from selfsight.data.loading.sampler import Sampler
+from selfsight.utils.errors import UserError
+
+
+@dataclass(frozen=True)
+class FeatureFile:
+    path: Path
+    width: int | tuple[int, ...]  # or the shape of a map
+    label_type: Any = "<i4"  # with its shape, for other targets than a class
+
+    @property
+    def _record(self) -> np.dtype:
+        return np.dtype([("features", "<f2", self.width), ("labels", self.label_type)])
+
+    def bytes_for(self, images: int) -> int:
+        return images * self._record.itemsize
+
+    def write(self, first_row: int, features: Tensor, labels: Tensor) -> None:
+        """Ranks write their own rows side by side."""
+        records = np.empty(len(features), self._record)
+        records["features"], records["labels"] = features.half().cpu().numpy(), labels.cpu().numpy()
+        if not np.isfinite(records["features"]).all():
+            raise UserError("The features do not fit half precision. Leave out --cache_features and --knn.")
+        with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.seek(first_row * self._record.itemsize)
+            file.write(records.data)
+
+    def sync(self) -> None:
+        with os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            os.fsync(file.fileno())
+
+    def read(self) -> tuple[np.ndarray, np.ndarray]:
+        """Features (N, width) and labels (N,)."""
+        records = np.asarray(np.memmap(self.path, self._record, "r"))
+        return records["features"], records["labels"]
+
+
+@dataclass(frozen=True)
+class RepeatedFeatures:
+    """For a dry run: the features of a few images stand in for those of all."""
+
+    features: np.ndarray
+    labels: np.ndarray
+
+    def read(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.features, self.labels
+
+
+Features = FeatureFile | RepeatedFeatures
+
+
+class FeatureBatches:
+    """Training batches of features, in the order in which the images would have come."""
+
+    def __init__(self, load: Callable[[], Features], sampler: Sampler, *, epochs: int, device: torch.device) -> None:
+        self.load, self.sampler, self.epochs, self.device = load, sampler, epochs, device
+        self.steps_per_epoch, self.images = sampler.steps_per_epoch, sampler.images
+        self.unreadable: dict[str, str] = {}  # stays empty: those were replaced while encoding
+
+    @contextlib.contextmanager
+    def open(self, start_step: int) -> Iterator[Iterator[dict[str, Tensor]]]:
+        features, labels = self.load().read()
+        on_device: dict[str, Any] = {"device": self.device, "non_blocking": self.device.type == "cuda"}
+        key, dtype = ("labels", np.int64) if labels.ndim == 1 else ("targets", labels.dtype)
+        yield (
+            {
+                "features": torch.from_numpy(features[request.items % len(labels)]).to(**on_device).float(),
+                key: torch.from_numpy(labels[request.items % len(labels)].astype(dtype)).to(**on_device),
+            }
+            for request in self.sampler.requests(start_step, self.epochs * self.steps_per_epoch)
+        )

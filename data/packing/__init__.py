@@ -1,0 +1,1 @@
+"""Writing tar shards, of whole images or of the tiles of large scenes."""

@@ -1,0 +1,200 @@
+"""Writes images as WebDataset tar shards."""
+
+import io
+import re
+import tarfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import cv2
+import numpy as np
+import tifffile
+from PIL import Image
+
+from selfsight.data.errors import UnreadableImage
+from selfsight.data.images.decode import TIFF_STARTS, decode
+from selfsight.data.images.decoded import Decoded
+from selfsight.data.images.extra_formats import is_dicom
+from selfsight.data.images.given import GivenImages
+from selfsight.data.images.pixels import PixelFormat
+from selfsight.data.images.tiff import NODATA_TAG
+from selfsight.data.sets.image_set import ArrayImages, ImageSet
+from selfsight.data.sets.index import IMAGE_SUFFIXES
+from selfsight.data.views.dense import resize_by_nearest
+from selfsight.data.views.geometry import resize_to_cover
+from selfsight.utils.errors import UserError
+
+JPEG_QUALITY = 90
+JPEG_START = b"\xff\xd8\xff"
+JPEG_SUFFIXES = ("jpg", "jpeg", "jpe", "jfif")
+
+
+class Shard(NamedTuple):
+    path: Path
+    items: range
+
+
+class Tally(NamedTuple):
+    unreadable: dict[str, str]  # file: reason
+    refusal: str  # why the pack cannot go on
+    samples: int
+    empty: int  # tiles that were left out
+    doubts: dict[str, str]  # how a file was read: the first such file
+
+
+@dataclass(frozen=True)
+class ShardWriter:
+    """The work of one packing process."""
+
+    images: ImageSet
+    short_side: int | None = None
+    encoding: str = "keep"
+    companions: Mapping[str, np.ndarray] = field(default_factory=dict)  # each image's row of its mask, or its depth
+    img_dim: int | None = None
+
+    def __getitem__(self, shard: Shard) -> Tally:
+        unreadable, refusal, samples, empty = {}, "", 0, 0
+        doubts: dict[str, str] = {}
+        try:
+            with tarfile.open(shard.path, "w", format=tarfile.USTAR_FORMAT) as archive:
+                for number in shard.items:
+                    try:
+                        for sample in self.add(archive, number):
+                            samples, empty = samples + (sample is not None), empty + (sample is None)
+                            if sample and sample.doubt:
+                                doubts.setdefault(sample.doubt, self.images.shown_name(self.item_of(number)))
+                    except UnreadableImage as error:
+                        unreadable[self.images.shown_name(self.item_of(number))] = str(error)
+        except UserError as error:
+            refusal = str(error)
+        except OSError as error:
+            refusal = f"{shard.path} could not be written: {error}. Free some space and run this again."
+        return Tally(unreadable, refusal, samples, empty, doubts)
+
+    def item_of(self, number: int) -> int:
+        return number
+
+    def add(self, archive: tarfile.TarFile, number: int) -> Iterator[Decoded | None]:
+        """Each sample once it is written; None for one that is left out as empty."""
+        name, row = Path(self.images.name(number)), int(self.images.rows[number])
+        decoded = self.images.decode(number, channels=self.img_dim)  # even if it is kept: it must be whole
+        with self._open(row) as stream:
+            start = stream.read(132)
+            was_jpeg = start.startswith(JPEG_START)
+            # A bare array is not written anew, as only training may know which axis holds its bands.
+            is_in_form = {"keep": True, "jpeg": was_jpeg, "raw": start.startswith(b"\x93NUMPY")}[self.encoding]
+            if is_in_form and not self._shrinks(decoded):
+                members = {"jpg" if was_jpeg else _suffix(name, start): start + stream.read()}
+            else:
+                members = self._encode(decoded, name, was_jpeg)
+        members |= self._describe(number)
+        for kind, rows in self.companions.items():
+            if rows[number] >= 0:
+                with self._open(int(rows[number])) as stream:
+                    members |= self._encode_target(kind, decode(stream, channels=1, keeps_palette=True))
+        add_members(archive, self._key(number), members)
+        yield decoded
+
+    def _open(self, row: int) -> BinaryIO:
+        assert not isinstance(self.images.source, ArrayImages | GivenImages)
+        try:
+            return self.images.source.open(row)
+        except (FileNotFoundError, PermissionError) as error:
+            raise UnreadableImage(f"{error.filename}: {error.strerror}") from None
+
+    def _key(self, item: int, length: int = 76) -> str:
+        """The number keeps keys apart, and the name says where the image came from. A key may hold no dot."""
+        return f"{item:09d}_{re.sub(r'[^A-Za-z0-9_-]', '_', Path(self.images.name(item)).stem)[:length]}"
+
+    def _describe(self, item: int) -> dict[str, bytes]:
+        columns = {"cls": self.images.labels, "group": self._groups}
+        return {suffix: b"%d" % values[item] for suffix, values in columns.items() if values is not None}
+
+    @cached_property
+    def _groups(self) -> np.ndarray | None:
+        return self.images.groups
+
+    def _shrinks(self, decoded: Decoded) -> bool:
+        return self.short_side is not None and min(decoded.pixels.shape[:2]) > self.short_side
+
+    def _encode_target(self, kind: str, target: Decoded) -> dict[str, bytes]:
+        """Shrunk as its image is, but never blended."""
+        pixels = target.pixels
+        if self.short_side and self._shrinks(target):
+            height, width = (side * self.short_side // min(pixels.shape[:2]) for side in pixels.shape[:2])
+            pixels = resize_by_nearest(pixels, (height, width))
+        exact = Decoded(pixels, nodata=target.nodata if kind == "depth" else None)
+        return {f"{kind}.{suffix}": content for suffix, content in _exactly(exact, self.encoding != "raw").items()}
+
+    def _encode(self, decoded: Decoded, name: Path, was_jpeg: bool = False) -> dict[str, bytes]:
+        if self.short_side and self._shrinks(decoded):
+            whole, decoded = decoded.pixels, _shrink(decoded, self.short_side)
+            if "depth" in self.companions and whole.shape[2] in (2, 4):  # sparse depth, whose gaps must not be blended
+                decoded.pixels[..., -1] = resize_by_nearest(whole[..., -1], decoded.pixels.shape[:2])
+        pixels = decoded.pixels
+        is_plain = pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3)
+        if self.encoding == "jpeg" and not is_plain:
+            raise UserError(
+                f"JPEG cannot hold {name}: {pixels.shape[2]} channels of {pixels.dtype}. Use --encoding keep or raw."
+            )
+        if self.encoding == "jpeg" or (self.encoding == "keep" and was_jpeg and is_plain):
+            pixels = PixelFormat(pixels.shape[2]).convert(decoded)  # which blackens nodata
+            return {
+                "jpg": cv2.imencode(".jpg", pixels[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])[1].tobytes()
+            }
+        return _exactly(decoded, compressed=self.encoding == "keep" and is_plain)
+
+
+def add_members(archive: tarfile.TarFile, key: str, members: Mapping[str, bytes]) -> None:
+    for suffix, content in members.items():
+        member = tarfile.TarInfo(f"{key}.{suffix}")
+        member.size = len(content)
+        archive.addfile(member, io.BytesIO(content))
+
+
+def _suffix(name: Path, start: bytes) -> str:
+    """Any of an image's will do for selfsight, which goes by the content."""
+    if name.suffix.lower() in IMAGE_SUFFIXES:
+        return name.suffix[1:].lower()
+    return "dcm" if is_dicom(start) else "tif" if start.startswith(TIFF_STARTS) else "png"
+
+
+def _shrink(decoded: Decoded, short_side: int) -> Decoded:
+    pixels, missing, size = decoded.pixels, decoded.missing(), (short_side, short_side)
+    if missing is not None and not missing.all():  # nodata must not be blended into its neighbours
+        shares = resize_to_cover((~missing).astype(np.float32), size, "bilinear")
+        sums = resize_to_cover(np.where(missing, 0, pixels).astype(np.float32), size, "bilinear")
+        means = (sums / shares.clip(0.5)).clip(pixels[~missing].min(), pixels[~missing].max())
+        means = means if pixels.dtype.kind == "f" else means.round()
+        return replace(decoded, pixels=np.where(shares < 0.5, pixels[missing][:1].sum(), means).astype(pixels.dtype))
+    if missing is not None:
+        return replace(decoded, pixels=resize_to_cover(pixels.astype(float), size, "nearest").astype(pixels.dtype))
+    if pixels.dtype == np.uint8:
+        return replace(decoded, pixels=resize_to_cover(pixels, size))
+    smaller = resize_to_cover(pixels.astype(np.float32), size).clip(pixels.min(), pixels.max())
+    return replace(decoded, pixels=smaller if pixels.dtype.kind == "f" else smaller.round().astype(pixels.dtype))
+
+
+def _exactly(decoded: Decoded, compressed: bool) -> dict[str, bytes]:
+    """A bare array cannot mark transparency or nodata, so images with those keep a format that can."""
+    stream, pixels, missing = io.BytesIO(), np.ascontiguousarray(decoded.pixels), decoded.missing()
+    has_nodata = missing is not None and bool(missing.any())
+    if pixels.dtype == np.uint8 and (compressed or decoded.has_alpha) and not has_nodata:
+        Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(stream, "PNG")
+        return {"png": stream.getvalue()}
+    if decoded.has_alpha or has_nodata:
+        bands = pixels.shape[2]
+        tifffile.imwrite(
+            stream,
+            pixels[..., 0] if bands == 1 else pixels,
+            photometric="rgb" if bands - decoded.has_alpha == 3 else "minisblack",
+            planarconfig="contig" if bands > 1 else None,
+            extrasamples=["unassalpha"] if decoded.has_alpha else None,
+            extratags=[(NODATA_TAG, "s", 0, f"{decoded.nodata:.17g}")] if has_nodata else [],
+        )
+        return {"tif": stream.getvalue()}
+    np.save(stream, pixels)
+    return {"npy": stream.getvalue()}

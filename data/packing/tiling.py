@@ -1,0 +1,77 @@
+"""Writes the tiles of scenes, and of their masks or depth, as shards."""
+
+import contextlib
+import math
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from selfsight.data.errors import UnreadableImage
+from selfsight.data.images.decoded import Decoded
+from selfsight.data.packing.scenes import Scene, is_empty, tile_starts, windowed_tiff
+from selfsight.data.packing.shard_writer import ShardWriter, add_members
+from selfsight.utils.errors import UserError
+
+TILES_OF_A_PICTURE = 16  # a guess at an image that tells its size only when decoded; it only spreads the work
+
+
+class Part(NamedTuple):
+    item: int
+    tops: list[int] | None  # of its rows of tiles; None for all
+    tiles: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileWriter(ShardWriter):
+    """A shard's `items` are numbers of `parts`."""
+
+    tile: int
+    skip_empty: bool = False
+    parts: tuple[Part, ...] = ()
+
+    def find_parts(self, tiles_at_most: int) -> Iterator[Part]:
+        """A large TIFF comes in several, so that workers can share it."""
+        for item in range(len(self.images)):
+            tiff = None
+            with contextlib.suppress(UnreadableImage, OSError), self._open(int(self.images.rows[item])) as stream:
+                tiff = windowed_tiff(stream, self.img_dim)
+            if tiff is None:
+                yield Part(item, None, TILES_OF_A_PICTURE)
+                continue
+            tops, lefts = (tile_starts(length, self.tile) for length in tiff.shape[:2])
+            rows = math.ceil(tiles_at_most / len(lefts))
+            for first in range(0, len(tops), rows):
+                yield Part(item, some := tops[first : first + rows], len(some) * len(lefts))
+
+    def item_of(self, number: int) -> int:
+        return self.parts[number].item
+
+    def add(self, archive: tarfile.TarFile, number: int) -> Iterator[Decoded | None]:
+        item, tops, _ = self.parts[number]
+        name = Path(self.images.name(item))
+        with contextlib.ExitStack() as files:
+            scene = Scene(files.enter_context(self._open(int(self.images.rows[item]))), self.img_dim)
+            targets = {
+                kind: Scene(files.enter_context(self._open(int(rows[item]))), 1, keeps_palette=True)
+                for kind, rows in self.companions.items()
+                if rows[item] >= 0
+            }
+            for kind, target in targets.items():
+                if target.shape[:2] != scene.shape[:2]:
+                    sizes = [" × ".join(map(str, found.shape[:2])) for found in (scene, target)]
+                    raise UserError(f"{name} is {sizes[0]}, and its {kind} {sizes[1]}. Make them alike.")
+            # A scene is a group, so no held-out split parts its tiles.
+            described = {"group": b"%d" % self.images.rows[item]} | self._describe(item)
+            for top in tops or tile_starts(scene.shape[0], self.tile):
+                rows = (found.tiles(top, self.tile) for found in (scene, *targets.values()))
+                for (left, tile), *others in zip(*rows, strict=True):
+                    if self.skip_empty and is_empty(tile):
+                        yield None
+                        continue
+                    members = self._encode(tile, name) | described
+                    for kind, (_, target_tile) in zip(targets, others, strict=True):
+                        members |= self._encode_target(kind, target_tile)
+                    add_members(archive, f"{self._key(item, length=60)}_y{top}_x{left}", members)
+                    yield tile

@@ -1,0 +1,1 @@
+"""From --root to sets of images: a reader for each way of storing them."""

@@ -1,0 +1,119 @@
+"""The cells of a table that are not yet what is needed: numbers as people write them, and ids in place of paths."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from selfsight.data.readers.shards import is_clutter
+from selfsight.data.readers.table_options import LabelError
+from selfsight.data.sets.index import IMAGE_SUFFIXES, IndexBuilder
+from selfsight.utils.errors import UserError
+
+UNKNOWN = ("", "na", "n/a", "#n/a", "nan", "null", "none")
+NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.ASCII)
+MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+class NumberColumn:
+    """Takes a decimal point or a decimal comma, but not both, and no comma that may only group thousands."""
+
+    def __init__(self, place: str, *, expects_commas: bool) -> None:
+        self.place, self.expects_commas = place, expects_commas
+        self.first: dict[str, tuple[int, str]] = {}  # each mark's first line and cell
+        self.is_decimal: set[str] = set()  # the marks that some cell has shown to be decimal ones
+
+    def read(self, cells: Sequence[str], lines: Iterable[int]) -> np.ndarray:
+        """NaN where a cell is unknown."""
+        joined = "\n".join(cells)
+        is_settled = "," not in joined and "_" not in joined and ("." not in joined or "." in self.is_decimal)
+        try:
+            if is_settled and np.isfinite(values := np.array(cells, np.float64)).all():
+                return values
+        except ValueError:
+            pass
+        return np.array([self._read_one(cell, line) for cell, line in zip(cells, lines, strict=True)])
+
+    def _read_one(self, cell: str, line: int) -> float:
+        text = cell.lower().replace("\u2212", "-")
+        if text in UNKNOWN:
+            return np.nan
+        if not NUMBER.fullmatch(text) or not np.isfinite(np.float32(value := float(text.replace(",", ".")))):
+            raise LabelError(
+                f"{self.place}, line {line}: {cell!r} is no plain number. Write it without units or grouping."
+            )
+        for mark in filter(text.__contains__, ".,"):
+            self.first.setdefault(mark, (line, cell))
+            if not MAY_BE_THOUSANDS.fullmatch(text):
+                self.is_decimal.add(mark)
+        return value
+
+    def finish(self) -> None:
+        doubtful = self.first.keys() - self.is_decimal - (set() if self.expects_commas else {"."})
+        if len(self.first) == 2:
+            (line, cell), (_, other) = sorted(self.first.values(), reverse=True)
+            raise LabelError(
+                f"{self.place}, line {line}: {cell!r} and {other!r} differ in their decimal mark. Use one."
+            )
+        if doubtful:
+            line, cell = self.first[doubtful.pop()]
+            raise LabelError(
+                f"{self.place}, line {line}: {cell!r} may be a decimal or thousands. Write thousands without a mark, "
+                "and decimals with other than three digits."
+            )
+
+
+def is_image(text: str) -> bool:
+    return text.lower().endswith(IMAGE_SUFFIXES)
+
+
+def _without_suffix(path: str) -> str:
+    return path.rpartition(".")[0] if is_image(path) else path
+
+
+class Locator:
+    """Finds the files of a table that gives ids without a suffix, or names without their folder."""
+
+    def __init__(self, index: IndexBuilder, table: Path, first: Sequence[str]) -> None:
+        self.prefix, self.found = "", {}
+        if any(os.path.lexists(index.base / name) and is_image(name) for name in first):
+            return
+        if any((index.base.parent / name).is_file() for name in first):  # the paths begin with the table's own folder
+            self.prefix = "../"
+            return
+        depth = first[0].count("/") + 1
+        files: dict[str, list[str]] = {}
+        for folder, subfolders, names in os.walk(index.base, followlinks=False):
+            subfolders[:] = [name for name in subfolders if not is_clutter(name)]
+            index.watch(relative := os.path.relpath(folder, index.base))
+            for path in (os.path.normpath(f"{relative}/{name}") for name in names if not is_clutter(name)):
+                files.setdefault("/".join(_without_suffix(path).split("/")[-depth:]), []).append(path)
+        if all(re.fullmatch(r"0|[1-9]\d*", name) for name in first):  # a spreadsheet drops an id's leading zeros
+            padded: dict[str, list[str]] = {}
+            for stem in filter(re.compile(r"0[0-9]+").fullmatch, files):
+                padded.setdefault(stem.lstrip("0") or "0", []).extend(files[stem])
+            files = padded | files
+        self.found, self.table = files, table
+
+    def locate(self, names: list[str]) -> list[str]:
+        if self.found:
+            return list(map(self._find, names))
+        return [self.prefix + name for name in names] if self.prefix else names
+
+    def _find(self, name: str) -> str:
+        """A name that is nowhere stays as it is, and is later named as unreadable."""
+        paths = [
+            path for path in self.found.get(_without_suffix(name), ()) if not is_image(name) or path.endswith(name)
+        ]
+        # A file without an image's suffix, as DICOM files often are, counts only where no other does.
+        paths = list(filter(is_image, paths)) or ([] if name in paths else paths)
+        if len(paths) > 1:
+            chosen = [path for path in paths if path.startswith(self.table.stem)]  # train.csv means train_images/
+            paths = chosen or [path for path in paths if "images" in path.split("/")] or paths
+        if len(paths) > 1:
+            raise UserError(
+                f"{name} of {self.table} may be {paths[0]} or {paths[1]}. Name their folder with --image_root."
+            )
+        return paths[0] if paths else name

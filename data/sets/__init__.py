@@ -1,0 +1,1 @@
+"""Images with their targets, and the checks on them."""

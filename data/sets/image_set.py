@@ -1,0 +1,176 @@
+"""A set of images with their labels, and the fixed subsets that are drawn from one."""
+
+import errno
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from selfsight.data.errors import UnreadableImage
+from selfsight.data.images.decode import Decoded, decode
+from selfsight.data.images.given import GivenImages
+from selfsight.data.sets.index import Index
+from selfsight.utils.errors import UserError
+
+if TYPE_CHECKING:
+    from selfsight.data.readers.parquet import ParquetImages
+
+
+@dataclass(frozen=True)
+class ArrayImages:
+    """A built-in set, held in memory."""
+
+    title: str
+    pixels: np.ndarray  # (N, H, W, C)
+
+    def name(self, row: int) -> str:
+        return f"{self.title}/{row}"
+
+    def identity(self, first: int, last: int) -> np.ndarray:
+        return np.ascontiguousarray(self.pixels[first : last + 1])
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    source: "Index | ArrayImages | GivenImages | ParquetImages"
+    rows: np.ndarray  # (N,) ascending rows of the source
+    labels: np.ndarray | None = None  # (N,)
+    classes: tuple[str, ...] = ()
+    numbered: bool = False  # the labels came as class indices, so `classes` holds only their digits
+    why_unlabelled: str = ""
+    targets: Any = None  # one of data.targets, in place of `labels`; `classes` then holds their names
+    target_ids: np.ndarray | None = None  # (N,) rows of its table, or of the source for a dense one
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def name(self, item: int) -> str:
+        return self.source.name(int(self.rows[item]))
+
+    def shown_name(self, item: int) -> str:
+        """On one line, so that no name can pass for a line of the log."""
+        return self.name(item).replace("\n", "\\n")
+
+    def decode(self, item: int, *, channels: int | None = None, enough_side: int | None = None) -> Decoded:
+        row = int(self.rows[item])
+        if isinstance(self.source, ArrayImages):
+            return Decoded(self.source.pixels[row])
+        if isinstance(self.source, GivenImages):
+            return self.source.decode(row, channels)
+        try:
+            with self.source.open(row) as stream:
+                return decode(stream, channels=channels, enough_side=enough_side)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # no fault of the file's
+                raise
+            raise UnreadableImage(error.strerror or str(error)) from None
+
+    def fingerprint(self) -> str:
+        """Changes with the names, their order or their labels, but not when the root is moved."""
+        assert isinstance(self.source, Index | ArrayImages)
+        digest = hashlib.sha256(self.source.identity(int(self.rows[0]), int(self.rows[-1])).data)
+        digest.update((self.rows - self.rows[0]).data)
+        digest.update(b"" if self.labels is None else self.labels.astype(np.int32, copy=False).data)
+        if self.targets is not None:
+            digest.update((self.target_ids if self.is_dense else self.table_targets()).tobytes())  # type: ignore[union-attr]
+        return digest.hexdigest()[:16]
+
+    @property
+    def is_dense(self) -> bool:
+        return self.targets is not None and self.targets.is_dense
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        groups = getattr(self.source, "groups", None)
+        return None if groups is None else groups[self.rows]
+
+    def table_targets(self, items: Any = slice(None)) -> np.ndarray:
+        return self.targets.table[self.target_ids[items]]  # type: ignore[index]
+
+    def read_target(self, item: int) -> np.ndarray:
+        """The mask or the depth."""
+        return self.targets.read(int(self.target_ids[item]))  # type: ignore[index]
+
+    def sample_sizes(self, *, with_times: bool = False) -> str | None:
+        """A digest of the sizes of up to 2,000 images and their targets, which shows most replacements."""
+        if not isinstance(self.source, Index):
+            return None
+        items = self.spread(2000)
+        rows = self.rows[items].tolist()
+        if self.is_dense and self.target_ids is not None:
+            rows += self.target_ids[items].tolist()
+        found = [self.source.size_and_time(row) for row in rows]
+        return hashlib.sha256(repr(found if with_times else [size for size, _ in found]).encode()).hexdigest()[:16]
+
+    def spread(self, count: int) -> np.ndarray:
+        """Up to `count` items, evenly spaced from the first to the last."""
+        return np.unique(np.linspace(0, len(self) - 1, count).astype(int))
+
+    def select(self, items: np.ndarray) -> "ImageSet":
+        labels, ids = (None if values is None else values[items] for values in (self.labels, self.target_ids))
+        return replace(self, rows=self.rows[items], labels=labels, target_ids=ids)
+
+    def hold_out(self) -> tuple["ImageSet", "ImageSet"]:
+        """The rest, and a fixed tenth of each class. A class with one image keeps it. Groups stay whole."""
+        if (groups := self.groups) is not None:
+            held = self._choose_groups(groups)
+            return self.select(~held), self.select(held)
+        held = self._choose(np.minimum(np.maximum(np.round(self._counts() / 10), 1), self._counts() - 1), salt=0)
+        return self.select(~held), self.select(held)
+
+    def fraction(self, share: float) -> "ImageSet":
+        """A fixed fraction of each class, at least one image. A smaller one is part of every larger one."""
+        if share >= 1:
+            return self
+        return self.select(self._choose(np.maximum(np.round(self._counts() * share), 1), salt=1))
+
+    def _choose_groups(self, groups: np.ndarray) -> np.ndarray:
+        """About a tenth of the images of each class, where a group counts for the class of its first image."""
+        _, first, members, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+        classes = np.zeros(len(first), int) if self.labels is None else self.labels[first]
+        held = np.zeros(len(first), bool)
+        by_class = np.argsort(classes, kind="stable")  # within a class, in the order of their hashes
+        for own in np.split(by_class, np.flatnonzero(np.diff(classes[by_class])) + 1):
+            totals = np.cumsum(sizes[own])
+            held[own[: min(int(np.abs(totals - totals[-1] / 10).argmin()) + 1, len(own) - 1)]] = True
+        return held[members]
+
+    def _counts(self) -> np.ndarray:
+        return np.array([len(self)]) if self.labels is None else np.bincount(self.labels)
+
+    def _choose(self, quotas: np.ndarray, salt: int) -> np.ndarray:
+        """A mask of `quotas[c]` images of each class c. RandomState's stream is the same in every NumPy release."""
+        order = np.random.RandomState(salt).permutation(len(self))
+        if self.labels is not None:
+            order = order[np.argsort(self.labels[order], kind="stable")]
+        chosen, counts = np.zeros(len(self), bool), self._counts()
+        for start, count, quota in zip(np.cumsum(counts) - counts, counts, quotas, strict=True):
+            chosen[order[start : start + max(min(int(quota), count), 0)]] = True
+        return chosen
+
+    def in_classes(self, classes: Sequence[str], owner: str) -> "ImageSet":
+        """The same images, labelled by position in `classes`: by name, or as they are if they are indices."""
+        assert self.labels is not None
+        # Of equal names, the first: the spare outputs of older checkpoints may repeat one.
+        position = {name: number for number, name in reversed(list(enumerate(classes)))}
+        used = [self.classes[number] for number in np.flatnonzero(self._counts())]
+        unknown = [name for name in used if name not in position]
+        if not unknown:
+            labels = np.array([position.get(name, 0) for name in self.classes], np.int32)[self.labels]
+        elif self.numbered and len(self.classes) <= len(classes):
+            labels = self.labels
+        else:
+            example = self.name(int(np.argmax(self.labels == self.classes.index(unknown[-1]))))
+            raise UserError(
+                f"The class {unknown[-1]!r} of {example} is not among the {len(classes)} classes of {owner} "
+                f"({', '.join(classes[:3])}, ...). Rename or remove it."
+            )
+        return replace(self, labels=labels, classes=tuple(classes))
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: ImageSet
+    val: ImageSet | None = None

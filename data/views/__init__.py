@@ -1,0 +1,11 @@
+"""The table of the views that a pre-training method can ask for."""
+
+from selfsight.data.views.multi_crop import MultiCrop
+from selfsight.data.views.transforms import JitteredView, RandomView, TwoViews
+
+VIEWS: dict[str, type[RandomView]] = {
+    "one": RandomView,
+    "jittered": JitteredView,
+    "two": TwoViews,
+    "multi_crop": MultiCrop,
+}

@@ -1,0 +1,113 @@
+"""FastMIM (Guo et al. 2022): small images, masked in pixel space, with histograms of gradients as the targets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from selfsight.models.encoders.build import Encoder, EncoderSpec
+from selfsight.models.encoders.partial_block import PartialBlock
+from selfsight.models.encoders.patches import as_mask, patchify, take, unpatchify
+from selfsight.models.encoders.vit import (
+    forward_vit,
+    freeze_head,
+    init_fixed_positions,
+    init_xavier,
+    is_vit,
+    run_blocks,
+)
+from selfsight.models.methods.hog import BINS, cell_side, hog
+from selfsight.models.methods.mae import LayerNorm
+from selfsight.models.methods.masking import MaskedMethod, convnet_tokens, last_map
+from selfsight.models.objective import Normalise
+from selfsight.utils.errors import UserError
+
+
+class FastMIM(MaskedMethod):
+    flags = ("mask_ratio", "decoder_dim", "decoder_depth", "decoder_heads")
+    default_img_size = 128
+
+    @staticmethod
+    def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "mask_ratio": 0.75,
+            "decoder_dim": 256,
+            "decoder_depth": 1,
+            "decoder_heads": 8,
+            "optimizer": "adamw",
+            "betas": (0.9, 0.95),
+            "base_lr": 1.5e-4,
+            "weight_decay": 0.05,
+            "max_epoch": 800,
+            "wp_epoch": 20,
+            "crop_min": 0.2,
+        }
+
+    @staticmethod
+    def initialise(encoder: Encoder, chosen: Mapping[str, Any]) -> None:
+        if is_vit(encoder):
+            init_fixed_positions(encoder)
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        spec: EncoderSpec,
+        normalise: Normalise,
+        *,
+        mask_ratio: float,
+        decoder_dim: int,
+        decoder_depth: int,
+        decoder_heads: int,
+    ) -> None:
+        super().__init__(encoder, normalise)
+        if decoder_dim % decoder_heads:
+            raise UserError(f"--decoder_dim {decoder_dim} must be a multiple of --decoder_heads {decoder_heads}.")
+        self.size, self.is_vit = spec.img_size, is_vit(encoder)
+        if self.is_vit:
+            self.patch, width = encoder.patch_embed.patch_size[0], encoder.embed_dim
+            encoder.pos_embed.requires_grad_(False)
+            freeze_head(encoder)
+        else:  # a patch is what one position of the last feature map stands for
+            self.patch, width = last_map(encoder, spec, "FastMIM")
+        patches = self.size[0] * self.size[1] // self.patch**2
+        self.set_mask(patches, int(patches * (1 - mask_ratio)), mask_ratio)
+        self.cell = cell_side(self.patch)
+        self.mask_token = nn.Parameter(nn.init.normal_(torch.empty(1, spec.img_dim, 1, 1), std=0.02))  # a colour
+        values = spec.img_dim * BINS * (self.patch // self.cell) ** 2
+        self.decoder = HogDecoder(width, decoder_dim, decoder_depth, decoder_heads, values)
+        init_xavier(self.decoder)
+
+    def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
+        ids_masked = order[:, self.visible :]
+        mask = as_mask(ids_masked, self.mask_cells).expand(-1, -1, self.patch**2)
+        masked = torch.where(unpatchify(mask, self.patch, self.size), self.mask_token, images)  # (B, C, H, W)
+        if self.is_vit:
+            tokens = self.encoder.norm(forward_vit(self.encoder, masked)[-1])  # (B, prefix + patches, D)
+        else:
+            tokens = convnet_tokens(self.encoder, masked, self.patch)  # (B, patches, D)
+        prefix = tokens.shape[1] - self.mask_cells
+        return self.decoder(tokens, prefix + ids_masked, self.recompute), ids_masked
+
+    def targets(self, images: Tensor, ids_masked: Tensor) -> Tensor:
+        """(B, M, values), by channel, bin, cell row and cell column."""
+        histograms = F.pixel_unshuffle(hog(images, self.cell), self.patch // self.cell)  # (B, values, rows, columns)
+        return take(patchify(histograms, 1), ids_masked)
+
+
+class HogDecoder(nn.Module):
+    """It adds no positions: the encoder has seen every patch in its place."""
+
+    def __init__(self, encoder_width: int, width: int, depth: int, heads: int, values: int) -> None:
+        super().__init__()
+        self.embed = nn.Linear(encoder_width, width)
+        self.blocks = nn.ModuleList(
+            PartialBlock(width, heads, qkv_bias=True, norm_layer=LayerNorm) for _ in range(depth)
+        )
+        self.norm = LayerNorm(width)
+        self.pred = nn.Linear(width, values)
+
+    def forward(self, tokens: Tensor, wanted: Tensor, recompute: bool) -> Tensor:
+        tokens = run_blocks(self.blocks, self.embed(tokens), wanted=wanted, recompute=recompute)[-1]
+        return self.pred(self.norm(tokens))  # (B, M, values)

@@ -1,0 +1,115 @@
+"""Heads that read an encoder's maps, and so lie outside timm's model."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from selfsight.models.encoders.build import Encoder
+from selfsight.models.encoders.feature_maps import summary_and_map
+from selfsight.models.encoders.vit import forward_vit, is_vit
+
+PYRAMID_WIDTH = 128
+
+
+class MapHead(nn.Module):
+    """Its constructor takes what `read` gives for a sample image, and the number of outputs."""
+
+    @staticmethod
+    def read(encoder: Encoder, images: Tensor) -> Tensor | list[Tensor]:
+        return summary_and_map(encoder, images)[1]  # (B, D, h, w)
+
+
+class LinearMapHead(MapHead):
+    def __init__(self, sample: Tensor, outputs: int) -> None:
+        super().__init__()
+        self.norm, self.conv = nn.BatchNorm2d(sample.shape[1]), nn.Conv2d(sample.shape[1], outputs, 1)
+        nn.init.normal_(self.conv.weight, std=0.01)
+        nn.init.zeros_(self.conv.bias)  # type: ignore[arg-type]
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return self.conv(self.norm(maps))
+
+
+class AttentiveHead(MapHead):
+    """One learned query attends to the patches (CAPI, Darcet et al. 2025)."""
+
+    def __init__(self, sample: Tensor, outputs: int) -> None:
+        super().__init__()
+        width = sample.shape[1]
+        self.heads = width // 64 if width % 64 == 0 else 1
+        self.query = nn.Parameter(torch.empty(width))
+        self.kv, self.linear = nn.Linear(width, 2 * width), nn.Linear(width, outputs)
+        for name, parameter in self.named_parameters():
+            nn.init.normal_(parameter, std=0 if name.endswith("bias") else 0.02)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        keys, values = self.kv(maps.flatten(2).mT).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind(0)
+        query = self.query.view(1, self.heads, 1, -1).expand(maps.shape[0], -1, -1, -1).to(keys.dtype)
+        return self.linear(F.scaled_dot_product_attention(query, keys, values).flatten(1))
+
+
+class PyramidHead(MapHead):
+    """From the deepest of four maps to the shallowest, each is added to the enlarged sum so far."""
+
+    @staticmethod
+    def read(encoder: Encoder, images: Tensor) -> list[Tensor]:
+        if is_vit(encoder):
+            layers = forward_vit(encoder, images, every_layer=True)
+            rows = images.shape[2] // encoder.patch_embed.patch_size[0]
+            chosen = [layers[max((len(layers) - 1) * quarter // 4, 1)] for quarter in (1, 2, 3, 4)]
+            return [
+                encoder.norm(tokens[:, encoder.num_prefix_tokens :]).mT.unflatten(2, (rows, -1)) for tokens in chosen
+            ]
+        if hasattr(encoder, "forward_intermediates"):
+            return encoder.forward_intermediates(
+                images, indices=min(4, len(encoder.feature_info)), intermediates_only=True
+            )
+        return [summary_and_map(encoder, images)[1]]
+
+    def __init__(self, sample: Sequence[Tensor], outputs: int) -> None:
+        super().__init__()
+        self.lateral = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(maps.shape[1], PYRAMID_WIDTH, 1), nn.GroupNorm(8, PYRAMID_WIDTH)) for maps in sample
+        )
+        # A ViT's maps are all of one size, so its two shallowest are enlarged.
+        self.zooms = (
+            (4, 2, 1, 1) if len(sample) == 4 and sample[0].shape[2:] == sample[3].shape[2:] else (1,) * len(sample)
+        )
+        mix = nn.Conv2d(PYRAMID_WIDTH, PYRAMID_WIDTH, 3, padding=1, bias=False)
+        self.out = nn.Sequential(mix, nn.GroupNorm(8, PYRAMID_WIDTH), nn.ReLU(), nn.Conv2d(PYRAMID_WIDTH, outputs, 1))
+
+    def forward(self, pyramid: Sequence[Tensor]) -> Tensor:
+        total = None
+        for maps, lateral, zoom in reversed(list(zip(pyramid, self.lateral, self.zooms, strict=True))):
+            size = (maps.shape[2] * zoom, maps.shape[3] * zoom)
+            level = enlarged(lateral(maps), size)
+            total = level if total is None else level + enlarged(total, size)
+        return self.out(total)
+
+
+HEADS: dict[str, type[MapHead]] = {"linear_map": LinearMapHead, "attentive": AttentiveHead, "pyramid": PyramidHead}
+
+
+def enlarged(maps: Tensor, size: Sequence[int]) -> Tensor:
+    return maps if tuple(maps.shape[2:]) == tuple(size) else F.interpolate(maps, tuple(size), mode="bilinear")
+
+
+def in_windows(outputs_of: Callable[[Tensor], Tensor], image: Tensor, size: Sequence[int], at_once: int = 8) -> Tensor:
+    """(1, C, H, W) to (1, K, H, W). Windows of `size` overlap by a third or more, and their outputs are averaged."""
+    starts = [
+        sorted({*range(0, whole - side, max(2 * side // 3, 1)), whole - side})
+        for whole, side in zip(image.shape[2:], size, strict=True)
+    ]
+    windows = [(..., slice(top, top + size[0]), slice(left, left + size[1])) for top, left in product(*starts)]
+    total, counts = None, image.new_zeros(image.shape[2:], dtype=torch.float32)
+    for first in range(0, len(windows), at_once):
+        some = windows[first : first + at_once]
+        for window, outputs in zip(some, enlarged(outputs_of(torch.cat([image[w] for w in some])), size), strict=True):
+            total = outputs.new_zeros(1, len(outputs), *image.shape[2:]) if total is None else total
+            total[window] += outputs
+            counts[window] += 1
+    assert total is not None
+    return total / counts

@@ -1,0 +1,1 @@
+"""Weights on their way in, from any format, and out, to timm, transformers or ONNX."""

@@ -1,0 +1,144 @@
+"""Reads DINOv2's and DINOv3's checkpoints: their tensors in timm's terms, and the timm model that they belong to."""
+
+import json
+import math
+import re
+from typing import Any
+
+import timm
+import torch
+from timm.models import eva
+
+from selfsight.models.encoders.build import VITS
+from selfsight.models.weights.model_io import IMAGENET_MEAN, IMAGENET_STD
+from selfsight.models.weights.tensor_names import State, renamed, under
+from selfsight.models.weights.weights import WeightFile, Weights
+from selfsight.utils.errors import UserError
+
+SIZES = {384: ("small", 12), 768: ("base", 12), 1024: ("large", 24)}  # by width, with the depth
+GIANT = (1536, 40)
+HEAD_WIDTH = 64
+DINOV2_SIZE = 224  # its files are for 518 pixels, and its authors evaluate at this size
+BACKBONE_NAMES = (
+    (r"^blocks\.\d+\.(\d+)\.", r"blocks.\1."),  # in chunks, for FSDP
+    (r"\.mlp\.w12\.", ".mlp.fc1."),
+    (r"\.mlp\.w3\.", ".mlp.fc2."),
+    (r"^register_tokens$", "reg_token"),
+)
+HEAD_NAMES = ((r"^dino_head\.", "class_head."), (r"^ibot_head\.", "patch_head."), (r"\.last_layer\.", "."))
+
+
+def backbone_for_timm(state: State) -> State:
+    """With registers, timm adds the class token's position into the token itself."""
+    state = renamed({name: tensor for name, tensor in state.items() if name != "mask_token"}, BACKBONE_NAMES)
+    if "reg_token" in state:
+        positions = state["pos_embed"]
+        state |= {"cls_token": state["cls_token"] + positions[:, :1], "pos_embed": positions[:, 1:]}
+    return state
+
+
+def heads_for_us(state: State) -> State:
+    return renamed({name: tensor for name, tensor in state.items() if re.match("(dino|ibot)_head", name)}, HEAD_NAMES)
+
+
+def head_settings(heads: State) -> dict[str, Any]:
+    if "class_head.weight_v" not in heads:
+        return {}
+    settings: dict[str, Any] = {
+        "head_dim": len(heads["class_head.mlp.0.weight"]),
+        "separate_heads": "patch_head.weight_v" in heads,
+    }
+    settings["prototypes"], settings["bottleneck_dim"] = heads["class_head.weight_v"].shape
+    if settings["separate_heads"]:
+        settings["patch_prototypes"], settings["patch_bottleneck_dim"] = heads["patch_head.weight_v"].shape
+    return settings
+
+
+def describe_backbone(state: State, heads: int | None = None) -> tuple[str, str, int]:
+    """timm's nearest model, the --model_args that make it fit, and its number of attention heads."""
+    width = state["cls_token"].shape[-1]
+    depth = len({name.split(".")[1] for name in state if name.startswith("blocks.")})
+    inner, outer = len(state["blocks.0.mlp.fc1.weight"]), state["blocks.0.mlp.fc2.weight"].shape[1]
+    is_swiglu, registers = inner == 2 * outer, state["reg_token"].shape[1] if "reg_token" in state else 0
+    if heads is None:
+        ours = next((size.heads for size in VITS.values() if size.width == width), 1)
+        heads = ours if width % HEAD_WIDTH else width // HEAD_WIDTH
+    size, own_depth = ("giant", GIANT[1]) if is_swiglu else SIZES.get(width, ("small", 0))
+    arguments: dict[str, Any] = {"init_values": 1e-5}
+    if registers:
+        arguments |= {"reg_tokens": registers, "no_embed_class": True}
+    if depth != own_depth or heads * HEAD_WIDTH != width or (is_swiglu and width != GIANT[0]):
+        arguments |= {"embed_dim": width, "depth": depth, "num_heads": heads}
+    if is_swiglu or inner != 4 * width:
+        arguments["mlp_ratio"] = (inner + 0.5) / width  # timm rounds down
+    name = f"vit_{size}_patch14_reg4_dinov2" if registers else f"vit_{size}_patch14_dinov2"
+    return name, json.dumps(arguments, sort_keys=True), heads
+
+
+def dinov3_for_timm(source: str, state: State) -> tuple[str, State]:
+    width, is_gated = state["cls_token"].shape[-1], any(".mlp.w1." in name for name in state)
+    sizes = {384: "small_plus" if is_gated else "small", 768: "base", 1024: "large", 1280: "huge_plus", 4096: "7b"}
+    size = sizes.get(width)
+    if size is None:
+        raise UserError(f"{source} is a DINOv3 of width {width}, which timm does not have. Use a published size.")
+    has_biases = any(name.endswith("qkv.bias") and tensor.any() for name, tensor in state.items())
+    name = f"vit_{size}_patch16_dinov3" + ("_qkvb" if has_biases else "")
+    with torch.device("meta"):
+        model = timm.create_model(name)
+    return name, eva.checkpoint_filter_fn(dict(state), model)
+
+
+def dinov2_weights(source: str, kind: str, backbone: State, heads: int | None = None) -> Weights:
+    encoder = backbone_for_timm(backbone)
+    model, model_args, heads = describe_backbone(encoder, heads)
+    patch, side = encoder["patch_embed.proj.weight"].shape[-1], math.isqrt(encoder["pos_embed"].shape[1])
+    size = min(side, max(DINOV2_SIZE // patch, 1)) * patch
+    settings = {
+        "model": model,
+        "model_args": model_args,
+        "img_size": [size],
+        "mean": IMAGENET_MEAN,
+        "std": IMAGENET_STD,
+    }
+    weights = Weights(source, kind, encoder, settings, method="dinov2", heads=heads, trained_size=[side * patch])
+    weights.resizing = "antialias" if "reg_token" in encoder else "offset"
+    if "mask_token" in backbone:
+        weights.method_state["mask_token"] = backbone["mask_token"]
+    return weights
+
+
+def is_dinov2(file: WeightFile) -> bool:
+    """LayerScale and a mask token, bare or in a backbone; or the shards of one."""
+    names = [name for name in file.state if re.match(r"((teacher|student)\.)?backbone\.", name)] or list(file.state)
+    has_parts = all(any(name.endswith(part) for name in names) for part in ("mask_token", "ls1.gamma", "pos_embed"))
+    return (has_parts and not file.has("decoder")) or (
+        file.has("teacher.") and any("flat_param" in name for name in names)
+    )
+
+
+def read_dinov2(file: WeightFile) -> Weights:
+    source, state, _, _ = file
+    if any("flat_param" in name for name in state):
+        raise UserError(f"{source} holds one rank's FSDP shards. Give that run's eval/*/teacher_checkpoint.pth.")
+    teacher, student = under(state, "teacher.") or state, under(state, "student.")
+    if not under(teacher, "backbone."):
+        return dinov2_weights(source, "a DINOv2 backbone", state)
+    weights = dinov2_weights(source, "a DINOv2 teacher", under(teacher, "backbone."))
+    heads = heads_for_us(teacher)
+    weights.method_settings = head_settings(heads)
+    weights.method_state |= {f"teacher.{name}": tensor for name, tensor in heads.items()} | (
+        heads_for_us(student) or heads
+    )
+    if student:
+        backbone = backbone_for_timm(under(student, "backbone."))
+        weights.method_state |= {f"encoder.{name}": tensor for name, tensor in backbone.items()}
+        weights.method_state["mask_token"] = student["backbone.mask_token"]
+    centres = {"class_centre": "dino_loss.center", "patch_centre": "ibot_patch_loss.center"}
+    weights.method_state |= {ours: state[theirs].flatten() for ours, theirs in centres.items() if theirs in state}
+    return weights
+
+
+def read_dinov3(file: WeightFile) -> Weights:
+    model, encoder = dinov3_for_timm(file.source, file.state)
+    settings = {"model": model, "model_args": '{"global_pool": "token"}', "mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+    return Weights(file.source, "a DINOv3 backbone", encoder, settings)

@@ -1,0 +1,76 @@
+"""Weights as they were read from any format, with all that their file tells about them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from selfsight.models.encoders.build import timm_config
+from selfsight.models.weights.model_io import ModelIO
+from selfsight.models.weights.tensor_names import State
+
+
+@dataclass
+class Weights:
+    source: str
+    kind: str  # for the log
+    encoder: State  # timm's names; the classifier is among them if there is one
+    settings: dict[str, Any] = field(default_factory=dict)  # the flag values that they were made with
+    method: str | None = None
+    method_state: State = field(default_factory=dict)  # decoder, projector and the like, by our names
+    method_settings: dict[str, Any] = field(default_factory=dict)
+    heads: int | None = None  # of attention; no tensor's shape tells it
+    pool: str | None = None
+    classes: list[str] | None = None
+    held_out_of: str | None = None  # fingerprint of the data of which training kept a tenth aside
+    trained_for: tuple[int, int] = (0, 0)  # epoch and step, for our own checkpoints
+    guessed: set[str] = field(default_factory=set)  # of "model", "mean" and "pool": what the file does not say
+    mere_defaults: tuple[str, ...] = ()  # flags whose values nobody chose, so that a recipe's come first
+    task: dict[str, Any] | None = None  # see ModelIO
+    is_own: bool = False  # selfsight wrote them
+    trained_size: list[int] | None = None  # that the position embedding is for, where it is not their img_size
+    resizing: str = "size"  # of the position embedding: a rule of models.positions.resize_grid
+
+    @property
+    def io(self) -> ModelIO:
+        return ModelIO.of(
+            self.settings
+            | {"pool": self.pool, "classes": self.classes, "held_out_of": self.held_out_of, "task": self.task}
+        )
+
+    def with_classes(self, classes: Sequence[str], model: str) -> "Weights | None":
+        """The same, with the classifier's rows in the order of `classes`. None unless it names just those."""
+        if self.classes is None or sorted(self.classes) != sorted(classes):
+            return None
+        row_of = {name: row for row, name in enumerate(self.classes)}
+        rows, heads = [row_of[name] for name in classes], classifier_prefixes(model)
+        state = {name: tensor[rows] if name.startswith(heads) else tensor for name, tensor in self.encoder.items()}
+        return replace(self, encoder=state, classes=list(classes))
+
+    def head_size(self, model: str) -> int:
+        """The number of classes of the classifier; 0 if there is none."""
+        weight = self.encoder.get(f"{first_name(timm_config(model).classifier)}.weight")
+        return 0 if weight is None else len(weight)
+
+    def channels(self, model: str) -> int | None:
+        first = first_name(timm_config(model).first_conv)
+        weight = self.encoder.get(f"{first}.weight", self.encoder.get(f"{first}.0.weight"))
+        return weight.shape[1] if weight is not None and weight.ndim == 4 else None
+
+
+def classifier_prefixes(model: str) -> tuple[str, ...]:
+    names = timm_config(model).classifier or ()
+    return tuple(f"{name}." for name in ([names] if isinstance(names, str) else names))
+
+
+def first_name(names: str | tuple[str, ...] | None) -> str | None:
+    return names[0] if isinstance(names, tuple | list) else names
+
+
+class WeightFile(NamedTuple):
+    source: str
+    state: State  # its tensors, without wrappers' prefixes
+    content: Mapping[str, Any]  # all that it holds
+    config: Mapping[str, Any]  # the JSON beside it
+
+    def has(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self.state)

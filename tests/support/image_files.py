@@ -1,0 +1,33 @@
+"""Tiny image files for the readers' tests, and what a reader made of them."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+
+def png(value):
+    stream = io.BytesIO()
+    Image.new("L", (1, 1), value).save(stream, "PNG")
+    return stream.getvalue()
+
+
+def make(root, *names):
+    """Image n is one pixel of value n."""
+    for number, name in enumerate(names):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(png(number))
+    return str(root)
+
+
+def contents(images):
+    """Pixel value: class name."""
+    values = [images.decode(item).pixels.item() for item in range(len(images))]
+    assert len(set(values)) == len(values)
+    return dict(
+        zip(
+            values,
+            [None] * len(values) if images.labels is None else np.array(images.classes)[images.labels],
+            strict=True,
+        )
+    )

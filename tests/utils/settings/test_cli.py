@@ -1,0 +1,166 @@
+"""Flags, config files, recipes, and the rules that the code base keeps."""
+
+import importlib
+import json
+import os
+import re
+import sys
+
+import pytest
+import torch
+from building import build_method
+from hypothesis import given
+from hypothesis import strategies as st
+from running import ROOT, finish, refused
+
+from selfsight import main_lincls, main_pretrain
+from selfsight.models.encoders.build import build_encoder
+from selfsight.models.methods import METHOD_FLAGS, METHODS, default_method
+from selfsight.scripts.make_flags_page import PROGRAMS, describe_flags, flags_page, recipe_defaults
+from selfsight.utils.errors import UserError
+from selfsight.utils.settings.cli import RECIPE_DEFAULTS
+from selfsight.utils.setup.inputs import encoder_spec, settle_images, settle_model
+
+
+def parse(flags, script=main_pretrain):
+    return script.build_parser().parse(flags.split() if isinstance(flags, str) else flags)
+
+
+def test_no_released_flag_or_default_is_lost():
+    """To release a new flag, add it to released_flags.json. Nothing in there may change."""
+    released, current = json.loads((ROOT / "tests" / "released_flags.json").read_text()), describe_flags()
+    assert released.keys() == current.keys()
+    for program, flags in released.items():
+        assert current[program].keys() == flags.keys()
+        for name, old in flags.items():
+            new = current[program][name]
+            assert new["default"] == old["default"], name
+            assert new["values"] == old["values"] or (old["values"], new["values"]) == (2, "+"), name
+            assert set(new["spellings"]) >= set(old["spellings"]) and set(new["choices"]) >= set(old["choices"]), name
+
+
+def test_the_flags_page_is_current():
+    assert json.loads(RECIPE_DEFAULTS.read_text()) == recipe_defaults(), "run: python -m scripts.make_flags_page"
+    assert (ROOT / "docs" / "flags.md").read_text() == flags_page(), "run: python -m scripts.make_flags_page"
+
+
+def test_help_loads_nothing_heavy():
+    code = (
+        "import contextlib, importlib, sys\n"
+        f"for name in {list(PROGRAMS)}:\n"
+        "    with contextlib.suppress(SystemExit): importlib.import_module('selfsight.' + name).main(['--help'])\n"
+        "assert not {'torch', 'cv2', 'timm'} & sys.modules.keys()"
+    )
+    printed = finish([sys.executable, "-c", code], cwd=ROOT)
+    assert printed.count("example:") == len(PROGRAMS) and "(default: 42)" in printed
+
+
+def test_the_log_survives_a_locale_without_its_characters():
+    code = "from selfsight.utils.log import log, start_log; start_log(); log.info('Zo\\xeb')"
+    printed = finish([sys.executable, "-c", code], cwd=ROOT, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert printed.endswith("] Zo\\xeb\n")
+
+
+@given(st.lists(st.sampled_from("-_"), min_size=2, max_size=2), st.sampled_from([" ", "="]), st.floats(0, 1e6))
+def test_long_flags_take_either_separator(marks, equals, value):
+    assert parse(f"--max{marks[0]}grad{marks[1]}norm{equals}{value!r}").max_grad_norm == value
+
+
+@pytest.mark.parametrize("word", ["", "None", "NONE", "none"])
+def test_a_path_can_be_left_blank(word):
+    assert parse(["--resume", word, "--root", "my-data_x"]).as_dict().keys() & {"resume", "root"} == {"root"}
+
+
+def test_the_probes_folder_may_follow_a_list_of_rates():
+    settings = parse("--lr 0.1 3 data -e --wd 1e-4 --learning-rate 2 5", main_lincls)
+    assert (settings.root, settings.base_lr, settings.eval, settings.weight_decay) == ("data", [2, 5], True, 1e-4)
+    for flags, value in (("--value_range -1e3 5", [-1000, 5]), ("--vflip", 0.5), ("--vflip 1", 1)):
+        settings = parse(f"{flags} data", main_lincls)
+        assert (settings.root, settings.peek(flags.split()[0][2:])) == ("data", value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--batch 8", "--batch_size"),
+        ("-acc 2", "-accu"),
+        ("--seed x", "whole number"),
+        ("--base_lr nan", "a number"),
+        ("x", "no flag"),
+    ],
+)
+def test_bad_flags(flags, words):
+    assert words in refused("pretrain", flags)
+
+
+@given(
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    newline=st.sampled_from(["\n", "\r\n"]),
+    rate=st.sampled_from(["1e-3", "0.001", "'1E-3'", "1.0e-03  # a note"]),
+    truth=st.sampled_from(["true", "True", "YES", "on"]),
+    size=st.sampled_from(["[64, 96]", "64 96", "\n  - 64\n  - 96"]),
+    start=st.sampled_from(["", "---\n", "# é\n\n"]),
+)
+def test_a_config_gives_what_the_flags_would(tmp_path_factory, encoding, newline, rate, truth, size, start):
+    file = tmp_path_factory.mktemp("config") / "my run.yml"
+    text = (
+        f"{start}base-lr: {rate}\nnorm_pix_loss: {truth}\nimg_size: {size}\nroot: 007\nresume: null\nopt: Adam\nseed: 1"
+    )
+    file.write_bytes(text.replace("\n", newline).encode(encoding))
+    expected = parse("--base_lr 0.001 --norm_pix_loss --img_size 64 96 --root 007 -opt adamw --seed 2").as_dict()
+    assert parse(["--seed", "2", "--config", str(file)]).as_dict() == expected | {"config": str(file)}
+    assert parse(["--config", str(file), "--no-norm-pix-loss"]).norm_pix_loss is False
+
+
+BOMB = "seed: &a0 1\n" + "".join(f"k{n}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("batchsize: 8", "line 1: .* Did you mean --batch_size"),
+        ("seed: 1\n\tmodel: x", "line 2 is not valid YAML"),
+        ("seed: [1", "not valid YAML"),
+        ("seed: 1\nseed: 2", "line 2: seed is set a second time"),
+        ("base_lr: 0,001", "line 1: base_lr: '0,001' is not a number"),
+        ("betas: 0.9", "takes 2 values"),
+        ("seed: [1, 2]", "one value"),
+        ("compile: maybe", "neither true nor false"),
+        ("decoder: big", "not one of self, cross"),
+        ("seed:1", "not a YAML mapping"),
+        ("", "is empty"),
+        (BOMB, "line 3: nested"),
+        ("seed: " + "[" * 5000, "nested too deeply"),
+        ("#" * 70_000, "larger than 64 KB"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_configs(text, words, tmp_path):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(UserError, match=words):
+        parse(f"--config {tmp_path}/bad.yaml")
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.stem)
+def test_every_recipe_parses_and_builds_its_model(path):
+    script = next((name for name in ("finetune", "lincls") if name in path.stem), "pretrain")
+    script = {"few_labels": "finetune", "small_segment": "lincls", "small_depth": "lincls"}.get(path.stem, script)
+    settings = parse(f"--config {path.stem}", importlib.import_module(f"selfsight.main_{script}"))
+    if settings.pretrained == "hf-hub:facebook/dinov2-small":  # as its weights would say
+        settings.replace(model="vit_small_patch14_dinov2")
+    settle_model(settings, None)
+    settle_images(settings, None, settings.dataset)
+    if published := re.fullmatch(r"\w+_(\d+)ep", path.stem):
+        assert settings.max_epoch == int(published[1]) and settings.model in path.stem
+    with torch.device("meta"):
+        spec = encoder_spec(settings)
+        model = build_encoder(spec, settings.drop_path)
+        if script == "pretrain":
+            name = settings.method or (
+                "distill" if settings.teacher else "dinov2" if settings.pretrained else default_method(spec.model)
+            )
+            if name == "distill":
+                return
+            assert settings.given & METHOD_FLAGS <= set(METHODS[name].flags)
+            model = build_method(name, spec, settings.as_dict(), model)
+    assert any(parameter.requires_grad for parameter in model.parameters())

@@ -1,0 +1,1 @@
+"""Ranks and devices, and how a job stops."""

@@ -1,0 +1,80 @@
+"""Chooses the device and the precision."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from selfsight.utils.cluster.ranks import Place
+from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class DeviceOptions:
+    device: str = "auto"
+    cuda: bool = False
+    gpu: Sequence[int] = ()
+    precision: str = "auto"
+    deterministic: bool = False
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    precision: str = "fp32"
+
+    def autocast(self) -> torch.autocast:
+        if self.precision == "fp32":
+            return torch.autocast("cpu", enabled=False)
+        return torch.autocast(self.device.type, DTYPES[self.precision])
+
+    def __str__(self) -> str:
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+        return f"{name}, {self.precision}"
+
+
+def choose_compute(options: DeviceOptions, place: Place) -> Compute:
+    device = _choose_device(options, place)
+    if options.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(options.deterministic)
+    if device.type != "cuda":
+        return Compute(device, "fp32" if options.precision == "auto" else options.precision)
+    torch.cuda.set_device(device)
+    torch.backends.cudnn.benchmark = not options.deterministic
+    torch.backends.cuda.matmul.allow_tf32 = True  # as torch already allows it for convolutions
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if options.precision == "bf16" and not has_bf16:
+        raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Use --precision fp16.")
+    return Compute(device, ("bf16" if has_bf16 else "fp16") if options.precision == "auto" else options.precision)
+
+
+def _choose_device(options: DeviceOptions, place: Place) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    kind = options.device
+    if kind == "auto":
+        kind = "cuda" if present["cuda"] else "mps" if present["mps"] and place.size == 1 else "cpu"
+        if (options.cuda or options.gpu) and kind != "cuda":
+            log.warning(f"{'--cuda' if options.cuda else '--gpu'} was given, but PyTorch sees no GPU. Using the CPU.")
+            kind = "cpu"
+    elif options.cuda and kind != "cuda":
+        raise UserError(f"--cuda contradicts --device {kind}. Keep one of the two.")
+    elif not present[kind]:
+        raise UserError(
+            f"--device {kind}: PyTorch sees no such device. Check the driver and the job, or use --device cpu."
+        )
+    if kind != "cuda":
+        return torch.device(kind)
+    visible = torch.cuda.device_count()
+    if place.launcher == "srun" and visible == 1 and not options.gpu:  # --gpus-per-task shows each task its own
+        return torch.device("cuda", 0)
+    ids = list(options.gpu or range(visible))
+    if max(ids) >= visible:
+        raise UserError(f"--gpu {max(ids)} does not exist: this node shows GPUs 0 to {visible - 1}.")
+    if place.local_rank >= len(ids):
+        raise UserError(f"This node has more ranks than its {len(ids)} usable GPUs. Use --nproc_per_node={len(ids)}.")
+    return torch.device("cuda", ids[place.local_rank])

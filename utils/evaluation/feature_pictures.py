@@ -1,0 +1,50 @@
+"""Draws what an encoder has learnt: the principal components of its patch features, and each image's neighbours."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from selfsight.models.encoders.build import Encoder
+from selfsight.models.encoders.feature_maps import summary_and_map
+from selfsight.models.objective import Normalise
+from selfsight.utils.errors import UserError
+from selfsight.utils.evaluation.pictures import lay_out, note_on_channels
+
+OUTLIERS = 0.02  # at each end of a component, so that a few patches of high norm do not take all the colour
+
+
+def nearest_neighbours(features: Tensor, queries: Tensor, count: int) -> Tensor:
+    """(queries, count) rows of `features`, by cosine. A query is not its own neighbour."""
+    unit = F.normalize(features.float(), dim=1)
+    similarity = unit[queries] @ unit.T
+    similarity[torch.arange(len(queries)), queries] = -torch.inf
+    return similarity.topk(min(count, len(features) - 1)).indices
+
+
+def pca_colours(maps: Tensor) -> Tensor:
+    """(B, D, h, w) to (B, 3, h, w) from 0 to 1. All images share the components, so like parts get like colours."""
+    patches = maps.permute(0, 2, 3, 1).flatten(0, 2).float()
+    patches = patches - patches.mean(0)
+    axes = torch.linalg.svd(patches, full_matrices=False).Vh[:3]
+    axes = axes * axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign()  # a sign that holds from epoch to epoch
+    scores = F.pad(patches @ axes.T, (0, 3 - len(axes)))
+    low, high = scores.quantile(torch.tensor([OUTLIERS, 1 - OUTLIERS]), dim=0)
+    colours = ((scores - low) / (high - low).clamp(min=1e-12)).clamp(0, 1)
+    return colours.unflatten(0, (len(maps), *maps.shape[2:])).permute(0, 3, 1, 2)
+
+
+@torch.no_grad()
+def draw_features(encoder: Encoder, normalise: Normalise, images: Tensor, among: int) -> np.ndarray:
+    """`images` is (rows, 1 + neighbours, C, H, W), as a loader gives them. `among` is how many were searched."""
+    shown = images.cpu() / 255 if images.dtype == torch.uint8 else images.cpu()
+    columns, notes = {"image": shown[:, 0]}, note_on_channels(images.shape[2])
+    try:
+        maps = summary_and_map(encoder, normalise(images[:, 0].to(normalise.mean.device)))[1].cpu()
+        columns["PCA of patches"] = F.interpolate(pca_colours(maps.nan_to_num()), images.shape[3:])
+    except UserError:
+        notes.append("This model has no grid of patch features.")
+    columns |= {f"neighbour {place}": shown[:, place] for place in range(1, images.shape[1])}
+    if images.shape[1] > 1:
+        notes.append(f"Neighbours by cosine, among {among} images.")
+    return lay_out(columns, notes)

@@ -1,0 +1,188 @@
+"""Evaluates a model for its task, names the winner, and writes its report."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from selfsight.utils.batch import Batch
+from selfsight.utils.errors import NOT_FINITE, UserError
+from selfsight.utils.evaluation.report import confusion_picture, preview_row
+from selfsight.utils.log import by_product, log
+from selfsight.utils.runs.best import score_of
+from selfsight.utils.runs.own_files import is_own_table
+from selfsight.utils.spreadsheet import write_csv
+from selfsight.utils.training.job import Job
+from selfsight.utils.training.loop import Evaluation, Progress
+from selfsight.utils.training.trainer import Trainer
+
+ImageSet = Any  # of data.image_set
+Task = Any  # of models.task
+Records = dict[str, np.ndarray]
+PREVIEWS = 6
+TITLES = {"acc1": "Acc@1", "acc5": "Acc@5"}
+NONE_READABLE = "None of the images to evaluate could be read. List the reasons with tools.check_data."
+
+
+def percent(part: float | Tensor, total: float | Tensor) -> float:
+    if not total:
+        raise UserError(NONE_READABLE)
+    return 100 * float(part) / float(total)
+
+
+@dataclass
+class Validation:
+    """Evaluates for any task. The winner is the best head of the best of the models."""
+
+    job: Job
+    val: ImageSet
+    classes: Sequence[str]
+    batches: Callable[[], Iterable[Batch]]  # this rank's shard
+    rates: Sequence[float] = ()  # the learning rates of a probe's heads
+    metric: str = "acc1"
+    size: tuple[int, int] = (0, 0)  # of a dense model's windows
+    report_name: str = "report"
+
+    @classmethod
+    def of_run(
+        cls,
+        run: Any,
+        val: ImageSet,
+        classes: Sequence[str],
+        batches: Callable[[], Iterable[Batch]],
+        rates: Sequence[float] = (),
+    ) -> "Validation":
+        settings = run.settings
+        name = "report_eval" if settings.eval else "report"
+        return cls(run.job, val, classes, batches, rates, settings.metric, tuple(settings.img_size), name)
+
+    def __call__(self, trainer: Trainer, progress: Progress) -> Evaluation:
+        return self.of(trainer.weights_to_evaluate())
+
+    def of(self, models: Iterable[tuple[str, Any]]) -> Evaluation:
+        metrics: dict[str, Any] = {}
+        results = []
+        sizes = self.job.world.from_main(self.val.sample_sizes() if self.job.world.is_main else None)
+        for name, model in models:
+            task = model.task_for(self.classes)
+            by_head = self._records(model, task)
+            scores, direction = [self._metrics(task, records) for records in by_head], task.directions[self.metric]
+            head = int(np.argmax([direction * found[self.metric] for found in scores]))
+            found = scores[head] | self._compare_learning_rates(scores, head)
+            self._print(scores[head], "EMA " if name == "ema" else "")
+            metrics |= {f"ema_{key}" if name == "ema" else key: value for key, value in found.items()}
+            winner = {key: found[key] for key in ("acc1", self.metric, "val_images") if key in found}
+            winner |= {"weights": name, "head": head, "metric": self.metric, "direction": direction}
+            results.append((winner | {"val_fingerprint": self.val.fingerprint(), "val_sizes": sizes}, by_head[head]))
+        metrics.pop("ema_val_images", None)
+        if falling := [key for key, direction in task.directions.items() if direction < 0]:
+            metrics["lower_is_better"] = falling  # for readers that do not have the task, which may be a plugin's
+        winner, records = max(results, key=lambda result: score_of(result[0]))
+        if self.job.world.is_main and task.kind == "class":
+            with by_product("per_class.csv"):
+                write_csv(self.job.folder.place_for("per_class.csv", is_own_table), *task.per_class(records))
+        return Evaluation(metrics, winner, lambda: self._report(task, records))
+
+    @torch.no_grad()
+    def _records(self, model: Any, task: Task) -> list[Records]:
+        """For each head, of all ranks' images."""
+        shown = set(self.val.spread(PREVIEWS).tolist())
+        rows: list[dict[str, list[Any]]] = [defaultdict(list) for _ in range(max(len(self.rates), 1))]
+        for batch in self.batches():
+            targets = batch["labels" if task.kind == "class" else "targets"]
+            with self.job.compute.autocast():
+                outputs = model.outputs(batch, self.size, targets.shape[1:] if task.is_dense else None)
+            for own, of_head in zip(rows, outputs.unbind(1), strict=True):
+                known = task.is_known(targets).reshape(len(targets), -1).sum(1)
+                found = {"items": batch["items"], "loss": task.loss_sums(of_head, targets), "known": known}
+                for key, value in (found | task.record(of_head, targets)).items():
+                    own[key].append(value + own[key].pop() if key.startswith("total_") and own[key] else value)
+                if task.is_dense and int(batch["items"][0]) in shown:
+                    tensors = (batch["images"][0].permute(1, 2, 0), targets[0], task.predict(of_head)[0])
+                    image, truth, predicted = (tensor.cpu().numpy() for tensor in tensors)
+                    own["previews"].append(torch.from_numpy(preview_row(image, truth, predicted, len(task.names))))
+        own_arrays = [{key: [part.cpu().numpy() for part in parts] for key, parts in own.items()} for own in rows]
+        by_head = []
+        for of_ranks in zip(*self.job.world.gather(own_arrays), strict=True):
+            parts = {key: [part for own in of_ranks for part in own.get(key, ())] for own in of_ranks for key in own}
+            by_head.append(
+                {
+                    key: np.sum(found, 0) if key.startswith("total_") else np.concatenate(found)
+                    for key, found in parts.items()
+                }
+            )
+        return by_head
+
+    def _metrics(self, task: Task, records: Records) -> dict[str, Any]:
+        if "items" not in records:
+            raise UserError(NONE_READABLE)
+        if not np.isfinite(records["loss"]).all():
+            raise UserError(NOT_FINITE)
+        found = {key: float(value) for key, value in task.metrics(records).items()} if records["known"].any() else {}
+        if not np.isfinite(found.get(self.metric, np.nan)):
+            raise UserError(
+                f"The validation set gives no {self.metric}: it lacks known targets, or a class that this needs. "
+                "Choose another --metric, or a larger --val_root."
+            )
+        loss = float(records["loss"].sum(dtype=np.float64) / records["known"].sum())
+        return found | {"val_loss": loss, "val_images": len(records["items"])}
+
+    def _compare_learning_rates(self, results: list[dict[str, Any]], best: int) -> dict[str, Any]:
+        if len(self.rates) < 2:
+            return {}
+        log.info(f"      lr {'Acc@1' if self.metric == 'acc1' else self.metric:>8}     loss")
+        for head, (lr, result) in enumerate(zip(self.rates, results, strict=True)):
+            note = "  best, picked on the validation set" if head == best else ""
+            log.info(f"{lr:8g} {result[self.metric]:8.3f} {result['val_loss']:8.3f}{note}")
+        by_lr = {f"{lr:g}": result[self.metric] for lr, result in zip(self.rates, results, strict=True)}
+        return {"best_lr": self.rates[best], f"{self.metric}_by_lr": by_lr}
+
+    def _print(self, found: dict[str, Any], label: str) -> None:
+        def show(keys: Iterable[str]) -> str:
+            return " ".join(f"{TITLES.get(key, key)} {found[key]:.3f}" for key in keys)
+
+        first = [key for key in TITLES if key in found] or [key for key in found if not key.startswith("val_")]
+        rest = [key for key in found if key not in first and not key.startswith("val_")]
+        missing = len(self.val) - found["val_images"]
+        log.info(
+            f" * {label}{show(first)} loss {found['val_loss']:.4f} on {found['val_images']} images"
+            + (f", without {missing} unreadable" if missing else "")
+            + (f"; {show(rest)}" if rest else "")
+        )
+
+    def _report(self, task: Task, records: Records) -> None:
+        def picture(pixels: np.ndarray) -> Callable[[Path], object]:
+            return lambda path: path.write_bytes(cv2.imencode(".png", pixels[..., ::-1])[1].tobytes())
+
+        if not self.job.folder.writes:
+            return
+        losses = records["loss"] / records["known"].clip(1)
+        worst_first = np.argsort(-losses, kind="stable")
+        header, rows = task.per_image(
+            {
+                key: value[worst_first]
+                for key, value in records.items()
+                if len(value) == len(losses) and key != "previews" and not key.startswith("total_")
+            }
+        )
+        named = zip(records["items"][worst_first].tolist(), losses[worst_first].tolist(), rows, strict=True)
+        lines = ((self.val.name(item), round(loss, 6), *row) for item, loss, row in named)
+        files: dict[str, Callable[[Path], object]] = {
+            "predictions.csv": partial(write_csv, header=("path", "loss", *header), rows=lines)
+        }
+        if table := task.per_class(records):
+            files["per_class.csv"] = partial(write_csv, header=table[0], rows=table[1])
+        if (confusion := task.confusion(records)) is not None:
+            counts = [(name, *row) for name, row in zip(task.names, confusion.tolist(), strict=True)]
+            files["confusion.csv"] = partial(write_csv, header=("truth", *task.names), rows=counts)
+            files["confusion.png"] = picture(confusion_picture(confusion, task.names))
+        if "previews" in records:
+            files["pictures.png"] = picture(records["previews"])
+        self.job.folder.write_report(self.report_name, files)

@@ -1,0 +1,1 @@
+"""From the command line and YAML files to the values of flags."""

@@ -1,0 +1,1 @@
+"""From a command to a run, or to a loaded model."""

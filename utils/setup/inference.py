@@ -1,0 +1,124 @@
+"""A trained model with the preparation of its images, for the tools and for `selfsight.load`."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from selfsight.data.images.given import GivenImages
+from selfsight.data.loading.loader import BatchMaker, single_pass
+from selfsight.data.sets.image_set import ImageSet
+from selfsight.data.sets.inspection import inspect_images
+from selfsight.data.views.dense import WholeView
+from selfsight.models.weights.export import Outputs, Trained
+from selfsight.utils.cluster.device import Compute
+from selfsight.utils.errors import NOT_FINITE, UserError
+from selfsight.utils.log import log
+from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings.settings import Settings
+from selfsight.utils.setup.inputs import centre_view, dense_options, load_for_tool, pixel_format
+
+
+class TrainedModel:
+    def __init__(self, trained: Trained, settings: Settings, compute: Compute) -> None:
+        self._trained, self._settings, self._compute = trained, settings, compute
+        self.objective: Any = trained.objective().to(compute.device)
+        # It takes normalised images, (B, C, H, W). timm's own, unless the head has no place in that.
+        self.model: nn.Module = trained.encoder if trained.head is None else Outputs(trained).to(compute.device).eval()
+        self.classes: list[str] | None = trained.build_task().names if trained.has_head else None
+
+    def embed(self, images: Any) -> np.ndarray:
+        """(N, D) features."""
+        return torch.cat(self._run_given(images, embeds=True)).numpy()
+
+    def predict(self, images: Any) -> Any:
+        """(N, classes) probabilities or values; for masks and depth, a list of arrays of the images' own sizes."""
+        self.require_head()
+        parts = self._run_given(images, embeds=False)
+        return [part[0].numpy() for part in parts] if self.objective.task.is_dense else torch.cat(parts).numpy()
+
+    def require_head(self) -> None:
+        source = self._settings.pretrained
+        if not self._trained.has_head:
+            raise UserError(
+                f"{source} has no classifier. Fine-tune or probe it, or take its features: .embed(), or an .npz file."
+            )
+        if not self._trained.pools_as_trained:
+            raise UserError(f"The classifier in {source} was trained with another way of pooling. Leave out --pool.")
+
+    def _run_given(self, images: Any, *, embeds: bool) -> list[Tensor]:
+        given = GivenImages(images)
+        if not given.images:
+            raise UserError("There are no images. Give a path, a Pillow image, an array, or a list of those.")
+        if not self._settings.value_range:
+            given.require_plain_values()
+        every = ImageSet(given, np.arange(len(given.images)))
+        return [values for _, values in self.run(every, embeds=embeds, workers=0, skips_unreadable=False)]
+
+    def run(
+        self, images: ImageSet, *, embeds: bool, workers: int, skips_unreadable: bool = True
+    ) -> Iterator[tuple[list[int], Tensor]]:
+        """Each batch's items, and its features or predictions on the CPU."""
+        settings, model = self._settings, self.objective
+        inspect_images(images, pixel_format(settings))
+        is_dense = model.task.is_dense and not embeds
+        view = (
+            settings.section(WholeView, **dense_options(settings, self._trained.task))
+            if is_dense
+            else centre_view(settings)
+        )
+        maker, size = BatchMaker(images, pixel_format(settings), view), 1 if is_dense else settings.batch_size
+        device = next(self.model.parameters()).device  # its owner may have moved it
+        model.to(device)
+        with single_pass(maker, range(len(images)), batch_size=size, workers=workers, device=device) as batches:
+            for batch, unreadable in batches:
+                for name, reason in unreadable.items():
+                    if not skips_unreadable:
+                        raise UserError(f"{name}: {reason}.")
+                    log.warning(f"Unreadable image, left out: {name}: {reason}")
+                if not batch:
+                    continue
+                with torch.no_grad(), self._compute.autocast(), _in_eval_mode(model):
+                    shape = batch["shape"][0].tolist() if is_dense else None
+                    outputs = (
+                        model.embed(batch["images"]).float() if embeds else model.outputs(batch, view.size, shape)[:, 0]
+                    )
+                if not outputs.isfinite().all():
+                    raise UserError(NOT_FINITE)
+                yield batch["items"].tolist(), (outputs if embeds else model.task.predict(outputs)).to("cpu", copy=True)
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Its owner may be training it."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def load_model(source: str, device: Any, chosen: Mapping[str, Any]) -> TrainedModel:
+    """It leaves torch's global settings and random state as they are."""
+    parser = cli.Parser("", "")
+    flags.add_inference(parser)
+    words = [f"--pretrained={source}"]
+    for name, value in chosen.items():
+        if name not in parser.flags or name == "pretrained":
+            known = ", ".join(sorted(parser.flags.keys() - {"pretrained"}))
+            raise TypeError(f"load() has no keyword {name!r}. It takes device, {known}.")
+        if value is not None:
+            values = [json.dumps(value)] if isinstance(value, Mapping) else np.ravel(value).tolist()
+            words += [f"--{name}", *map(str, values)]
+    settings = parser.parse(words)
+    with torch.random.fork_rng(devices=[]):
+        trained = load_for_tool(settings)
+    if device in (None, "auto"):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return TrainedModel(trained, settings, Compute(torch.device(device)))

@@ -1,0 +1,1 @@
+"""The optimiser step, and the loop around it."""

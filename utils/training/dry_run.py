@@ -1,0 +1,129 @@
+"""--dry_run: a few real steps, and from them what the whole run will take."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from selfsight.utils.batch import Batch
+from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
+from selfsight.utils.memory import is_out_of_memory, memory_advice
+from selfsight.utils.training.job import Job
+from selfsight.utils.training.loop import BatchSource, LoopOptions
+from selfsight.utils.training.meter import STARVING_CURE, peak_memory
+from selfsight.utils.training.trainer import Trainer
+
+WARM_UP_STEPS, TIMED_STEPS = 2, 4
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a script does besides its steps."""
+
+    seconds_per_evaluation: float = 0.0
+    seconds_once: float = 0.0
+    bytes_on_disk: int = 0  # exports, cached features
+    keeps_best: bool = False
+
+
+@dataclass
+class DryRun:
+    job: Job
+    trainer: Trainer
+    batches: BatchSource  # must not end with the run's last epoch, which may be shorter than this trial
+    options: LoopOptions
+    first_step: int
+    batches_in_flight: int = 0  # that loader workers make ahead
+
+    def measure(self) -> tuple[float, float]:
+        """The seconds of a step on the slowest rank: for the model, and for the loader."""
+        try:
+            with self.batches.open(self.first_step) as stream:
+                self._time_steps(stream, WARM_UP_STEPS)
+                seconds = self._time_steps(stream, TIMED_STEPS), self._time_loader(stream)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            advice = memory_advice(self.options.batch_size, self.options.grad_accumulate, self.job.world.size)
+            raise UserError(f"Out of memory in the dry run. {advice}") from None
+        model, loader = zip(*self.job.world.gather(seconds), strict=True)
+        return max(model), max(loader)
+
+    def _time_steps(self, stream: Iterator[Batch], count: int) -> float:
+        """Without workers, this process loads the data too, which is part of the step. Else waiting is left out."""
+        step = min(self.first_step, self.trainer.schedule.total_steps - 1)
+        began, waited, results = time.perf_counter(), 0.0, []
+        for _ in range(count):
+            asked = time.perf_counter()
+            micro_batches = list(itertools.islice(stream, self.options.grad_accumulate))
+            waited += time.perf_counter() - asked
+            results.append(self.trainer.step(micro_batches, step))
+            self.job.stop_if_asked()
+        if not any(result.applied or result.overflowed for result in results):
+            raise UserError(
+                "The loss or its gradient is not finite in the first steps. Look for bad images with "
+                "tools.check_data, or use --precision bf16 or fp32."
+            )
+        if self.job.compute.device.type == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - began - (waited if self.batches_in_flight else 0)) / count
+
+    def _time_loader(self, stream: Iterator[Batch]) -> float:
+        """A few steps live off what the workers made ahead, so those batches go first, and as many again are timed."""
+        if not self.batches_in_flight:
+            return 0.0
+        times = []
+        for _ in range(2):
+            for _ in itertools.islice(stream, self.batches_in_flight):
+                self.job.stop_if_asked()
+            times.append(time.perf_counter())
+        return (times[1] - times[0]) / self.batches_in_flight * self.options.grad_accumulate
+
+    def report(self, model_seconds: float, loader_seconds: float, extras: Extras) -> None:
+        options, schedule, world, device = self.options, self.trainer.schedule, self.job.world, self.job.compute.device
+        effective, step_seconds = options.batch_size * options.grad_accumulate, max(model_seconds, loader_seconds)
+        steps = max(schedule.total_steps - self.first_step, 0)
+        epochs = range(self.first_step // schedule.steps_per_epoch + 1, schedule.max_epoch + 1)
+        evaluations = sum(epoch % options.eval_epoch == 0 or epoch == schedule.max_epoch for epoch in epochs)
+        seconds = steps * step_seconds + evaluations * extras.seconds_per_evaluation + extras.seconds_once
+        memory = max(world.gather(peak_memory(device)))
+        size = _bytes_in(self.trainer.state())
+        files = 1 + extras.keeps_best + evaluations * options.keeps_numbered
+
+        log.info("Dry run: every check has passed, and nothing was written.")
+        log.info(
+            f"  Effective batch: {effective} = {world.size} ranks × {options.grad_accumulate} micro-batches × "
+            f"{options.batch_size // world.size} images"
+        )
+        log.info(f"  Peak memory: {_size(memory)} {'on a GPU' if device.type == 'cuda' else 'in a rank'}")
+        log.info(f"  Speed: {effective / step_seconds:.0f} images/s, measured over {TIMED_STEPS} steps")
+        unit = "GPU-hours" if device.type == "cuda" else f"rank-hours on the {device.type.upper()}"
+        log.info(
+            f"  Whole run: about {timedelta(seconds=math.ceil(seconds))} for {steps} steps and {evaluations} "
+            f"evaluations, or {seconds * world.size / 3600:.3g} {unit}"
+        )
+        log.info(
+            f"  Disk: {_size((files + 1) * size + extras.bytes_on_disk)}, with {files} checkpoints of {_size(size)} "
+            "and room to write one more"
+        )
+        if not epochs:
+            log.info(f"  This run has finished its {schedule.max_epoch} epochs. A larger --max_epoch continues it.")
+        if loader_seconds > 1.2 * model_seconds:
+            possible = effective / model_seconds
+            log.warning(f"The loader sets this speed; the model could take {possible:.0f} images/s. {STARVING_CURE}")
+
+
+def _bytes_in(state: Any) -> int:
+    if isinstance(state, Mapping):
+        return sum(map(_bytes_in, state.values()))
+    return state.nbytes if isinstance(state, torch.Tensor) else 0
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GB" if count >= 2**30 else f"{count / 2**20:.1f} MB"
