@@ -1,6 +1,5 @@
 """Labelled data and its evaluation, for fine-tuning and for probing."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from selfsight.data.errors import UnreadableImage
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.index import Index
 from selfsight.data.sets.labels import other_task
+from selfsight.data.sets.pixel_pairing import require_same_classes
 from selfsight.data.sets.split_checks import (
     warn_about_classes_for_unknown,
     warn_about_one_sided_labels,
@@ -20,7 +19,6 @@ from selfsight.data.sets.split_checks import (
     warn_about_training_images,
     warn_about_unnamed_groups,
 )
-from selfsight.data.sets.targets import require_same_classes
 from selfsight.data.views.auto_augment import parse_policy
 from selfsight.data.views.dense import DenseView
 from selfsight.data.views.transforms import AugmentedView, Transform
@@ -163,7 +161,7 @@ def lr_factors(model: Supervised, settings: Settings) -> dict[str, float]:
 
 
 def training_view(settings: Settings, data: LabelledData) -> Transform:
-    if data.train.is_dense:
+    if bool(data.train.pixel_targets):
         return settings.section(DenseView, **dense_options(settings))
     return settings.section(AugmentedView, size=tuple(settings.img_size), policy=parse_policy(settings.aa))
 
@@ -201,8 +199,8 @@ def open_labelled(run: Run) -> LabelledData:
         if (value := settings.as_dict().get(flag)) is not None
         and (flag in kind.flags or flag == "group_column" or (kind.kind != "class" and flag == "label_column"))
     }
-    if kind.kind == "mask":
-        flags |= {"num_classes": len(train.classes), "ignore_index": train.targets.ignore_index}
+    assert train.targets
+    flags |= train.targets.inferred_flags()
     description["task"] = {"name": settings.peek("task") or "classify", "state": task.state, "flags": flags}
     return LabelledData(train, val, is_8_bit, description, task)
 
@@ -220,15 +218,8 @@ def _spare_classes(train: ImageSet, settings: Settings) -> list[str]:
 def _task_state(run: Run, kind: type[Task], train: ImageSet) -> dict[str, Any]:
     if run.resumed and run.resumed.get("task") and kind.kind in ("numbers", "depth"):
         return run.resumed["task"]["state"]  # its head has learnt in these units
-    if train.is_dense:
-        some = []
-        for item in train.spread(32):
-            with contextlib.suppress(UnreadableImage):
-                some.append(train.read_target(item)[::4, ::4].ravel())
-        targets = np.concatenate(some)
-    else:
-        targets = train.table_targets() if train.labels is None else train.labels
-    return kind.study(targets, run.settings.as_dict())
+    assert train.targets
+    return kind.study(train.targets.sample(), run.settings.as_dict())
 
 
 def _check_classes(train: ImageSet, *, is_meant: bool) -> None:
@@ -270,7 +261,7 @@ def _hold_out(run: Run, whole: ImageSet) -> tuple[ImageSet, ImageSet]:
 
 
 def _require_labels(images: ImageSet) -> ImageSet:
-    if images.labels is None and images.targets is None:
+    if images.targets is None:
         raise UserError(f"Labels are needed. {images.why_unlabelled}")
     return images
 
@@ -308,17 +299,17 @@ def evaluate_only(run: Run) -> None:
         warn_about_training_images(val, RunFolder(Path(weights.source).parent, writes=False).split_file)
     if val.labels is not None:
         val = _in_classes_of_head(val, weights, classes)
-    elif not val.is_dense:
-        val = replace(val, targets=val.targets.in_order(weights.classes, "the model"))
+    elif val.targets and not val.pixel_targets:
+        val = replace(val, targets=val.targets.in_order(weights.classes or (), "the model"))
     elif find_task(own).kind == "mask":
         require_same_classes(val, weights.classes or (), "the model")
     run.inspect(val)
-    pool = weights.pool if val.is_dense else chosen_pool(settings, weights, default=None, average="avg")
+    pool = weights.pool if bool(val.pixel_targets) else chosen_pool(settings, weights, default=None, average="avg")
     model = load_trained(settings, weights, pool=pool).objective()
     height, width = settings.img_size
     log.info(f"Data: {settings.root or settings.dataset}, {len(val)} images to evaluate at {height} × {width}")
     run.claim_folder()
-    passes = Passes.of(settings, job, is_dense=val.is_dense)
+    passes = Passes.of(settings, job, is_dense=bool(val.pixel_targets))
     names = val.classes if val.labels is not None else weights.classes
     validation = Validation.of_run(run, val, names or (), lambda: passes.over(val, "evaluation"))
     evaluation = validation.of([("model", model.to(job.compute.device))])
@@ -338,7 +329,7 @@ def _in_classes_of_head(images: ImageSet, weights: Weights, classes: int) -> Ima
         if not (images.numbered or weights.is_own):
             log.info("The classes are named by numbers, which are taken for the classifier's indices.")
         if images.numbered or not (weights.is_own and names):
-            return replace(images.in_classes(numbers, "the classifier"), classes=tuple(names or numbers))
+            return images.in_classes(numbers, "the classifier").with_classes(names or numbers)
     # Others' names may be descriptions, as ImageNet's are, of what the folders name by a code.
     if names not in (None, numbers) and (weights.is_own or set(images.classes) & set(names or ())):
         return images.in_classes(names or numbers, "the classifier")
@@ -351,4 +342,4 @@ def _in_classes_of_head(images: ImageSet, weights: Weights, classes: int) -> Ima
         f"The classifier does not name the data's classes, so it is taken to have them in sorted order: "
         f"{', '.join(images.classes[:3])} and so on. For another order, give a list file with class indices."
     )
-    return replace(images, numbered=False)
+    return images

@@ -84,13 +84,13 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
         batches = run.training_batches(data.train, training_view(settings, data), is_8_bit=data.is_8_bit)
         mixer = settings.section(Mixer, num_classes=spec.num_classes) if model.classifies else None
         trainer = run.trainer(model, batches, settings.base_lr, rate_scales=lr_factors(model, settings), augment=mixer)
-        passes = Passes.of(settings, run.job, is_dense=data.val.is_dense)
+        passes = Passes.of(settings, run.job, is_dense=bool(data.val.pixel_targets))
         validation = Validation.of_run(run, data.val, data.classes, lambda: passes.over(data.val, "evaluation"))
 
         def extras() -> Extras:
             return Extras(passes.estimate_seconds(trainer, data.val), keeps_best=True)
 
-        description = data.describe(spec, "pyramid" if data.val.is_dense else None)
+        description = data.describe(spec, "pyramid" if bool(data.val.pixel_targets) else None)
         report_best(run, run.fit(trainer, batches, description, validation, extras=extras))
 
 

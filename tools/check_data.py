@@ -81,7 +81,7 @@ def check_data(settings: Settings) -> None:
     if splits.val:
         _report_duplicates(splits.train, splits.val, findings)
         warn_about_shared_groups(splits.train, splits.val)
-    elif splits.train.labels is not None or splits.train.targets is not None:
+    elif splits.train.targets:
         warn_about_unnamed_groups(splits.train)
     if kind == "labels":
         warn_about_one_sided_labels(splits.val or splits.train, "validation" if splits.val else "labelled")
@@ -89,7 +89,7 @@ def check_data(settings: Settings) -> None:
     is_any_readable = len(findings[0].unreadable) < len(splits.train)
     if sheet and is_any_readable:
         readable = splits.train.select(np.concatenate(findings[0].digests)[:, 0])
-        write_picture(sheet, (draw_dense_sheet if readable.is_dense else draw_sheet)(readable, form, settings))
+        write_picture(sheet, (draw_dense_sheet if readable.pixel_targets else draw_sheet)(readable, form, settings))
         log.info(f"What a model will see: {sheet}")
     if is_any_readable and findings[0].band_spans:
         _warn_about_outliers(findings[0])
@@ -121,9 +121,9 @@ def _decode_all(title: str, images: "ImageSet", pixel_format: "PixelFormat", wor
 
 def _report(title: str, images: "ImageSet", pixel_format: "PixelFormat", found: "Findings") -> None:
     from selfsight.data.sets.inspection import warn_about_range
-    from selfsight.data.sets.targets import dense_targets
+    from selfsight.data.sets.pixel_pairing import dense_targets
 
-    if images.targets is not None:
+    if images.targets and images.labels is None:
         _report_targets(title, images)
         _report_dense_targets(images, found)
     elif images.labels is None and (kinds := list(dense_targets(images))):
@@ -154,9 +154,10 @@ def _report_targets(title: str, images: "ImageSet") -> None:
     import numpy as np
 
     log.info(f"{title}: {len(images)} images, with targets for {', '.join(images.classes)}")
-    if images.is_dense:
+    if images.pixel_targets:
         return
-    for name, column in zip(images.classes, images.table_targets().T, strict=True):
+    assert images.targets
+    for name, column in zip(images.classes, images.targets.sample().T, strict=True):
         if column.dtype.kind == "f":
             known = column[~np.isnan(column)]
             found = f"{len(known)} known" + (f", {known.min():g} to {known.max():g}" if len(known) else "")

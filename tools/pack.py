@@ -46,8 +46,8 @@ def pack(settings: Settings) -> None:
     from selfsight.data.readers.shards import INCOMPLETE, MANIFEST
     from selfsight.data.sets.index import Index
     from selfsight.data.sets.labels import other_task
+    from selfsight.data.sets.pixel_pairing import class_names
     from selfsight.data.sets.split_checks import warn_about_unnamed_groups
-    from selfsight.data.sets.targets import class_names
 
     output, root = Path(flags.required(settings, "output")), Path(flags.required(settings, "root"))
     if not (output / INCOMPLETE).exists():  # an interrupted pack is simply made again
@@ -159,7 +159,7 @@ def own_shards(output: Path) -> list[Path]:
 def find_targets(images: "ImageSet") -> dict[str, Any]:
     """For masks and for depth, each image's row in the source."""
     from selfsight.data.readers.parquet import ParquetImages
-    from selfsight.data.sets.targets import dense_targets
+    from selfsight.data.sets.pixel_pairing import dense_targets
 
     source: Any = images.source
     if isinstance(source, ParquetImages):

@@ -74,11 +74,11 @@ class FeatureBatches:
     def open(self, start_step: int) -> Iterator[Iterator[dict[str, Tensor]]]:
         features, labels = self.load().read()
         on_device: dict[str, Any] = {"device": self.device, "non_blocking": self.device.type == "cuda"}
-        key, dtype = ("labels", np.int64) if labels.ndim == 1 else ("targets", labels.dtype)
+        dtype = np.int64 if labels.ndim == 1 else labels.dtype
         yield (
             {
                 "features": torch.from_numpy(features[request.items % len(labels)]).to(**on_device).float(),
-                key: torch.from_numpy(labels[request.items % len(labels)].astype(dtype)).to(**on_device),
+                "targets": torch.from_numpy(labels[request.items % len(labels)].astype(dtype)).to(**on_device),
             }
             for request in self.sampler.requests(start_step, self.epochs * self.steps_per_epoch)
         )

@@ -18,7 +18,6 @@ from selfsight.data.images.pixels import PixelFormat
 from selfsight.data.loading.sampler import Request, Sampler, sample_rng
 from selfsight.data.loading.workers import free_shared_memory, lasting_workers, map_in_workers, require_shared_memory
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.data.sets.inspection import read_fitting_target
 from selfsight.data.views.transforms import Sample, Transform
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import UserError
@@ -66,17 +65,15 @@ class BatchMaker:
         return Loaded(self._collate(items, samples) if samples else {}, unreadable)
 
     def _sample(self, item: int, position: int, image: np.ndarray, rng: np.random.Generator) -> Sample:
-        if not self.images.is_dense:
+        if (targets := self.images.pixel_targets) is None:
             return self.transform.at(position, image, rng)
-        return self.transform.pair(image, read_fitting_target(self.images, item, image.shape), rng)  # type: ignore[attr-defined]
+        return self.transform.pair(image, targets.read_for(item, image.shape), rng)
 
     def _collate(self, items: list[int], samples: list[Sample]) -> Batch:
         batch = {name: _stack([sample[name] for sample in samples]) for name in samples[0]}
         batch["items"] = torch.tensor(items)
-        if self.images.labels is not None:
-            batch["labels"] = torch.from_numpy(self.images.labels[items]).long()
-        if self.images.targets is not None and not self.images.is_dense:
-            batch["targets"] = torch.from_numpy(self.images.table_targets(items).astype(np.float32))
+        if self.images.targets and (targets := self.images.targets.of_batch(items)) is not None:
+            batch["targets"] = torch.from_numpy(targets)
         return batch
 
     def bytes_per_sample(self, is_8_bit: bool) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 from selfsight.data.sets.image_set import ArrayImages, ImageSet, Splits
 from selfsight.data.sets.index import cache_folder
+from selfsight.data.sets.targets import ClassLabels
 from selfsight.utils.errors import UserError
 from selfsight.utils.paths import ROOT
 
@@ -64,4 +65,4 @@ def _download(name: str, folder: Path, split: str) -> ImageSet:
 
 def _image_set(title: str, pixels: np.ndarray, labels: np.ndarray, classes: Any) -> ImageSet:
     source = ArrayImages(title, pixels[..., None] if pixels.ndim == 3 else pixels)
-    return ImageSet(source, np.arange(len(pixels)), labels.astype(np.int32), tuple(map(str, classes)))
+    return ImageSet(source, np.arange(len(pixels)), ClassLabels(labels.astype(np.int32), tuple(map(str, classes))))

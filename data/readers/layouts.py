@@ -17,7 +17,9 @@ from selfsight.data.readers.table_options import LABEL_HEADINGS, TEST, TRAIN, UN
 from selfsight.data.sets.image_set import ImageSet, Splits
 from selfsight.data.sets.index import IMAGE_SUFFIXES, NO_LABEL, Index, IndexBuilder, cached_index
 from selfsight.data.sets.labels import are_indices, as_index, find_ambiguous
-from selfsight.data.sets.targets import FOLDERS, TargetOptions, with_targets
+from selfsight.data.sets.pixel_pairing import FOLDERS
+from selfsight.data.sets.target_kinds import with_targets
+from selfsight.data.sets.targets import ClassLabels, TargetOptions
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 
@@ -51,7 +53,7 @@ def open_splits(
     if val is None or train.labels is None or val.labels is None:
         return Splits(train, val)
     if train.numbered and val.numbered:
-        train = replace(train, classes=max(train.classes, val.classes, key=len))
+        train = train.with_classes(max(train.classes, val.classes, key=len))
     try:
         return Splits(train, val.in_classes(train.classes, "the training data"))
     except UserError as error:  # pre-training can do without these labels
@@ -224,7 +226,7 @@ def _from_folders(index: Index, folders: Folders, place: str) -> ImageSet:
     position = {name: number for number, name in enumerate(classes)}
     class_of_folder = np.zeros(len(index.tables.folders), np.int32)
     class_of_folder[list(names)] = [position[name] for name in names.values()]
-    return ImageSet(index, rows, class_of_folder[index.columns["folder"][rows]], tuple(classes))
+    return ImageSet(index, rows, ClassLabels(class_of_folder[index.columns["folder"][rows]], tuple(classes)))
 
 
 def _from_labels(index: Index, rows: np.ndarray, place: str) -> ImageSet:
@@ -244,10 +246,9 @@ def _from_labels(index: Index, rows: np.ndarray, place: str) -> ImageSet:
     if not are_indices(known):
         classes = sorted({texts[number] for number in np.flatnonzero(np.bincount(written))})
         position = {name: number for number, name in enumerate(classes)}
-        return ImageSet(
-            index, rows, np.array([position.get(text, 0) for text in texts], np.int32)[written], (*classes,)
-        )
+        labels = np.array([position.get(text, 0) for text in texts], np.int32)[written]
+        return ImageSet(index, rows, ClassLabels(labels, tuple(classes)))
     labels = np.array([as_index(text) or 0 for text in texts], np.int32)[written]
     if index.tables.classes:
-        return ImageSet(index, rows, labels, tuple(index.tables.classes))
-    return ImageSet(index, rows, labels, tuple(map(str, range(labels.max() + 1))), numbered=True)
+        return ImageSet(index, rows, ClassLabels(labels, tuple(index.tables.classes)))
+    return ImageSet(index, rows, ClassLabels(labels, tuple(map(str, range(labels.max() + 1))), numbered=True))

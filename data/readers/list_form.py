@@ -28,7 +28,7 @@ from selfsight.data.readers.table_options import (
     plain_heading,
 )
 from selfsight.data.sets.index import IMAGE_SUFFIXES
-from selfsight.data.sets.targets import FOLDERS
+from selfsight.data.sets.pixel_pairing import FOLDERS
 from selfsight.utils.errors import UserError
 
 MAX_HEADING_LINES = 100

@@ -27,7 +27,8 @@ from selfsight.data.readers.table_options import (
 )
 from selfsight.data.sets.index import IMAGE_SUFFIXES, IndexBuilder
 from selfsight.data.sets.labels import MAX_CLASSES, find_ambiguous
-from selfsight.data.sets.targets import COLUMN_MARK, FOLDERS
+from selfsight.data.sets.pixel_pairing import FOLDERS
+from selfsight.data.sets.table_targets import COLUMN_MARK
 from selfsight.utils.errors import UserError
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")

@@ -28,6 +28,7 @@ from selfsight.data.readers.table_options import (
 from selfsight.data.sets.image_set import ImageSet, Splits
 from selfsight.data.sets.index import IMAGE_SUFFIXES
 from selfsight.data.sets.labels import MAX_CLASSES
+from selfsight.data.sets.targets import ClassLabels
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 
@@ -123,7 +124,7 @@ def open_parquet(root: str, val_root: str | None, table: TableOptions) -> Splits
         val = None
     if val and val.labels is not None and images.labels is not None:
         if images.numbered and val.numbered:
-            images = replace(images, classes=max(images.classes, val.classes, key=len))
+            images = images.with_classes(max(images.classes, val.classes, key=len))
         val = val.in_classes(images.classes, "the training data")
     return Splits(images, val)
 
@@ -238,8 +239,8 @@ def _with_labels(images: ImageSet, cells: list[Any], names: list[str], place: st
     values, images = np.array([cells[row] for row in known]), images.select(known)
     if values.dtype.kind == "U":
         classes, labels = np.unique(values, return_inverse=True)
-        return replace(images, labels=labels, classes=tuple(classes.tolist()))
+        return replace(images, targets=ClassLabels(labels, tuple(classes.tolist())))
     if values.min() < 0 or values.max() >= (len(names) or MAX_CLASSES):
         raise UserError(f"{place} runs from {values.min()} to {values.max()}, past its classes. See --label_column.")
     digits = tuple(map(str, range(int(values.max()) + 1)))
-    return replace(images, labels=values.astype(np.int32), classes=tuple(names) or digits, numbered=not names)
+    return replace(images, targets=ClassLabels(values.astype(np.int32), tuple(names) or digits, numbered=not names))

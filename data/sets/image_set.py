@@ -4,7 +4,7 @@ import errno
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from selfsight.data.errors import UnreadableImage
 from selfsight.data.images.decode import Decoded, decode
 from selfsight.data.images.given import GivenImages
 from selfsight.data.sets.index import Index
+from selfsight.data.sets.pixel_targets import PixelTargets
+from selfsight.data.sets.targets import ClassLabels, Targets
 from selfsight.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -36,12 +38,32 @@ class ArrayImages:
 class ImageSet:
     source: "Index | ArrayImages | GivenImages | ParquetImages"
     rows: np.ndarray  # (N,) ascending rows of the source
-    labels: np.ndarray | None = None  # (N,)
-    classes: tuple[str, ...] = ()
-    numbered: bool = False  # the labels came as class indices, so `classes` holds only their digits
+    targets: Targets | None = None
     why_unlabelled: str = ""
-    targets: Any = None  # one of data.targets, in place of `labels`; `classes` then holds their names
-    target_ids: np.ndarray | None = None  # (N,) rows of its table, or of the source for a dense one
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names of the targets."""
+        return self.targets.names if self.targets else ()
+
+    @property
+    def labels(self) -> np.ndarray | None:
+        """(N,) class indices, if the targets are classes."""
+        return self.targets.indices if isinstance(self.targets, ClassLabels) else None
+
+    @property
+    def numbered(self) -> bool:
+        return isinstance(self.targets, ClassLabels) and self.targets.numbered
+
+    @property
+    def pixel_targets(self) -> PixelTargets | None:
+        """The targets, if they are masks or depth."""
+        return self.targets if isinstance(self.targets, PixelTargets) else None
+
+    def with_classes(self, classes: Sequence[str]) -> "ImageSet":
+        """The same class indices under other names, of which there may be more."""
+        assert isinstance(self.targets, ClassLabels)
+        return replace(self, targets=replace(self.targets, classes=tuple(classes)))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -72,26 +94,13 @@ class ImageSet:
         assert isinstance(self.source, Index | ArrayImages)
         digest = hashlib.sha256(self.source.identity(int(self.rows[0]), int(self.rows[-1])).data)
         digest.update((self.rows - self.rows[0]).data)
-        digest.update(b"" if self.labels is None else self.labels.astype(np.int32, copy=False).data)
-        if self.targets is not None:
-            digest.update((self.target_ids if self.is_dense else self.table_targets()).tobytes())  # type: ignore[union-attr]
+        digest.update(self.targets.identity() if self.targets else b"")
         return digest.hexdigest()[:16]
-
-    @property
-    def is_dense(self) -> bool:
-        return self.targets is not None and self.targets.is_dense
 
     @property
     def groups(self) -> np.ndarray | None:
         groups = getattr(self.source, "groups", None)
         return None if groups is None else groups[self.rows]
-
-    def table_targets(self, items: Any = slice(None)) -> np.ndarray:
-        return self.targets.table[self.target_ids[items]]  # type: ignore[index]
-
-    def read_target(self, item: int) -> np.ndarray:
-        """The mask or the depth."""
-        return self.targets.read(int(self.target_ids[item]))  # type: ignore[index]
 
     def sample_sizes(self, *, with_times: bool = False) -> str | None:
         """A digest of the sizes of up to 2,000 images and their targets, which shows most replacements."""
@@ -99,8 +108,8 @@ class ImageSet:
             return None
         items = self.spread(2000)
         rows = self.rows[items].tolist()
-        if self.is_dense and self.target_ids is not None:
-            rows += self.target_ids[items].tolist()
+        if self.pixel_targets:
+            rows += self.pixel_targets.rows[items].tolist()
         found = [self.source.size_and_time(row) for row in rows]
         return hashlib.sha256(repr(found if with_times else [size for size, _ in found]).encode()).hexdigest()[:16]
 
@@ -109,8 +118,7 @@ class ImageSet:
         return np.unique(np.linspace(0, len(self) - 1, count).astype(int))
 
     def select(self, items: np.ndarray) -> "ImageSet":
-        labels, ids = (None if values is None else values[items] for values in (self.labels, self.target_ids))
-        return replace(self, rows=self.rows[items], labels=labels, target_ids=ids)
+        return replace(self, rows=self.rows[items], targets=self.targets and self.targets.select(items))
 
     def hold_out(self) -> tuple["ImageSet", "ImageSet"]:
         """The rest, and a fixed tenth of each class. A class with one image keeps it. Groups stay whole."""
@@ -120,11 +128,11 @@ class ImageSet:
         held = self._choose(np.minimum(np.maximum(np.round(self._counts() / 10), 1), self._counts() - 1), salt=0)
         return self.select(~held), self.select(held)
 
-    def fraction(self, share: float) -> "ImageSet":
+    def fraction(self, fraction: float) -> "ImageSet":
         """A fixed fraction of each class, at least one image. A smaller one is part of every larger one."""
-        if share >= 1:
+        if fraction >= 1:
             return self
-        return self.select(self._choose(np.maximum(np.round(self._counts() * share), 1), salt=1))
+        return self.select(self._choose(np.maximum(np.round(self._counts() * fraction), 1), salt=1))
 
     def _choose_groups(self, groups: np.ndarray) -> np.ndarray:
         """About a tenth of the images of each class, where a group counts for the class of its first image."""
@@ -167,7 +175,7 @@ class ImageSet:
                 f"The class {unknown[-1]!r} of {example} is not among the {len(classes)} classes of {owner} "
                 f"({', '.join(classes[:3])}, ...). Rename or remove it."
             )
-        return replace(self, labels=labels, classes=tuple(classes))
+        return replace(self, targets=ClassLabels(labels, tuple(classes), self.numbered))
 
 
 @dataclass(frozen=True)

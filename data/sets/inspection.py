@@ -17,13 +17,13 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
     failure, composited, doubt, is_8_bit, has_read = "", "", "", True, False
     for item in images.spread(LOOKED_AT):
         log.debug("inspecting")
-        name, enough_side = images.shown_name(item), None if images.is_dense else 64
+        name, enough_side = images.shown_name(item), None if images.pixel_targets else 64
         try:
             decoded = images.decode(item, channels=pixel_format.stored_channels, enough_side=enough_side)
             if not doubt and pixel_format.doubt_about(decoded):
                 doubt = f"{name}: {decoded.doubt}"
-            if images.is_dense:
-                read_fitting_target(images, item, decoded.pixels.shape)
+            if images.pixel_targets:
+                images.pixel_targets.read_for(item, decoded.pixels.shape)
             is_8_bit &= pixel_format.convert(decoded).dtype == np.uint8
         except WrongFormat as error:
             raise UserError(f"{name}: {error}.") from None
@@ -54,15 +54,6 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
     if len(deep) > 1 and not pixel_format.value_range:
         log.warning(f"The {' and '.join(deep)} images are each scaled from their own type's range. Give --value_range.")
     return is_8_bit
-
-
-def read_fitting_target(images: ImageSet, item: int, shape: tuple[int, ...]) -> np.ndarray:
-    target = images.read_target(item)
-    if target.shape != shape[:2]:
-        raise WrongFormat(
-            f"it is {shape[0]} × {shape[1]}, and its target {target.shape[0]} × {target.shape[1]}; make them alike"
-        )
-    return target
 
 
 def warn_about_range(

@@ -61,7 +61,8 @@ def warn_about_training_images(val: ImageSet, split_file: Path) -> None:
 
 
 def warn_about_one_sided_labels(images: ImageSet, title: str) -> None:
-    targets = images.table_targets()  # (N, labels)
+    assert images.targets
+    targets = images.targets.sample()  # (N, labels)
     if names := [name for name, lacks in zip(images.classes, (targets != 0).all(0), strict=True) if lacks]:
         log.warning(
             f"No {title} image has a 0 for {', '.join(names[:5])}, so any model gets an AP of 100 there. A blank is "

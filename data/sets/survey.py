@@ -11,7 +11,7 @@ from selfsight.data.errors import UnreadableImage
 from selfsight.data.images.decoded import HUGE
 from selfsight.data.images.pixels import PixelFormat, full_scale, range_for
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.data.sets.inspection import fault_of_range, read_fitting_target
+from selfsight.data.sets.inspection import fault_of_range
 
 NARROW_BAND = 1 / 16  # of the range of all bands; such a band would look blank under it
 
@@ -92,8 +92,8 @@ class Surveyor:
                     found.add_spans(pixels.dtype, [(*span, name)])
                     if pixels.dtype != np.uint8:
                         found.add_band_spans(spans)
-                if self.images.is_dense:
-                    found.add_target(read_fitting_target(self.images, item, pixels.shape))
+                if self.images.pixel_targets:
+                    found.add_target(self.images.pixel_targets.read_for(item, pixels.shape))
                 converted = self.pixel_format.convert(decoded)
             except UnreadableImage as error:
                 found.unreadable[name] = str(error)

@@ -31,9 +31,6 @@ class DenseTransform(Transform):
     scale_to: str = "fit"  # "fit": the image covers `size`. "native": its pixels stay as large as they are
     has_sparse_channel: bool = False  # the last one holds depth with gaps, which must not be blended either
 
-    def pair(self, image: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> Sample:
-        raise NotImplementedError
-
     def views(self, image: np.ndarray, rng: np.random.Generator) -> Sample:
         return {"images": self.pair(image, np.zeros(image.shape[:2], np.int16), rng)["images"]}
 

@@ -39,6 +39,10 @@ class Transform:
             sample["order"] = rng.permutation(self.mask_cells)
         return sample
 
+    def pair(self, image: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> Sample:
+        """For an image with a mask or depth, which must be cropped and flipped alike."""
+        raise NotImplementedError
+
     def at(self, position: int, image: np.ndarray, rng: np.random.Generator) -> Sample:
         """For a transform that depends on the sample's position in its epoch."""
         return self(image, rng)

@@ -127,7 +127,7 @@ class Supervised(Objective):
         logits, task = self.logits(batch), self.task
         heads = logits.shape[1]
         if task is None or self.classifies:
-            labels = batch["labels"].repeat_interleave(heads)
+            labels = batch["targets"].repeat_interleave(heads)
             if task is not None and self.is_balanced:
                 return {"loss": heads * (task.losses(logits.flatten(0, 1), labels) * task.class_weights[labels]).mean()}
             return {"loss": heads * F.cross_entropy(logits.flatten(0, 1), labels)}

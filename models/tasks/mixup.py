@@ -26,7 +26,7 @@ class Mixer:
 
     def __call__(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         images = batch["images"]  # (B, C, H, W)
-        targets = F.one_hot(batch["labels"], self.num_classes).float()  # (B, classes)
+        targets = F.one_hot(batch["targets"], self.num_classes).float()  # (B, classes)
         targets = targets * (1 - self.smoothing) + self.smoothing / self.num_classes
         if self.mixes:
             if self.rep_aug > 1:  # torchvision mixes each image with its neighbour, so the copies move apart

@@ -88,7 +88,7 @@ class Monitor:
             if self.starts_from_weights and len(self.queries) < FEW_QUERIES:
                 log.info("With so few, a few points of k-NN accuracy are chance, and so is the choice of encoder_best.")
         else:
-            self.queries = _at_most(replace(self.splits.train, labels=None), min(self.knn_images, SPREAD_IMAGES))
+            self.queries = _at_most(replace(self.splits.train, targets=None), min(self.knn_images, SPREAD_IMAGES))
             why = "no labels" if train.labels is None else "too few labels"
             if val and val.labels is None and val.why_unlabelled:
                 why = val.why_unlabelled.partition(". ")[0]
@@ -142,7 +142,7 @@ class Monitor:
         line = f"feature spread {metrics['feature_spread']:.4f} {when}"
         if self.bank:
             batches = list(passes.encode(method, self.bank, "monitor"))
-            bank, labels = passes.collect(batches, "features"), passes.collect(batches, "labels")
+            bank, labels = passes.collect(batches, "features"), passes.collect(batches, "targets")
             metrics["knn_acc1"] = passes.knn_accuracy(queries, bank, labels, len(self.bank.classes))
             line = f"k-NN Acc@1 {metrics['knn_acc1']:.3f}, {line}"
         log.info(f" * {line}")

@@ -122,7 +122,7 @@ class Passes:
         """Percent of all ranks' queries that their neighbours in the bank label right."""
         counts = torch.zeros(2, dtype=torch.long, device=self.job.compute.device)
         if queries and len(bank):
-            features, labels = (torch.cat([batch[name] for batch in queries]) for name in ("features", "labels"))
+            features, labels = (torch.cat([batch[name] for batch in queries]) for name in ("features", "targets"))
             counts[0], counts[1] = (knn_predict(features, bank, bank_labels, classes) == labels).sum(), len(labels)
         right, total = self.job.world.sum_(counts).tolist()
         return percent(right, total)

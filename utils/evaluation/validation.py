@@ -96,7 +96,7 @@ class Validation:
         shown = set(self.val.spread(PREVIEWS).tolist())
         rows: list[dict[str, list[Any]]] = [defaultdict(list) for _ in range(max(len(self.rates), 1))]
         for batch in self.batches():
-            targets = batch["labels" if task.kind == "class" else "targets"]
+            targets = batch["targets"]
             with self.job.compute.autocast():
                 outputs = model.outputs(batch, self.size, targets.shape[1:] if task.is_dense else None)
             for own, of_head in zip(rows, outputs.unbind(1), strict=True):

@@ -93,7 +93,7 @@ class Probing:
 
     def __init__(self, run: Run, model: LinearProbe, data: LabelledData, spec: EncoderSpec) -> None:
         self.settings = settings = run.settings
-        is_dense = data.val.is_dense
+        is_dense = bool(data.val.pixel_targets)
         self.batches: BatchSource
         if settings.cache_features:
             self.batches = FeatureBatches(
@@ -205,16 +205,12 @@ class FrozenEncoder:
             features = (
                 tuple(self.probe.embed(blank).shape[1:]) if isinstance(self.probe, MapProbe) else (self.probe.width,)
             )
-        if train.is_dense:
+        if train.pixel_targets:
             return features, ("<f4" if self.probe.task and self.probe.task.kind == "depth" else "<i2", size)
         return features, "<i4" if train.labels is not None else ("<f4", (len(train.classes),))
 
     def _file(self, path: Path) -> FeatureFile:
         return FeatureFile(path, *self._shapes)
-
-    @property
-    def _target_key(self) -> str:
-        return "targets" if self.data.train.labels is None else "labels"
 
     def features_to_train_on(self) -> Features:
         if not self.is_dry_run:
@@ -222,7 +218,7 @@ class FrozenEncoder:
         train = self.data.train
         some = train.select(train.spread(self.passes.batch_size * self.job.world.size))
         encoded = list(self.passes.encode(self.probe.eval(), some, "encoding", replaces_unreadable=True))
-        return RepeatedFeatures(*(self.passes.collect(encoded, name) for name in ("features", self._target_key)))
+        return RepeatedFeatures(*(self.passes.collect(encoded, name) for name in ("features", "targets")))
 
     def extras(self, trainer: Trainer, *, caches: bool, knn: bool) -> Extras:
         train, val = self.data.train, self.passes.estimate_seconds(trainer, self.data.val)
@@ -235,7 +231,7 @@ class FrozenEncoder:
         train, known = self.data.train, len(self.passes.unreadable)
         row = self.job.world.share_of(len(train)).start
         for batch in self.passes.encode(self.probe, train, "encoding", replaces_unreadable=True):
-            file.write(row, batch["features"], batch[self._target_key])
+            file.write(row, batch["features"], batch["targets"])
             row += len(batch["items"])
         if (unreadable := len(self.passes.unreadable) - known) > MAX_UNREADABLE_SHARE * len(train):
             raise UserError(

@@ -258,11 +258,7 @@ class Run:
         """Refuses data that a resumed run did not have. Returns what a checkpoint records about it."""
         self._require(_Stage.RECIPE_APPLIED)
         settings = self.settings
-        labels = f"{len(train.classes)} classes" if train.labels is not None else "no labels"
-        if train.targets is not None:
-            labels = f"targets for {', '.join(train.classes[:4])}" + (
-                f" and {len(train.classes) - 4} more" if len(train.classes) > 4 else ""
-            )
+        labels = train.targets.describe() if train.targets else "no labels"
         log.info(
             f"Data: {settings.dataset if settings.dataset in BUILT_IN else settings.root}, {len(train)} training and "
             f"{len(val or ())} validation images, {labels}, as {settings.img_dim} × {settings.img_size[0]} × "

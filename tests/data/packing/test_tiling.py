@@ -37,7 +37,7 @@ def test_tiles_cover_each_scene_with_its_mask_and_stay_on_one_side(tmp_path):
     for item in range(len(tiles)):
         place = place_of(tiles.name(item))
         assert np.array_equal(tiles.decode(item).pixels, scenes[place]) and scenes[place].shape == (32, 32, 5)
-        assert np.array_equal(tiles.read_target(item), masks[place])
+        assert np.array_equal(tiles.targets.read(item), masks[place])
         covered[place] = 1
     assert covered.all()
 

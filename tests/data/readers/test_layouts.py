@@ -19,6 +19,7 @@ from running import NANO, refused, run
 from selfsight.data.readers.builtin import open_built_in
 from selfsight.data.readers.layouts import open_splits
 from selfsight.data.sets.image_set import ArrayImages, ImageSet
+from selfsight.data.sets.targets import ClassLabels
 from selfsight.utils.errors import UserError
 
 
@@ -213,7 +214,9 @@ def test_a_plain_tar_and_its_damaged_forms(tmp_path, monkeypatch):
 @given(counts=st.lists(st.integers(0, 60), min_size=1, max_size=6).filter(any), share=st.floats(0.01, 0.99))
 def test_fixed_subsets_are_balanced_disjoint_and_nested(counts, share):
     labels = np.random.default_rng(0).permutation(np.repeat(np.arange(len(counts)), counts))
-    images = ImageSet(ArrayImages("set", np.zeros((len(labels), 1, 1, 1))), np.arange(len(labels)), labels)
+    images = ImageSet(
+        ArrayImages("set", np.zeros((len(labels), 1, 1, 1))), np.arange(len(labels)), ClassLabels(labels, ())
+    )
     rest, held = images.hold_out()
     assert sorted([*rest.rows, *held.rows]) == list(range(len(labels)))
     part = images.fraction(share)

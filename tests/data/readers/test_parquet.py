@@ -63,7 +63,7 @@ def test_masks_and_groups_of_parquet_and_of_a_table_survive_packing(tmp_path):
     write_parquet(tmp_path / "a.parquet", range(6), annotation=[as_cell(n % 2) for n in range(6)], site=[*"aabbcc"])
     run("pack", f"--root {tmp_path}/a.parquet --output {tmp_path}/pack --group_column site --num_workers 0")
     images = open_splits(str(tmp_path / "pack"), table=TableOptions(holds="mask")).train
-    assert [images.read_target(item)[0, 0] for item in range(6)] == [0, 1] * 3
+    assert [images.targets.read(item)[0, 0] for item in range(6)] == [0, 1] * 3
 
     for number in range(6):
         (tmp_path / f"{number}.png").write_bytes(as_cell(number)["bytes"])

@@ -107,7 +107,7 @@ def test_labels_that_look_like_no_classes_name_their_task(labels, task, tmp_path
 )
 def test_several_labels(text, options, expected, tmp_path):
     train = table(tmp_path, text, holds="labels", **options).train
-    assert train.classes == ("a", "b") and train.table_targets().tolist() == expected
+    assert train.classes == ("a", "b") and train.targets.sample().tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_numbers(cells, expected, tmp_path):
         with pytest.raises(UserError, match=expected):
             table(tmp_path, text, holds="numbers")
     else:
-        np.testing.assert_array_equal(table(tmp_path, text, holds="numbers").train.table_targets()[:, 0], expected)
+        np.testing.assert_array_equal(table(tmp_path, text, holds="numbers").train.targets.sample()[:, 0], expected)
 
 
 def test_a_held_out_split_keeps_groups_whole_and_is_written(tiny, clothes, tmp_path):
@@ -200,7 +200,10 @@ def test_masks_are_targets_and_no_images(layout, tmp_path):
         run("pack", f"--root {root} --output {tmp_path}/pack --num_workers 0")
         root = tmp_path / "pack"
     train = open_splits(str(root), table=TableOptions(holds="mask")).train
-    assert [(train.decode(item).pixels.item(), train.read_target(item).item()) for item in range(2)] == [(2, 1), (3, 0)]
+    assert [(train.decode(item).pixels.item(), train.targets.read(item).item()) for item in range(2)] == [
+        (2, 1),
+        (3, 0),
+    ]
     if layout != "column":
         assert contents(open_splits(str(root)).train) == contents(open_everything(str(root))) == {2: None, 3: None}
 
@@ -232,7 +235,7 @@ def test_knn_within_a_labelled_validation_set(tiny, clothes, tmp_path):
 )
 def test_columns_of_findings_keep_their_names(text, names, values, tmp_path):
     images = table(tmp_path, text, holds="labels").train
-    assert (images.classes, images.table_targets().tolist()) == (names, values)
+    assert (images.classes, images.targets.sample().tolist()) == (names, values)
 
 
 def test_what_would_flatter_a_score_is_named(tmp_path):
@@ -306,7 +309,7 @@ def test_validation_masks_of_0_and_255_beside_class_indices(tmp_path):
     with pytest.raises(UserError, match=r"val/masks/a\.png .* only 0 and 255"):
         open_splits(str(tmp_path), table=TableOptions(holds="mask"))
     meant = open_splits(str(tmp_path), table=TableOptions(holds="mask"), target_options=TargetOptions(ignore_index=255))
-    assert meant.val.read_target(0).tolist() == [[0, -1]]
+    assert meant.val.targets.read(0).tolist() == [[0, -1]]
 
 
 @pytest.mark.parametrize(("cell", "words"), [("[0, 1, 0]", "row of"), ("1|1|0", "row of"), ("[a, b]", "quoted")])

@@ -61,7 +61,10 @@ def test_every_trainable_parameter_gets_the_same_gradient_with_and_without_check
 
 def supervised(kind):
     normalise = Normalise([0.5, 0.5], [0.2, 0.2])
-    batch = {"images": torch.zeros(4, 2, 32, 48, dtype=torch.uint8), "labels": torch.arange(4), "targets": torch.eye(4)}
+    batch = {
+        "images": torch.zeros(4, 2, 32, 48, dtype=torch.uint8),
+        "targets": torch.arange(4) if kind == "probe" else torch.eye(4),
+    }
     if kind == "probe":
         return LinearProbe(build_encoder(NANO), normalise, classes=4, heads=2, batch_norm=True), batch
     return Classifier(build_encoder(EncoderSpec("vit_nano", (32, 48), 2, 8, "avg", 4), 0.1), normalise), batch

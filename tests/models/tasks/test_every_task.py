@@ -272,7 +272,7 @@ def pair(root, kind, target, name="a.png", **options):
     np.save(root / folder / name, target) if name.endswith("npy") else target.save(root / folder / name)
     return (
         open_splits(str(root), table=TableOptions(holds=kind), target_options=TargetOptions(**options))
-        .train.read_target(0)
+        .train.targets.read(0)
         .tolist()
     )
 

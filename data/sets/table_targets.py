@@ -1,0 +1,152 @@
+"""Targets that a table's columns hold: several labels, or numbers."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from selfsight.data.sets.image_set import ImageSet
+from selfsight.data.sets.index import Index
+from selfsight.data.sets.labels import as_index, find_ambiguous
+from selfsight.data.sets.targets import UNKNOWN, TargetOptions, Targets
+from selfsight.utils.errors import UserError
+
+COLUMN_MARK = "\x1e"  # between the cells of several label columns
+PRESENCE = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
+PRESENCE |= dict.fromkeys(("", "-1", "nan", "na", "n/a", "#n/a"), UNKNOWN)
+LIST_ITEM = r"""'[^']*'|"[^"]*"|\b\d+\b(?:\.\d*)?"""
+LIST_CELL = re.compile(rf"\[\s*(?:(?:{LIST_ITEM})[\s,]*)*+\]")  # as pandas saves a list or an array
+
+
+@dataclass(frozen=True)
+class TableTargets(Targets):
+    columns: tuple[str, ...]
+    table: np.ndarray  # (rows, columns)
+    rows: np.ndarray  # (N,) of `table`; images with equal labels share one
+    is_by_name: bool = False  # the cells name the labels that apply, so any other does not
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.columns
+
+    def select(self, items: np.ndarray) -> Self:
+        return replace(self, rows=self.rows[items])
+
+    def identity(self) -> bytes:
+        return self.sample().tobytes()
+
+    def of_batch(self, items: Sequence[int]) -> np.ndarray:
+        return self.table[self.rows[items]].astype(np.float32)
+
+    def sample(self) -> np.ndarray:
+        return self.table[self.rows]
+
+    def in_order(self, names: Sequence[str], owner: str) -> Self:
+        if len(names) == len(self.names) == 1 and not self.is_by_name:
+            return replace(self, columns=tuple(names))
+        odd = set(self.names) - set(names) if self.is_by_name else set(names) - set(self.names)
+        if odd:
+            raise UserError(f"The label {min(odd)!r} is not in both this data and {owner}. Rename or remove it.")
+        absent = np.where((self.table == UNKNOWN).all(1, keepdims=True), UNKNOWN, 0).astype(self.table.dtype)
+        columns = [self.names.index(name) if name in self.names else -1 for name in names]
+        return replace(self, columns=tuple(names), table=np.hstack([self.table, absent])[:, columns])
+
+
+class MultiLabels(TableTargets):
+    """1 where a label applies, 0 where it does not, or UNKNOWN."""
+
+    kind = "labels"
+
+
+class Numbers(TableTargets):
+    """NaN is unknown."""
+
+    kind = "numbers"
+
+
+def read_numbers(images: ImageSet, options: TargetOptions, like: Targets | None) -> Numbers:
+    source = _table_of(images, Numbers.kind)
+    names = tuple(source.tables.label_columns)
+    numbers = Numbers(names, source.columns["numbers"].reshape(-1, len(names)), images.rows)
+    return numbers.in_order(like.names, "the training data") if like else numbers
+
+
+def read_multi_labels(images: ImageSet, options: TargetOptions, like: Targets | None) -> MultiLabels:
+    source = _table_of(images, MultiLabels.kind)
+    labels = _several_labels(source, source.columns["label"][images.rows], options.label_separator)
+    return labels.in_order(like.names, "the training data") if like else labels
+
+
+def _table_of(images: ImageSet, kind: str) -> Index:
+    source = images.source
+    assert isinstance(source, Index)
+    if not source.tables.label_columns:
+        raise UserError(f"This --task needs a table with a column of {kind}, and {source.base} has none. See --root.")
+    return source
+
+
+def _plain_number(cell: str) -> str:
+    """1 for 1.0 and 1e+00."""
+    number = as_index(cell := re.sub(r"[.,]0+$", "", cell.replace("\u2212", "-")))
+    return cell if number is None else str(number)
+
+
+def _several_labels(source: Index, rows: np.ndarray, separator: str | None) -> MultiLabels:
+    texts, headings = source.tables.labels, source.tables.label_columns
+    cells = [[_plain_number(cell.lower()) for cell in text.split(COLUMN_MARK)] for text in texts]
+    if len(headings) > 1 or (separator is None and all(row[0] in PRESENCE for row in cells) and any(texts)):
+        for row in cells:
+            for heading, cell in zip(headings, row, strict=True):
+                if cell not in PRESENCE:
+                    raise UserError(
+                        f"The column {heading} holds {cell!r}, not 1, 0 or -1. Name the labels with --label_column."
+                    )
+        table = np.array([[PRESENCE[cell] for cell in row] for row in cells], np.int8)
+        return MultiLabels(tuple(headings), table, rows)
+    sets = _label_sets(texts, headings[0], separator)
+    names = sorted(set().union(*(found for found in sets if found)))
+    if not names:
+        raise UserError(f"The column {headings[0]} has no labels. Name another with --label_column.")
+    if ambiguous := find_ambiguous(names):
+        raise UserError(f"In {headings[0]}, {ambiguous[1]}")
+    table, position = np.zeros((len(texts), len(names)), np.int8), {name: column for column, name in enumerate(names)}
+    for number, found in enumerate(sets):
+        if found is None:
+            table[number] = UNKNOWN
+        else:
+            table[number, [position[name] for name in found]] = 1
+    return MultiLabels(tuple(names), table, rows, is_by_name=True)
+
+
+def _label_sets(texts: Sequence[str], heading: str, separator: str | None) -> list[set[str] | None]:
+    """The labels that each cell names. None if they are unknown."""
+    if separator is None:
+        plain = [text for text in texts if not LIST_CELL.fullmatch(text)]
+        marks = [mark for mark in "|;," if any(mark in text for text in plain)]
+        spaced = next((text for text in plain if " " in text), None)
+        if (len(marks) > 1 and "|" not in marks) or (spaced and not marks):
+            raise UserError(
+                f"In {heading}, {spaced or plain[0]!r} may be one label or several. "
+                "Give --label_separator, such as ' ' or '|'."
+            )
+        separator = marks[0] if marks else "|"
+        written = {part.strip() for text in plain for part in text.split(separator)}
+        for name in sorted(written):  # one such as "Mass, benign" is no two labels, unless its parts stand alone too
+            if len(parts := re.split(r"\s*[;,]\s*", name)) > 1 and written.issuperset(parts):
+                raise UserError(
+                    f"In {heading}, {name!r} may be several labels, which other cells part by {separator!r}. Write "
+                    f"them alike, or give --label_separator {separator!r} if it is one."
+                )
+    sets: list[set[str] | None] = []
+    for text in texts:
+        is_list = LIST_CELL.fullmatch(text)
+        if not is_list and text.startswith("[") and text.endswith("]") and re.search("[,']", text):
+            raise UserError(f"In {heading}, {text!r} is no list of quoted names. Write it as a|b.")
+        parts = [item.strip("'\"") for item in re.findall(LIST_ITEM, text[1:-1])] if is_list else text.split(separator)
+        names = [name for name in map(str.strip, parts) if PRESENCE.get(name.lower()) != UNKNOWN]
+        if len(set(names)) < len(names) and all(_plain_number(name.lower()) in PRESENCE for name in names):
+            raise UserError(f"In {heading}, {text!r} is a row of 0 and 1. Give each label a column, or write names.")
+        sets.append(set(names) if names or is_list else None)
+    return sets
