@@ -105,8 +105,8 @@ def unset_weights(monkeypatch):
 @pytest.fixture
 def hub():
     """Fetches a model's files, or skips."""
+    from selfsight.models.weights.sources import read_source
     from selfsight.utils.errors import UserError
-    from selfsight.utils.runs.weight_files import read_source
 
     def fetch(name):
         try:

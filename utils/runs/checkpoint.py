@@ -11,7 +11,7 @@ import torch
 from selfsight.utils.atomic import atomic_file
 from selfsight.utils.errors import DamagedFile, UserError
 from selfsight.utils.log import log
-from selfsight.utils.runs.weight_files import read_tensor_file
+from selfsight.utils.runs.tensor_file import read_tensor_file
 
 FORMAT_VERSION = 1
 LAST, BEST = "checkpoint_last.pth", "checkpoint_best.pth"

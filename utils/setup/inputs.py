@@ -19,13 +19,13 @@ from selfsight.models.weights.export import Preparation, Trained
 from selfsight.models.weights.formats import add_what_the_name_tells, interpret
 from selfsight.models.weights.loading import load_encoder
 from selfsight.models.weights.model_io import IMAGENET_MEAN
+from selfsight.models.weights.sources import read_source
 from selfsight.models.weights.tensor_names import under
 from selfsight.models.weights.weights import Weights
 from selfsight.utils.cluster.distributed import World
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.runs.checkpoint import is_checkpoint, require_known_version
-from selfsight.utils.runs.weight_files import read_source
 from selfsight.utils.settings.settings import Scope, Settings, Source
 
 

@@ -2,6 +2,10 @@
 
 import csv
 import json
+import os
+import shutil
+import sys
+from pathlib import Path
 from unittest import mock
 
 import huggingface_hub
@@ -11,9 +15,8 @@ import timm
 import torch
 import transformers
 from building import shake
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from PIL import Image
-from running import checkpoint, metrics, refused, run
+from running import ROOT, checkpoint, finish, metrics, refused, run
 from timm.models import VisionTransformer, register_model
 from timm.models._hub import save_for_hf
 
@@ -163,24 +166,25 @@ def test_the_encoder_inside_a_training_checkpoint(wrap, tmp_path):
     assert_computes(load(f"--pretrained {tmp_path}/wrapped.ckpt"), source)
 
 
-@pytest.mark.parametrize(
-    ("error", "is_absent"),
-    [(EntryNotFoundError("404"), True), (LocalEntryNotFoundError("offline"), False), (OSError("timed out"), False)],
-)
-def test_only_an_absent_processor_falls_back_on_imagenet(error, is_absent, tmp_path):
+def test_only_an_absent_processor_falls_back_on_imagenet(tmp_path):
     transformers.ViTModel(transformers.ViTConfig(image_size=32, **HF_NANO)).save_pretrained(tmp_path)
+    with mock.patch.object(huggingface_hub, "snapshot_download", return_value=tmp_path):
+        assert "mean" in read_weights("hf-hub:someone/vit").guessed
+    with (
+        mock.patch.object(huggingface_hub, "snapshot_download", side_effect=OSError("timed out")),
+        pytest.raises(UserError, match="could not be fetched: timed out"),
+    ):
+        read_weights("hf-hub:someone/vit")
 
-    def download(name, file, revision):
-        if not (tmp_path / file).exists():
-            raise error
-        return tmp_path / file
 
-    with mock.patch.object(huggingface_hub, "hf_hub_download", download):
-        if is_absent:
-            assert "mean" in read_weights("hf-hub:someone/vit").guessed
-        else:
-            with pytest.raises(UserError, match=r"preprocessor_config.json .* could not be fetched"):
-                read_weights("hf-hub:someone/vit")
+@pytest.mark.hub
+def test_a_download_that_was_cut_short_is_not_taken_for_whole_offline(hub, tmp_path):
+    source, env = hub("facebook/dinov2-small"), os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    name = "models--facebook--dinov2-small"
+    shutil.copytree(Path(huggingface_hub.constants.HF_HUB_CACHE, name), tmp_path / name)
+    next(tmp_path.rglob("preprocessor_config.json")).unlink()
+    code = f"from selfsight.models.weights.sources import read_source; read_source({source!r})"
+    assert "could not be fetched" in finish([sys.executable, "-c", code], cwd=ROOT, env=env, succeeds=False)
 
 
 @register_model

@@ -1,102 +1,21 @@
-"""Finds and reads a file of tensors without running any code from it, and says what a bad file really is."""
+"""Reads a file of tensors without running any code from it, and says what a bad file really is."""
 
 import argparse
 import errno
-import hashlib
-import json
 import pathlib
 import pickle
 import re
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
 
-from selfsight.utils.activity import waiting_for
 from selfsight.utils.errors import DamagedFile, UserError
 from selfsight.utils.memory import is_out_of_memory
-
-WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
-CONFIG_NAMES = ("preprocessor_config.json", "config.json")
-
-
-class WeightFile(NamedTuple):
-    content: Any
-    config: dict[str, Any]  # the JSON files of an export or a hub repository, merged
-
-
-def read_source(source: str, verify: bool = True) -> WeightFile:
-    """A file, an exported folder or hf-hub:OWNER/NAME. Of several ranks, one is enough to `verify` the checksums."""
-    if source.startswith(("hf-hub:", "hf_hub:")):
-        with waiting_for(f"the download of {source}", has_own_end=True):
-            files = _download(source.partition(":")[2])
-    else:
-        path = Path(source.removeprefix("local-dir:"))
-        if not path.exists():
-            raise UserError(f"The weights {source} do not exist. Give a file, an exported folder or hf-hub:OWNER/NAME.")
-        if not path.is_dir() and path.name not in WEIGHT_NAMES:
-            return WeightFile(read_tensor_file(path, verify), {})
-        folder = path if path.is_dir() else path.parent
-        names = (*WEIGHT_NAMES, *CONFIG_NAMES) if path.is_dir() else (path.name, *CONFIG_NAMES)
-        files = {name: folder / name for name in names if (folder / name).exists()}
-    weights = next((files[name] for name in WEIGHT_NAMES if name in files), None)
-    if weights is None:
-        raise UserError(
-            f"{source} holds no {' or '.join(WEIGHT_NAMES)}. In a run folder, name encoder/ or one of the checkpoints."
-        )
-    config: dict[str, Any] = {}
-    for name in filter(files.__contains__, CONFIG_NAMES):
-        try:
-            config |= json.loads(files[name].read_bytes())
-        except (ValueError, TypeError) as error:
-            raise UserError(f"{files[name]} is not valid JSON ({error}). Copy or export it again.") from None
-    content = read_tensor_file(weights, verify)
-    if verify and "weights_sha256" in config:
-        with weights.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != config["weights_sha256"]:
-                raise DamagedFile(
-                    f"{weights} is damaged: it is not the file that was exported. Copy or export it again. If you "
-                    "changed it on purpose, remove weights_sha256 from config.json."
-                )
-    return WeightFile(content, config)
-
-
-def _download(repository: str) -> dict[str, Path]:
-    config = _fetch(repository, "config.json", may_be_absent=False)
-    assert config is not None
-    files = {"config.json": config}
-    for name in WEIGHT_NAMES:
-        if file := _fetch(repository, name, may_be_absent=True, may_be_uncached=name != WEIGHT_NAMES[-1]):
-            files[name] = file
-            break
-    is_of_transformers = b'"model_type"' in config.read_bytes()  # which keeps the statistics in a file of their own
-    if is_of_transformers and (file := _fetch(repository, "preprocessor_config.json", may_be_absent=True)):
-        files[file.name] = file
-    return files
-
-
-def _fetch(repository: str, file: str, *, may_be_absent: bool, may_be_uncached: bool = False) -> Path | None:
-    """None if the hub says that there is no such file. A hub that is out of reach does not say that."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-    name, _, revision = repository.partition("@")
-    try:
-        return Path(hf_hub_download(name, file, revision=revision or None))
-    except Exception as error:  # the hub client raises a different type for each thing that can go wrong
-        is_absent = isinstance(error, EntryNotFoundError)
-        if isinstance(error, LocalEntryNotFoundError):  # offline; the cache remembers a file that was not there
-            is_absent = may_be_uncached or try_to_load_from_cache(name, file, revision=revision or None) is not None
-        if is_absent and may_be_absent:
-            return None
-        raise UserError(
-            f"{file} of hf-hub:{repository} could not be fetched: {str(error).strip().splitlines()[0]} Check the "
-            "name, or download the repository on a machine with a network and give its folder."
-        ) from None
 
 
 def read_tensor_file(path: Path, verify: bool = False) -> Any:
