@@ -27,7 +27,7 @@ from selfsight.benchmarks.steps import CONTESTS, compare_steps, one_batch
 from selfsight.data.readers.builtin import open_built_in
 from selfsight.models.weights.export import Preparation, Trained, write_timm
 from selfsight.utils.cluster.device import DeviceOptions, choose_compute
-from selfsight.utils.cluster.ranks import Place, usable_cores
+from selfsight.utils.cluster.ranks import Place
 from selfsight.utils.runs.results import read_metrics
 from selfsight.utils.training.flops import flop_counter
 
@@ -78,7 +78,7 @@ def compare_epochs(
     if encoding or not (peer_step := contest.peer_step_if_installed(bench, method)):
         return result
 
-    device, workers = bench.compute.device, max(usable_cores() - 1, 1)
+    device, workers = bench.compute.device, max(joblib.cpu_count() - 1, 1)
     transform = peers.MoCoViews() if method.views == "two" else peers.crop_transform(contest.recipe["crop_min"])
     if method.views == "multi_crop":
         transform = peers.multi_crop_transform()
@@ -132,7 +132,7 @@ def main() -> None:
         tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/test_gpu.py"]
         failed += ["tests"] * bool(subprocess.run(tests, cwd=ROOT).returncode)
     compute, results = choose_compute(DeviceOptions(options.device), Place()), {}
-    print(f"{compute}; {usable_cores()} cores; torch {torch.__version__}; batch {options.batch_size}\n{HEADING}")
+    print(f"{compute}; {joblib.cpu_count()} cores; torch {torch.__version__}; batch {options.batch_size}\n{HEADING}")
     with scratch_folder() as scratch:
         photos = options.root or make_photos(scratch / "made")
         bench = Bench(photos, scratch, compute, options.rounds, options.batch_size)

@@ -16,12 +16,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import joblib
 import torch
 
 from selfsight import main_pretrain
 from selfsight.benchmarks.race_runs import Entry, Runner
 from selfsight.data.readers.layouts import open_splits
-from selfsight.utils.cluster.ranks import usable_cores
 from selfsight.utils.errors import UserError
 from selfsight.utils.settings import cli
 
@@ -209,7 +209,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         runner = Runner(options.output_dir or Path(scratch), options.root, model, device, len(train), options.labels)
-        jobs = options.jobs or (usable_cores() if device == "cpu" else 1)
+        jobs = options.jobs or (joblib.cpu_count() if device == "cpu" else 1)
         rates = options.learning_rates or LEARNING_RATES[device]
         previous = signal.signal(signal.SIGTERM, lambda *_: runner.stop())
         try:

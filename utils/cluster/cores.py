@@ -2,12 +2,11 @@
 
 import os
 import socket
-from pathlib import Path
+
+import joblib
 
 from selfsight.utils.cluster.distributed import World
-from selfsight.utils.cluster.ranks import usable_cores
 
-CGROUP_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # docker run --cpus, Kubernetes
 MAX_WORKERS = 24  # for each rank: enough for an H100 from JPEG files, and each takes memory
 
 
@@ -19,12 +18,12 @@ def default_workers(world: World) -> int:
 def cores_per_rank(world: World) -> int:
     """The ranks of a node may have a set of cores in common, as under torchrun, or each have their own."""
     host = os.environ.get("SLURMD_NODENAME", socket.gethostname())
-    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(usable_cores()))
+    own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(joblib.cpu_count()))
     neighbours = [cores for name, cores in world.gather((host, own)) if name == host]
     limits = [len(own) // sum(bool(own & cores) for cores in neighbours)]
     # A job may see more cores than it was given.
     if granted := os.environ.get("SLURM_CPUS_ON_NODE", "").strip():
         limits.append(int(granted) // len(neighbours))
-    if CGROUP_QUOTA.exists() and (quota := CGROUP_QUOTA.read_text().split())[0] != "max":
-        limits.append(int(quota[0]) // int(quota[1]) // len(neighbours))
+    if (quota := joblib.cpu_count()) < len(own):  # docker run --cpus, Kubernetes
+        limits.append(quota // len(neighbours))
     return max(min(limits), 1)

@@ -69,7 +69,3 @@ def export_srun_meeting_point() -> None:
 
 def _scontrol(*words: str) -> str:
     return subprocess.run(["scontrol", "show", *words], capture_output=True, text=True, check=True).stdout
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,8 +1,6 @@
 """The run folder: who may write to it, its settings, and its metrics."""
 
 import contextlib
-import errno
-import fcntl
 import hashlib
 import importlib.metadata
 import itertools
@@ -14,12 +12,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import cv2
+import fasteners
 import numpy as np
 import yaml
 
@@ -51,32 +50,23 @@ class RunFolder:
         self.inputs: dict[Path, str] = {}  # what the command reads, with the flag that names it
         self.resumed_file: Path | None = None  # if the user named it
         self.exports: tuple[str, ...] = ()  # the folders that this run will write encoders to
-        self._lock: IO[str] | None = None
+        self._lock: fasteners.InterProcessLock | None = None
         self._board: Any = None
         self._tracker: Tracker | None = None
 
     def lock(self) -> None:
-        """A POSIX lock: it ends with its process, however that dies, and loader workers do not inherit it."""
+        """A POSIX lock ends with its process, however that dies. Unlike flock, loader workers do not inherit it."""
         if not self.writes or self._lock:
             return
-        self.path.mkdir(parents=True, exist_ok=True)
-        file = (self.path / ".lock").open("a+")
-        deadline = time.monotonic() + LOCK_WAIT_S
-        while True:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except OSError as error:
-                if error.errno not in (errno.EACCES, errno.EAGAIN):
-                    log.warning(f"{self.path} is on a file system without locks. Never start two jobs on this folder.")
-                    break
-                if time.monotonic() > deadline:
-                    file.close()
-                    raise UserError(
-                        f"Another job is writing to {self.path}. Wait for it, stop it, or choose another --output_dir."
-                    ) from None
-                time.sleep(0.1)
-        self._lock = file
+        lock = fasteners.InterProcessLock(self.path / ".lock")
+        try:
+            if not lock.acquire(timeout=LOCK_WAIT_S):
+                raise UserError(
+                    f"Another job is writing to {self.path}. Wait for it, stop it, or choose another --output_dir."
+                )
+        except threading.ThreadError:
+            log.warning(f"{self.path} is on a file system without locks. Never start two jobs on this folder.")
+        self._lock = lock
 
     def require_writable(self) -> None:
         own_files.require_writable(self.path, "--output_dir")
@@ -346,8 +336,8 @@ class RunFolder:
 
     def close(self) -> None:
         self._to_board("close")
-        if self._lock:
-            self._lock.close()
+        if self._lock and self._lock.acquired:
+            self._lock.release()
         if self._tracker:
             self._tracker.close()
 

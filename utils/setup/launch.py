@@ -16,7 +16,7 @@ from urllib.parse import urlparse
 
 from selfsight.utils.cluster import rendezvous
 from selfsight.utils.cluster.preemption import StopRequest
-from selfsight.utils.cluster.ranks import find_place, under_torchrun, usable_cores
+from selfsight.utils.cluster.ranks import find_place, under_torchrun
 from selfsight.utils.cluster.watchdog import Watchdog
 from selfsight.utils.errors import Stopped, UserError
 from selfsight.utils.log import log, start_log
@@ -96,7 +96,9 @@ def _parse(parser: Parser, argv: Sequence[str] | None) -> Settings:
             time.sleep(2)  # all ranks read the same flags: let rank 0 speak before the launcher ends the job
         raise SystemExit(2) from None
     if "num_workers" in settings:
-        settings.adjust(num_workers=min(settings.num_workers, usable_cores()))
+        import joblib
+
+        settings.adjust(num_workers=min(settings.num_workers, joblib.cpu_count()))
     return settings
 
 

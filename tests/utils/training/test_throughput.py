@@ -27,15 +27,14 @@ from selfsight.utils.training.flops import flop_counter, peak_flops
 
 
 @pytest.fixture
-def machine(monkeypatch, tmp_path):
+def machine(monkeypatch):
     """Sets what the system says about this process's cores."""
 
-    def describe(cores, *, slurm=None, quota="max 100000"):
+    def describe(cores, *, slurm=None, quota=None):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(cores))
         monkeypatch.setenv("SLURMD_NODENAME", "a")
         monkeypatch.setenv("SLURM_CPUS_ON_NODE", str(slurm or ""))
-        (tmp_path / "cpu.max").write_text(quota)
-        monkeypatch.setattr("selfsight.utils.cluster.cores.CGROUP_QUOTA", tmp_path / "cpu.max")
+        monkeypatch.setattr("joblib.cpu_count", lambda: quota or len(cores))
 
     return describe
 
@@ -46,7 +45,7 @@ def machine(monkeypatch, tmp_path):
         ([("a", range(96))] * 8 + [("b", range(96))] * 8, {}, 11),  # the README's job
         ([("a", range(12 * rank, 12 * rank + 12)) for rank in range(8)], {}, 11),  # srun binds each task
         ([("a", range(192))] * 8, {"slurm": 48}, 5),  # nothing holds the job to its cores
-        ([("a", range(64))], {"quota": "600000 100000"}, 5),  # docker run --cpus 6
+        ([("a", range(64))], {"quota": 6}, 5),  # docker run --cpus 6
         ([("a", range(2))] * 4, {}, 1),
         ([("a", range(256))], {}, 24),
     ],
