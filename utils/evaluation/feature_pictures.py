@@ -24,11 +24,12 @@ def nearest_neighbours(features: Tensor, queries: Tensor, count: int) -> Tensor:
 
 def pca_colours(maps: Tensor) -> Tensor:
     """(B, D, h, w) to (B, 3, h, w) from 0 to 1. All images share the components, so like parts get like colours."""
-    patches = maps.permute(0, 2, 3, 1).flatten(0, 2).float()
-    patches = patches - patches.mean(0)
-    axes = torch.linalg.svd(patches, full_matrices=False).Vh[:3]
-    axes = axes * axes.gather(1, axes.abs().argmax(1, keepdim=True)).sign()  # a sign that holds from epoch to epoch
-    scores = F.pad(patches @ axes.T, (0, 3 - len(axes)))
+    from sklearn.decomposition import PCA
+
+    patches = maps.permute(0, 2, 3, 1).flatten(0, 2).float().numpy()
+    with np.errstate(invalid="ignore"):  # collapsed features have no variance to explain
+        scores = torch.from_numpy(PCA(min(3, *patches.shape), random_state=0).fit_transform(patches))
+    scores = F.pad(scores, (0, 3 - scores.shape[1]))
     low, high = scores.quantile(torch.tensor([OUTLIERS, 1 - OUTLIERS]), dim=0)
     colours = ((scores - low) / (high - low).clamp(min=1e-12)).clamp(0, 1)
     return colours.unflatten(0, (len(maps), *maps.shape[2:])).permute(0, 3, 1, 2)

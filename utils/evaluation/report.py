@@ -1,30 +1,40 @@
 """Pictures of an evaluation: a confusion matrix, and masks and depth beside their images."""
 
+import warnings
 from collections.abc import Sequence
 
 import cv2
 import numpy as np
 
-PREVIEW_WIDTH, MARGIN, MOST_NAMED = 320, 150, 50
+PREVIEW_WIDTH = 320
+MOST_NAMED, LONGEST_NAME = 50, 30  # in a confusion matrix
 
 
 def confusion_picture(confusion: np.ndarray, names: Sequence[str]) -> np.ndarray:
     """(H, W, 3). A row is a true class, and as dark as the fraction of it that each column was predicted for."""
-    side = max(min(600 // len(names), 48), 14 if len(names) <= MOST_NAMED else 1)
-    shade = 255 - 255 * confusion / confusion.sum(1, keepdims=True).clip(1)
-    picture = np.dstack([shade, shade, np.full_like(shade, 255)]).astype(np.uint8).repeat(side, 0).repeat(side, 1)
-    if len(names) > MOST_NAMED:
-        return picture
-    labels = np.full((len(picture), MARGIN, 3), 255, np.uint8)
-    for number, name in enumerate(names):
-        text = name.encode("ascii", "replace").decode()[:20]
-        cv2.putText(
-            labels, text, (2, number * side + side // 2 + 4), cv2.FONT_HERSHEY_SIMPLEX, 0.4, (0, 0, 0), 1, cv2.LINE_AA
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+    from sklearn.metrics import ConfusionMatrixDisplay
+
+    side = min(4 + len(names) / 5, 14)  # inches
+    canvas = FigureCanvasAgg(Figure((side, side), layout="constrained"))
+    axes, fractions = canvas.figure.subplots(), confusion / confusion.sum(1, keepdims=True).clip(1)
+    if len(names) > MOST_NAMED:  # a tick for each would take seconds, and none could be read
+        axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
+        axes.set(xlabel="Predicted label", ylabel="True label")
+    else:
+        shown = [name[:LONGEST_NAME].replace("$", r"\$") for name in names]  # dollars would begin a formula
+        ConfusionMatrixDisplay(fractions, display_labels=shown).plot(
+            ax=axes,
+            cmap="Blues",
+            include_values=False,
+            colorbar=False,
+            xticks_rotation=90,
+            im_kw={"vmin": 0, "vmax": 1},
         )
-    corner = np.full((MARGIN, MARGIN, 3), 255, np.uint8)
-    for text, place in (("rows: truth", (2, 60)), ("columns: predicted", (2, 80))):
-        cv2.putText(corner, text, place, cv2.FONT_HERSHEY_SIMPLEX, 0.4, (0, 0, 0), 1, cv2.LINE_AA)
-    return np.vstack([np.hstack([corner, np.rot90(labels)]), np.hstack([labels, picture])])
+    with warnings.catch_warnings(action="ignore"):  # of glyphs that the font lacks
+        canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3]
 
 
 def class_colours(count: int) -> np.ndarray:
