@@ -1,7 +1,7 @@
 """CSV output that a spreadsheet opens without running or rewriting any name in it."""
 
-import codecs
 import csv
+import io
 import itertools
 import re
 from collections.abc import Iterable, Sequence
@@ -25,13 +25,11 @@ def as_text(name: str) -> str:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> None:
+    text = io.StringIO(newline="")
+    csv.writer(text).writerows(
+        [as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in itertools.chain([header], rows)
+    )
+    content = text.getvalue()
+    # Excel reads UTF-8 only after a byte-order mark, which other programs take for part of the first heading.
     with atomic_file(path) as partial:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            cells = itertools.chain([header], rows)
-            csv.writer(file).writerows(
-                [as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in cells
-            )
-        with partial.open("rb") as file:
-            is_ascii = all(block.isascii() for block in iter(lambda: file.read(2**20), b""))
-        if not is_ascii:  # Excel reads UTF-8 only after a byte-order mark, which ASCII can do without
-            partial.write_bytes(codecs.BOM_UTF8 + partial.read_bytes())
+        partial.write_bytes(content.encode("ascii" if content.isascii() else "utf-8-sig", "backslashreplace"))

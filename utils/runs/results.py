@@ -104,10 +104,10 @@ def read_result(folder: Path) -> Result:
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     lines = []
     file = folder / "metrics.jsonl"
-    for text in file.read_text(errors="replace").splitlines() if file.exists() else ():
+    for text in file.read_bytes().splitlines() if file.exists() else ():
         try:
             lines.append(json.loads(text))
-        except ValueError:
+        except ValueError:  # a kill cut the line short
             continue
     return lines
 
