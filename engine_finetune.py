@@ -35,14 +35,13 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.evaluation.passes import Passes
 from selfsight.utils.evaluation.validation import Validation
 from selfsight.utils.log import by_product, log
-from selfsight.utils.runs.best import metric_of
-from selfsight.utils.runs.checkpoint import BEST
+from selfsight.utils.runs.checkpoint_files import BEST
+from selfsight.utils.runs.progress import Progress
 from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.settings.settings import Settings, Source
 from selfsight.utils.setup.inputs import chosen_pool, dense_options, encoder_spec, load_trained, open_data
 from selfsight.utils.setup.run import Run
 from selfsight.utils.spreadsheet import write_csv
-from selfsight.utils.training.loop import Progress
 
 # How targets are read. An evaluation of the result takes these over.
 TARGET_FLAGS = ("label_column", "group_column", "label_separator", "depth_scale", "depth_range", "scale_to")
@@ -132,7 +131,7 @@ def build_model(run: Run, data: LabelledData) -> tuple[Supervised, EncoderSpec]:
         else chosen_pool(settings, weights, default=default, average="avg")
     )
     spec = encoder_spec(
-        settings, pool=run.resumed["pool"] if run.resumed else pool, num_classes=0 if task.is_dense else len(classes)
+        settings, pool=run.resumed.run.pool if run.resumed else pool, num_classes=0 if task.is_dense else len(classes)
     )
     encoder, normalise = build_encoder(spec, settings.drop_path), Normalise(settings.mean, settings.std)
     if weights:
@@ -216,8 +215,8 @@ def _spare_classes(train: ImageSet, settings: Settings) -> list[str]:
 
 
 def _task_state(run: Run, kind: type[Task], train: ImageSet) -> dict[str, Any]:
-    if run.resumed and run.resumed.get("task") and kind.kind in ("numbers", "depth"):
-        return run.resumed["task"]["state"]  # its head has learnt in these units
+    if run.resumed and run.resumed.run.task and kind.kind in ("numbers", "depth"):
+        return run.resumed.run.task["state"]  # its head has learnt in these units
     assert train.targets
     return kind.study(train.targets.sample(), run.settings.as_dict())
 
@@ -268,9 +267,9 @@ def _require_labels(images: ImageSet) -> ImageSet:
 
 def report_best(run: Run, progress: Progress) -> None:
     if best := progress.best:
-        weights, metric = "EMA" if best["weights"] == "ema" else "online", metric_of(best)
+        weights, metric = "EMA" if best.weights == "ema" else "online", best.metric
         name, path = "Acc@1" if metric == "acc1" else metric, run.job.folder.path / BEST
-        log.info(f"Best {name} {best[metric]:.3f}, at epoch {best['epoch']} with the {weights} weights: {path}")
+        log.info(f"Best {name} {best.value:.3f}, at epoch {best.epoch} with the {weights} weights: {path}")
         if run.job.folder.writes and not run.job.folder.report_files():
             log.info("This folder has no report of it. --eval with that checkpoint writes one.")
 

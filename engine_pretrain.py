@@ -119,9 +119,9 @@ def load_teacher(settings: Settings, world: World) -> FrozenTeacher:
 def check_teacher(teacher: FrozenTeacher, resumed: Checkpoint | None) -> dict[str, str]:
     """Returns what a checkpoint records about it."""
     digest = teacher.digest()
-    if resumed and resumed["teacher"] != digest:
+    if resumed and resumed.run.teacher != digest:
         raise UserError(
-            f"This run began with another teacher than --teacher now holds: {resumed['settings']['teacher']}, as it "
+            f"This run began with another teacher than --teacher now holds: {resumed.run.settings['teacher']}, as it "
             "was then. Give that one, or start a new run with the student as --pretrained and "
             "the new --teacher."
         )

@@ -29,7 +29,7 @@ from selfsight.data.readers.builtin import open_built_in
 from selfsight.models.weights.export import Preparation, Trained, write_timm
 from selfsight.utils.cluster.device import DeviceOptions, choose_compute
 from selfsight.utils.cluster.ranks import Place
-from selfsight.utils.runs.results import read_metrics
+from selfsight.utils.runs.metrics_file import read_metrics
 from selfsight.utils.training.flops import flop_counter
 
 TARGETS = {"mae_epoch_compiled": 2.5, "mae_compiled_to_eager": 1.4, "mae_compiled_to_compiled": 1.0}  # on an H100

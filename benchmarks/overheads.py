@@ -18,7 +18,7 @@ from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.distributed import World
 from selfsight.utils.optim.optimizer import OptimizerOptions
 from selfsight.utils.optim.schedule import Schedule
-from selfsight.utils.runs.checkpoint import save_checkpoint
+from selfsight.utils.runs.checkpoint_files import save_checkpoint
 from selfsight.utils.runs.checkpoint_writer import CheckpointWriter
 from selfsight.utils.training.trainer import Trainer, TrainerOptions
 
@@ -31,9 +31,9 @@ def save(bench: Bench) -> Result:
     trainer.step([one_batch(bench, contest.view(method))], 1)
     writer, held, foreground = CheckpointWriter(bench.scratch), [], []
     for _ in range(bench.rounds):
-        held.append(bench.seconds(lambda: writer.start({"step": 1, **trainer.state()})))
+        held.append(bench.seconds(lambda: writer.start({"step": 1, **vars(trainer.state())})))
         writer.wait()
-        foreground.append(bench.seconds(lambda: save_checkpoint({"step": 1, **trainer.state()}, bench.scratch)))
+        foreground.append(bench.seconds(lambda: save_checkpoint({"step": 1, **vars(trainer.state())}, bench.scratch)))
     return {
         "first_held_s": held[0],
         "held_s": statistics.median(held),

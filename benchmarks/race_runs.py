@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from selfsight.utils.runs.results import read_metrics
+from selfsight.utils.runs.metrics_file import read_metrics
 from selfsight.utils.settings.config_file import find_config
 
 ROOT = Path(__file__).resolve().parents[1]

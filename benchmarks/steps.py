@@ -25,10 +25,11 @@ from selfsight.utils.cluster.distributed import World
 from selfsight.utils.cluster.preemption import StopRequest
 from selfsight.utils.optim.optimizer import OptimizerOptions
 from selfsight.utils.optim.schedule import Schedule
+from selfsight.utils.runs.progress import Progress
 from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.training.flops import count_flops
 from selfsight.utils.training.job import Job
-from selfsight.utils.training.loop import Evaluation, Loop, LoopOptions, Progress
+from selfsight.utils.training.loop import Evaluation, Loop, LoopOptions
 from selfsight.utils.training.supply import StepSupply
 from selfsight.utils.training.trainer import Trainer, TrainerOptions
 
@@ -157,7 +158,13 @@ def loop_overhead(bench: Bench, steps: int = 12) -> Result:
     )
     batches = mock.Mock(steps_per_epoch=steps, unreadable={})
     loop = Loop(
-        job, trainer, batches, LoopOptions(bench.batch_size, 1, 2, 20), Progress(), {}, lambda *_: Evaluation({})
+        job,
+        trainer,
+        batches,
+        LoopOptions(bench.batch_size, 1, 2, 20),
+        Progress(),
+        mock.Mock(),
+        lambda *_: Evaluation({}),
     )
     with (
         mock.patch.object(trainer, "_backward", timed(trainer._backward)),

@@ -23,7 +23,7 @@ import torch
 from PIL import Image
 
 from selfsight.data.readers.builtin import open_built_in
-from selfsight.utils.runs.results import read_metrics
+from selfsight.utils.runs.metrics_file import read_metrics
 
 ROOT = Path(__file__).resolve().parents[1]
 NANO = "-m vit_nano --patch_size 8 --img_size 32"

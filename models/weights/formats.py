@@ -30,7 +30,6 @@ from selfsight.models.weights.authors_formats import (
 from selfsight.models.weights.dino_format import is_dinov2, read_dinov2, read_dinov3
 from selfsight.models.weights.library_formats import is_transformers, read_timm, read_transformers, timm_preparation
 from selfsight.models.weights.model_io import IMAGENET_MEAN, IMAGENET_STD
-from selfsight.models.weights.own_format import read_checkpoint
 from selfsight.models.weights.tensor_names import State
 from selfsight.models.weights.weights import WeightFile, Weights
 from selfsight.utils.errors import UserError
@@ -51,8 +50,6 @@ FORMATS: tuple[tuple[Callable[[WeightFile], bool], Callable[[WeightFile], Weight
 
 def interpret(source: str, content: Any, config: Mapping[str, Any]) -> Weights:
     """`content` is what the file held; `config` is the JSON beside it, if any."""
-    if isinstance(content, Mapping) and "format_version" in content:
-        return read_checkpoint(source, content)
     file = WeightFile(source, _tensors(source, content), content, config)
     weights = next(read for recognises, read in FORMATS if recognises(file))(file)
     _add_what_shapes_tell(weights)

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from selfsight.utils.activity import waiting_for
 from selfsight.utils.errors import DamagedFile, UserError
@@ -35,11 +35,11 @@ def read_source(source: str, verify: bool = True) -> tuple[Any, dict[str, Any]]:
             f"{source} holds no {' or '.join(WEIGHT_NAMES)}. In a run folder, name encoder/ or one of the checkpoints."
         )
     config: dict[str, Any] = {}
-    for file in filter(Path.exists, map(weights.with_name, CONFIG_NAMES)):
+    for beside in filter(Path.exists, map(weights.with_name, CONFIG_NAMES)):
         try:
-            config |= json.loads(file.read_bytes())
+            config |= json.loads(beside.read_bytes())
         except (ValueError, TypeError) as error:
-            raise UserError(f"{file} is not valid JSON ({error}). Copy or export it again.") from None
+            raise UserError(f"{beside} is not valid JSON ({error}). Copy or export it again.") from None
     content = read_tensor_file(weights, verify)
     if verify and "weights_sha256" in config:
         with weights.open("rb") as file:
@@ -56,7 +56,8 @@ class _TerminalBar(tqdm):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         options.pop("name", None)  # the hub's own keyword, which tqdm lacks
-        super().__init__(*arguments, **options | {"disable": None, "leave": False})
+        options.update(disable=None, leave=False)
+        super().__init__(*arguments, **options)
 
 
 def _download(repository: str) -> Path:

@@ -43,7 +43,7 @@ def _stall_data(stack, batches):
 
 
 def _slow_down_saves(stack, seconds):
-    from selfsight.utils.runs.checkpoint import save_checkpoint
+    from selfsight.utils.runs.checkpoint_files import save_checkpoint
 
     def slow_save(*arguments):
         time.sleep(seconds)

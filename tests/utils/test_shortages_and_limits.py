@@ -65,14 +65,14 @@ def test_too_little_memory_is_not_called_damage(pretrained, tmp_path):
 
 
 def test_a_checkpoint_is_mapped_and_not_read_whole(pretrained):
-    from selfsight.utils.runs.checkpoint import load_checkpoint
+    from selfsight.utils.runs.checkpoint_files import load_checkpoint
 
     saved = load_checkpoint(pretrained / "checkpoint_last.pth")
     with open("/proc/self/maps") as maps:
         spans = [
             line.split()[0].split("-") for line in maps if line.rstrip().endswith(f"{pretrained}/checkpoint_last.pth")
         ]
-    assert any(int(low, 16) <= saved["model"]["encoder.cls_token"].data_ptr() < int(high, 16) for low, high in spans)
+    assert any(int(low, 16) <= saved.state.model["encoder.cls_token"].data_ptr() < int(high, 16) for low, high in spans)
 
 
 def test_few_file_descriptors_are_named(tiny, tmp_path):

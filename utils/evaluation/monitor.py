@@ -24,12 +24,13 @@ from selfsight.utils.evaluation.passes import Passes
 from selfsight.utils.evaluation.pictures import draw_reconstructions
 from selfsight.utils.log import log
 from selfsight.utils.runs.best_encoder import BEST_ENCODER, WORSE_THAN_START, BestEncoder, knn_scores
-from selfsight.utils.runs.checkpoint import require_finite
+from selfsight.utils.runs.checkpoint_files import require_finite
+from selfsight.utils.runs.metrics_file import read_metrics
 from selfsight.utils.runs.own_files import EXPORT_FILES, export_config
-from selfsight.utils.runs.results import read_metrics
+from selfsight.utils.runs.progress import Progress
 from selfsight.utils.setup.run import Run
 from selfsight.utils.training.dry_run import Extras
-from selfsight.utils.training.loop import Evaluation, Progress
+from selfsight.utils.training.loop import Evaluation
 from selfsight.utils.training.supply import until_stopped
 from selfsight.utils.training.trainer import Trainer
 

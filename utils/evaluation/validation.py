@@ -16,11 +16,11 @@ from selfsight.utils.batch import Batch
 from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.evaluation.report import confusion_picture, preview_row
 from selfsight.utils.log import by_product, log
-from selfsight.utils.runs.best import score_of
 from selfsight.utils.runs.own_files import is_own_table
+from selfsight.utils.runs.progress import Progress, Score
 from selfsight.utils.spreadsheet import write_csv
 from selfsight.utils.training.job import Job
-from selfsight.utils.training.loop import Evaluation, Progress
+from selfsight.utils.training.loop import Evaluation
 from selfsight.utils.training.trainer import Trainer
 
 ImageSet = Any  # of data.image_set
@@ -78,17 +78,25 @@ class Validation:
             found = scores[head] | self._compare_learning_rates(scores, head)
             self._print(scores[head], "EMA " if name == "ema" else "")
             metrics |= {f"ema_{key}" if name == "ema" else key: value for key, value in found.items()}
-            winner = {key: found[key] for key in ("acc1", self.metric, "val_images") if key in found}
-            winner |= {"weights": name, "head": head, "metric": self.metric, "direction": direction}
-            results.append((winner | {"val_fingerprint": self.val.fingerprint(), "val_sizes": sizes}, by_head[head]))
+            score = Score(
+                metric=self.metric,
+                value=found[self.metric],
+                direction=direction,
+                weights=name,
+                head=head,
+                val_images=found["val_images"],
+                val_fingerprint=self.val.fingerprint(),
+                val_sizes=sizes,
+            )
+            results.append((score, by_head[head]))
         metrics.pop("ema_val_images", None)
         if falling := [key for key, direction in task.directions.items() if direction < 0]:
             metrics["lower_is_better"] = falling  # for readers that do not have the task, which may be a plugin's
-        winner, records = max(results, key=lambda result: score_of(result[0]))
+        score, records = max(results, key=lambda result: result[0].value * direction)
         if self.job.world.is_main and task.kind == "class":
             with by_product("per_class.csv"):
                 write_csv(self.job.folder.place_for("per_class.csv", is_own_table), *task.per_class(records))
-        return Evaluation(metrics, winner, lambda: self._report(task, records))
+        return Evaluation(metrics, score, lambda: self._report(task, records))
 
     @torch.no_grad()
     def _records(self, model: Any, task: Task) -> list[Records]:

@@ -9,9 +9,10 @@ from typing import Any
 from selfsight.utils.atomic import atomic_files
 from selfsight.utils.log import log
 from selfsight.utils.runs.best import ACCEPT
-from selfsight.utils.runs.checkpoint import LAST, Checkpoint, peek_checkpoint
+from selfsight.utils.runs.checkpoint import Checkpoint
+from selfsight.utils.runs.checkpoint_files import LAST, peek_checkpoint
+from selfsight.utils.runs.metrics_file import read_metrics
 from selfsight.utils.runs.own_files import EXPORT_FILES, export_config
-from selfsight.utils.runs.results import read_metrics
 from selfsight.utils.runs.run_folder import RunFolder
 
 BEST_ENCODER = "encoder_best"
@@ -67,7 +68,7 @@ def knn_scores(folder: Path) -> list[dict[str, Any]]:
 
 def is_from_before(best_encoder: Path, resumed: Checkpoint) -> bool:
     record = export_config(best_encoder)
-    return "knn_acc1" in record and record["epoch"] <= resumed["epoch"]
+    return "knn_acc1" in record and record["epoch"] <= resumed.progress.epoch
 
 
 def bring_best_encoder(folder: Path, resumed: Checkpoint, source: Path) -> None:
@@ -75,7 +76,7 @@ def bring_best_encoder(folder: Path, resumed: Checkpoint, source: Path) -> None:
     theirs = source.parent / BEST_ENCODER
     if export_config(folder / BEST_ENCODER) or not is_from_before(theirs, resumed):
         return
-    if (newest := peek_checkpoint(source.parent / LAST)) and newest["run_id"] == resumed["run_id"]:
+    if (newest := peek_checkpoint(source.parent / LAST)) and newest.run.run_id == resumed.run.run_id:
         with atomic_files(folder / BEST_ENCODER) as staging:
             for name in EXPORT_FILES:
                 if (theirs / name).exists():

@@ -1,128 +1,117 @@
-"""Checkpoint files: their format version, safe writing, and finding the newest one that is whole."""
+"""What a checkpoint holds, and `upgrade`, the one place that knows how earlier releases stored it."""
 
-import re
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, TypeGuard, TypeVar
 
-import torch
+from torch import Tensor
 
-from selfsight.utils.atomic import atomic_file
-from selfsight.utils.errors import DamagedFile, UserError
-from selfsight.utils.log import log
-from selfsight.utils.runs.tensor_file import read_tensor_file
+from selfsight.utils.errors import UserError
+from selfsight.utils.runs.metrics_file import read_metrics
+from selfsight.utils.runs.progress import Meter, Progress, Score
 
 FORMAT_VERSION = 1
-LAST, BEST = "checkpoint_last.pth", "checkpoint_best.pth"
-
-Checkpoint = dict[str, Any]
+Part = TypeVar("Part")
 
 
-def numbered(epoch: int) -> str:
-    return f"checkpoint_{epoch:04d}.pth"
+@dataclass(frozen=True)
+class DataRecord:
+    """The training images."""
+
+    fingerprint: str
+    images: int
+    held_out_of: str | None = None  # the fingerprint of the whole set, if a tenth of it was held out
+    sizes: str | None = None  # a digest of some files' sizes
 
 
-def list_checkpoints(folder: Path) -> list[Path]:
-    """Those under the names that a run gives them. A user's checkpoint_keep.pth is not among them."""
-    named = [path for path in folder.glob("checkpoint_*.pth") if path.name in (LAST, BEST) or epoch_in_name(path) >= 0]
-    return sorted(named, key=lambda path: (epoch_in_name(path) < 0, epoch_in_name(path), path.name))
+class TaskRecord(TypedDict):
+    """A plain dict, since exports hold it as JSON."""
+
+    name: str
+    state: dict[str, Any]  # what the task took from the training targets
+    flags: dict[str, Any]  # how the targets are read
+    head: str | None  # if it lies outside timm's model
 
 
-def epoch_in_name(path: Path) -> int:
-    """-1 unless it is a numbered checkpoint."""
-    found = re.fullmatch(r"checkpoint_(\d+)\.pth", path.name)
-    return int(found[1]) if found and numbered(int(found[1])) == path.name else -1
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """What stays the same from one of a run's checkpoints to the next."""
+
+    script: str
+    run_id: str
+    settings: dict[str, Any]
+    data: DataRecord
+    classes: list[str]
+    pool: str | None = None
+    task: TaskRecord | None = None  # None in pre-training, and for plain classification
+    teacher: str | None = None  # a digest of its weights
+    recipe_edition: int
 
 
-def require_finite(state: Mapping[str, Any], step: int) -> None:
-    if name := next(_non_finite(state), None):
-        raise UserError(
-            f"At step {step}, {name} is not finite, so nothing was saved and the last checkpoint stands. Continue "
-            "from it with --resume auto and a lower --base_lr, or with --max_grad_norm 1."
-        )
+@dataclass(frozen=True, kw_only=True)
+class TrainerState:
+    model: dict[str, Tensor]
+    ema: dict[str, Tensor] | None
+    optimizer: dict[str, dict[str, Any]]
+    scaler: dict[str, Any]
+    syncs_on_cpu: bool  # whether --sbn applies there
 
 
-def _non_finite(state: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in state.items():
-        if isinstance(value, Mapping):
-            yield from _non_finite(value, f"{prefix}{name}.")
-        elif isinstance(value, torch.Tensor) and not value.isfinite().all():
-            yield prefix + name
+@dataclass(frozen=True)
+class Checkpoint:
+    run: RunRecord
+    progress: Progress
+    state: TrainerState
+
+    def content(self) -> dict[str, Any]:
+        """As it is stored: one flat dict, which torch.load opens without any class of ours."""
+        progress = asdict(self.progress)
+        del progress["latest"]
+        scores = {"winner": _stored_score(self.progress.latest), "best": _stored_score(self.progress.best)}
+        return {"format_version": FORMAT_VERSION, **asdict(self.run), **progress, **scores, **vars(self.state)}
 
 
-def save_checkpoint(checkpoint: Checkpoint, folder: Path, also_as: Sequence[str] = ()) -> None:
-    """checkpoint_last.pth is renamed into place last: a resumed run then never finds its other copies missing."""
-    require_finite(checkpoint, checkpoint["step"])
-    try:
-        with atomic_file(folder / LAST) as partial:
-            with partial.open("wb") as file:
-                torch.save({"format_version": FORMAT_VERSION, **checkpoint}, file)
-            for name in also_as:
-                with atomic_file(folder / name) as copy:
-                    shutil.copyfile(partial, copy)
-    except (OSError, RuntimeError) as error:
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch hides the OSError
-        raise UserError(
-            f"The checkpoint of step {checkpoint['step']} could not be written to {folder}: {cause}. Any "
-            "earlier checkpoints are intact. Free some disk space, then continue with --resume auto."
-        ) from None
-
-
-def is_checkpoint(content: Any) -> bool:
+def is_checkpoint(content: object) -> TypeGuard[dict[str, Any]]:
     return isinstance(content, dict) and "format_version" in content
 
 
-def require_known_version(checkpoint: Checkpoint, source: str | Path) -> None:
-    if checkpoint["format_version"] > FORMAT_VERSION:
+def upgrade(content: Mapping[str, Any], path: Path) -> Checkpoint:
+    """From what any release has stored at `path`."""
+    if content["format_version"] > FORMAT_VERSION:
         raise UserError(
-            f"{source} has format version {checkpoint['format_version']}, and this selfsight reads up to "
+            f"{path} has format version {content['format_version']}, and this selfsight reads up to "
             f"{FORMAT_VERSION}. Upgrade selfsight."
         )
+    # The first release had only one edition of the recipes, and --sbn had no effect on a CPU.
+    values = {"recipe_edition": 1, "syncs_on_cpu": False, **content}
+    values |= {
+        "data": _part(DataRecord, content["data"]),
+        "meter": Meter(**content["meter"]),
+        "latest": _score(content["winner"], path.parent),
+        "best": _score(content["best"], path.parent),
+    }
+    return Checkpoint(_part(RunRecord, values), _part(Progress, values), _part(TrainerState, values))
 
 
-def load_checkpoint(path: Path, *, verify: bool = True) -> Checkpoint:
-    if path.is_dir():
-        raise UserError(f"--resume {path} is a folder. Name a checkpoint, or use --output_dir {path} --resume auto.")
-    if not path.exists():
-        raise UserError(
-            f"The checkpoint {path} does not exist. Check --resume; 'auto' continues a run if there is one."
-        )
-    content = read_tensor_file(path, verify)
-    if not is_checkpoint(content):
-        raise UserError(f"{path} is not a selfsight checkpoint, so it has no run to continue. Use --pretrained.")
-    require_known_version(content, path)
-    return content
+def _part(kind: type[Part], values: Mapping[str, Any]) -> Part:
+    """A key that a release did not yet store takes the field's default."""
+    return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})  # type: ignore[arg-type]
 
 
-def peek_checkpoint(path: Path | None) -> Checkpoint | None:
-    """For its plain values: no tensor is read from the disk. None if it is absent, damaged or no checkpoint."""
-    try:
-        content = read_tensor_file(path) if path and path.is_file() else None
-    except DamagedFile:
+def _stored_score(score: Score | None) -> dict[str, Any] | None:
+    if score is None:
         return None
-    return content if is_checkpoint(content) else None
+    stored = asdict(score)
+    return {score.metric: stored.pop("value"), **stored}
 
 
-def find_newest(folder: Path) -> Path | None:
-    """The checkpoint that --resume auto continues, or None if the folder holds no run."""
-    paths = list_checkpoints(folder)
-    last = [path for path in paths if path.name == LAST]
-    best = [path for path in paths if path.name == BEST]
-    by_epoch = [path for path in reversed(paths) if path not in last + best]
-    whole = _first_whole(last) or max(_first_whole(by_epoch), _first_whole(best))
-    if paths and not whole:
-        raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or start again with --overwrite alone.")
-    return whole[1] if whole else None
-
-
-def _first_whole(paths: list[Path]) -> tuple[int, Path] | tuple[()]:
-    for path in paths:
-        try:
-            content = read_tensor_file(path, verify=True)
-        except DamagedFile:
-            content = None
-        if is_checkpoint(content):
-            return content.get("step", 0), path
-        log.warning(f"{path} is damaged. Passing over it to the checkpoint before.")
-    return ()
+def _score(stored: Mapping[str, Any] | None, folder: Path) -> Score | None:
+    if stored is None:
+        return None
+    metric = stored.get("metric", "acc1")  # the first release had no other
+    values = {**stored, "metric": metric, "value": stored[metric]}
+    if "val_images" not in stored:  # and it had their number only in metrics.jsonl
+        lines = (line for line in read_metrics(folder) if line["epoch"] == stored.get("epoch") and not line.get("eval"))
+        values["val_images"] = next(lines, {}).get("val_images")
+    return _part(Score, values)

@@ -1,6 +1,6 @@
 """Writes checkpoints beside training. Training waits only until the state is copied."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,21 +11,21 @@ from torch import Tensor
 from selfsight.utils.activity import waiting_for
 from selfsight.utils.atomic import WRITER_THREAD
 from selfsight.utils.cluster.rendezvous import announce_write
-from selfsight.utils.runs.checkpoint import Checkpoint, save_checkpoint
+from selfsight.utils.runs.checkpoint_files import LAST, save_checkpoint
 
 
 class CheckpointWriter:
     """One write at a time, in order. A write's error is raised by the next call of any method."""
 
-    def __init__(self, folder: Path, after_save: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, folder: Path, after_save: Callable[[Sequence[str]], None] = lambda names: None) -> None:
         self.folder, self._after_save = folder, after_save
         self._copies: list[Tensor] = []  # kept from save to save: touching fresh memory costs more than copying
         self._in_flight: Future[None] | None = None
 
-    def start(self, checkpoint: Checkpoint, also_as: Sequence[str] = ()) -> None:
+    def start(self, content: Mapping[str, Any], also_as: Sequence[str] = ()) -> None:
         self.wait()
         earlier, self._copies = iter(self._copies), []
-        copy = self._copy(checkpoint, earlier)
+        copy = self._copy(content, earlier)
         on_gpu = torch.cuda.is_initialized()
         copied = torch.cuda.current_stream().record_event() if on_gpu else None
 
@@ -34,7 +34,7 @@ class CheckpointWriter:
                 if copied:
                     copied.synchronize()
                 save_checkpoint(copy, self.folder, also_as)
-                self._after_save()
+                self._after_save([*also_as, LAST])
             finally:
                 announce_write(in_flight=False)
 

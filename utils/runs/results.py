@@ -1,6 +1,5 @@
 """Reads runs back from their folders, and groups those that differ only in their seed."""
 
-import json
 import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any
 import yaml
 
 from selfsight.utils.errors import UserError
+from selfsight.utils.runs.metrics_file import read_metrics
 from selfsight.utils.runs.own_files import is_own_config, is_own_metrics
 
 LOWER_IS_BETTER = ("rmse", "mae", "abs_rel", "loss", "val_loss")  # besides those that a run's lines name
@@ -72,10 +72,13 @@ class Result:
 
     def describe_data(self) -> str | None:
         """Tells apart what one path held at different times. None without a checkpoint."""
-        from selfsight.utils.runs.checkpoint import LAST, peek_checkpoint  # it imports torch, which --help does without
+        from selfsight.utils.runs.checkpoint_files import (
+            LAST,
+            peek_checkpoint,
+        )  # it imports torch, which --help does without
 
         last = peek_checkpoint(self.folder / LAST)
-        return f"{last['data']['images']} images ({last['data']['fingerprint'][:6]})" if last else None
+        return f"{last.run.data.images} images ({last.run.data.fingerprint[:6]})" if last else None
 
     @property
     def seconds(self) -> float:
@@ -99,17 +102,6 @@ def read_result(folder: Path) -> Result:
     if not lines:
         raise UserError(f"{folder} has finished no epoch yet. Wait for one, or leave it out.")
     return Result(folder, yaml.safe_load(configs[0].read_bytes()), lines)
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    lines = []
-    file = folder / "metrics.jsonl"
-    for text in file.read_bytes().splitlines() if file.exists() else ():
-        try:
-            lines.append(json.loads(text))
-        except ValueError:  # a kill cut the line short
-            continue
-    return lines
 
 
 def with_data(results: Sequence[Result]) -> list[Result]:

@@ -27,8 +27,8 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.log import by_product, copy_log_to, log
 from selfsight.utils.paths import ROOT
 from selfsight.utils.runs import own_files
-from selfsight.utils.runs.checkpoint import epoch_in_name, list_checkpoints
-from selfsight.utils.runs.results import read_metrics
+from selfsight.utils.runs.checkpoint_files import epoch_in_name, list_checkpoints
+from selfsight.utils.runs.metrics_file import read_metrics
 from selfsight.utils.runs.tracking import Tracker
 
 LOCK_WAIT_S = 5  # a job that was just killed may still be exiting

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -19,20 +20,21 @@ from selfsight.models.weights.export import Preparation, Trained
 from selfsight.models.weights.formats import add_what_the_name_tells, interpret
 from selfsight.models.weights.loading import load_encoder
 from selfsight.models.weights.model_io import IMAGENET_MEAN
+from selfsight.models.weights.own_format import read_checkpoint
 from selfsight.models.weights.sources import read_source
 from selfsight.models.weights.tensor_names import under
 from selfsight.models.weights.weights import Weights
 from selfsight.utils.cluster.distributed import World
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
-from selfsight.utils.runs.checkpoint import is_checkpoint, require_known_version
+from selfsight.utils.runs.checkpoint import is_checkpoint, upgrade
 from selfsight.utils.settings.settings import Scope, Settings, Source
 
 
 def read_weights(source: str, verify: bool = True) -> Weights:
     content, config = read_source(source, verify)
     if is_checkpoint(content):
-        require_known_version(content, source)
+        return read_checkpoint(source, upgrade(content, Path(source)))
     return interpret(source, content, config)
 
 

@@ -25,12 +25,13 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.evaluation.passes import Passes
 from selfsight.utils.evaluation.validation import Validation
 from selfsight.utils.log import log
+from selfsight.utils.runs.progress import Progress
 from selfsight.utils.runs.run_folder import FEATURE_FILES
 from selfsight.utils.settings.settings import Settings, Source
 from selfsight.utils.setup.inputs import chosen_pool, dense_options, encoder_spec
 from selfsight.utils.setup.run import Run
 from selfsight.utils.training.dry_run import Extras
-from selfsight.utils.training.loop import MAX_UNREADABLE_SHARE, BatchSource, Evaluation, Progress
+from selfsight.utils.training.loop import MAX_UNREADABLE_SHARE, BatchSource, Evaluation
 from selfsight.utils.training.trainer import Trainer
 
 
@@ -61,7 +62,7 @@ def head_of(settings: Settings) -> str:
 def build_probe(run: Run, data: LabelledData) -> tuple[LinearProbe, EncoderSpec]:
     settings, head = run.settings, map_head(run.settings)
     pool = chosen_pool(settings, run.weights, default=None, average="norm_avg")
-    spec = encoder_spec(settings, pool=run.resumed["pool"] if run.resumed else pool)
+    spec = encoder_spec(settings, pool=run.resumed.run.pool if run.resumed else pool)
     encoder = build_encoder(spec)
     if run.weights:
         load_encoder(encoder, spec, run.weights, keep_head=False).print(run.weights)

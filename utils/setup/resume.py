@@ -8,7 +8,7 @@ from selfsight.data.readers.builtin import BUILT_IN
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.paths import RECIPES
-from selfsight.utils.runs.checkpoint import Checkpoint
+from selfsight.utils.runs.checkpoint import Checkpoint, DataRecord
 from selfsight.utils.settings.config_file import find_config
 from selfsight.utils.settings.settings import Scope, Settings, Source, show
 from selfsight.utils.setup.inputs import height_and_width
@@ -24,9 +24,9 @@ CURE = "Use the checkpoint's, or start a new run from its weights with --pretrai
 
 def inherit(settings: Settings, checkpoint: Checkpoint, script: str) -> None:
     """Flags that the command leaves out keep the values that the run had."""
-    if checkpoint["script"] != script:
+    if checkpoint.run.script != script:
         raise UserError(
-            f"--resume names a checkpoint of main_{checkpoint['script']}.py, and this is main_{script}.py. "
+            f"--resume names a checkpoint of main_{checkpoint.run.script}.py, and this is main_{script}.py. "
             "Use --pretrained to start from its weights."
         )
     not_inherited = settings.in_scope(Scope.LAUNCH | Scope.MACHINE)
@@ -46,16 +46,16 @@ def inherit(settings: Settings, checkpoint: Checkpoint, script: str) -> None:
 
 
 def recipe_edition(checkpoint: Checkpoint | None) -> int:
-    return checkpoint.get("recipe_edition", 1) if checkpoint else RECIPE_EDITION
+    return checkpoint.run.recipe_edition if checkpoint else RECIPE_EDITION
 
 
 def _settings_of(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
     """A run that lacks a flag began before the flag, or its default, was saved, and so ran with the default."""
-    if unknown := [flag for flag in checkpoint["settings"] if flag not in settings]:
+    if unknown := [flag for flag in checkpoint.run.settings if flag not in settings]:
         raise UserError(f"The checkpoint has --{unknown[0]}, which this script lacks. Use the code that began the run.")
     shapes = settings.in_scope(Scope.FIXED)  # where these are absent, they do not apply
     defaults = {flag: settings.default(flag) for flag in settings.names if flag not in shapes}
-    return {flag: value for flag, value in defaults.items() if value is not None} | checkpoint["settings"]
+    return {flag: value for flag, value in defaults.items() if value is not None} | checkpoint.run.settings
 
 
 def _keep_the_runs_recipe(settings: Settings, saved: Mapping[str, Any], edition: int) -> None:
@@ -84,21 +84,21 @@ def _require_same_model(settings: Settings, saved: Mapping[str, Any]) -> None:
 
 def check_data(
     settings: Settings,
-    data: Mapping[str, Any],
+    data: DataRecord,
     classes: Sequence[str],
     checkpoint: Checkpoint,
     describe_change: Callable[[], str],
 ) -> bool:
     """Returns whether the run goes on with other images than it had."""
-    before = checkpoint["data"]
-    if data["fingerprint"] == before["fingerprint"]:
+    before = checkpoint.run.data
+    if data.fingerprint == before.fingerprint:
         require_same_stream(settings, data, checkpoint)
-        if before.get("sizes") not in (None, data["sizes"]):
+        if before.sizes not in (None, data.sizes):
             log.warning("Training files have the same names as before, but other sizes: they have been replaced.")
         return False
-    counts = f"The checkpoint was trained on {before['images']} images, and this command has {data['images']} images."
+    counts = f"The checkpoint was trained on {before.images} images, and this command has {data.images} images."
     change = describe_change() or "Their names or labels differ."
-    is_same_head = checkpoint["script"] == "pretrain" or checkpoint["classes"][: len(classes)] == list(classes)
+    is_same_head = checkpoint.run.script == "pretrain" or checkpoint.run.classes[: len(classes)] == list(classes)
     if not (settings.accept_changed_data and is_same_head):
         cure = (
             "Restore them, or go on with --accept_changed_data." if is_same_head else f"The classes differ too. {CURE}"
@@ -106,19 +106,19 @@ def check_data(
         raise UserError(f"{counts} {change} {cure}")
     require_same_stream(settings, before, checkpoint)
     log.warning(f"{counts} {change} It goes on with its optimiser's state, in another order of images.")
-    if data["held_out_of"]:
+    if data.held_out_of:
         log.warning(
             "The held-out tenth is drawn anew, and now has images that were trained on. Its scores will flatter."
         )
     return True
 
 
-def require_same_stream(settings: Settings, data: Mapping[str, Any], checkpoint: Checkpoint) -> None:
+def require_same_stream(settings: Settings, data: DataRecord, checkpoint: Checkpoint) -> None:
     """The step is the clock only while it stands for the same samples."""
-    saved, before = checkpoint["settings"], checkpoint["data"]
-    if data["fingerprint"] != before["fingerprint"]:
+    saved, before = checkpoint.run.settings, checkpoint.run.data
+    if data.fingerprint != before.fingerprint:
         old, new = (
-            f"{values.get('root') or values['dataset']} ({facts['images']} images, fingerprint {facts['fingerprint']})"
+            f"{values.get('root') or values['dataset']} ({facts.images} images, fingerprint {facts.fingerprint})"
             for values, facts in ((saved, before), (settings.as_dict(), data))
         )
         raise UserError(f"The checkpoint was trained on {old}, and this command has {new}. {CURE}")

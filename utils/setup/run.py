@@ -1,6 +1,7 @@
 """What all three scripts do before they train: join the ranks, claim a folder, and put the loop together."""
 
 import contextlib
+import copy
 import math
 import sys
 import uuid
@@ -23,7 +24,7 @@ from selfsight.data.views.colour import without_meaning
 from selfsight.data.views.transforms import Transform
 from selfsight.models.encoders.build import EncoderSpec, count_gflops
 from selfsight.models.objective import Objective
-from selfsight.models.weights.formats import interpret
+from selfsight.models.weights.own_format import read_checkpoint
 from selfsight.models.weights.weights import Weights
 from selfsight.utils.atomic import atomic_file
 from selfsight.utils.batch import Batch
@@ -36,10 +37,11 @@ from selfsight.utils.errors import Stopped, UserError
 from selfsight.utils.log import by_product, log
 from selfsight.utils.optim.optimizer import OptimizerOptions
 from selfsight.utils.optim.schedule import Schedule
-from selfsight.utils.runs.checkpoint import Checkpoint, find_newest, list_checkpoints, load_checkpoint
+from selfsight.utils.runs.checkpoint import Checkpoint, DataRecord, RunRecord
+from selfsight.utils.runs.checkpoint_files import find_newest, list_checkpoints, load_checkpoint
 from selfsight.utils.runs.history import go_back_to, holds_another_run, require_free
 from selfsight.utils.runs.own_files import inputs_of
-from selfsight.utils.runs.results import read_metrics
+from selfsight.utils.runs.progress import Progress
 from selfsight.utils.runs.run_folder import EXPORTS, IMAGE_RECORD, RunFolder
 from selfsight.utils.runs.tracking import require_wandb
 from selfsight.utils.settings.recipe import apply_recipe, peak_lr
@@ -57,7 +59,7 @@ from selfsight.utils.training.compiling import keep_compiled_code_in
 from selfsight.utils.training.dry_run import DryRun, Extras
 from selfsight.utils.training.flops import flop_counter, peak_flops
 from selfsight.utils.training.job import Job
-from selfsight.utils.training.loop import BatchSource, Evaluation, Loop, LoopOptions, Progress
+from selfsight.utils.training.loop import BatchSource, Evaluation, Loop, LoopOptions
 from selfsight.utils.training.meter import Utilisation
 from selfsight.utils.training.trainer import Trainer, TrainerOptions
 
@@ -110,7 +112,7 @@ def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["R
             _require_free(folder, settings, resumed)
 
         if resumed and settings.eval:
-            weights, resumed = interpret(settings.resume, resumed, {}), None
+            weights, resumed = read_checkpoint(settings.resume, resumed), None
         weights = None if resumed else weights or _starting_weights(settings, world)
         if getattr(settings, "wandb", None) and not settings.eval:
             require_wandb()
@@ -266,8 +268,8 @@ class Run:
         )
         if settings.num_classes and settings.num_classes < len(train.classes):
             raise UserError(f"--num_classes {settings.num_classes} is too small for {labels}. Leave it out.")
-        facts: dict[str, Any] = {"fingerprint": train.fingerprint(), "images": len(train), "held_out_of": held_out_of}
-        facts["sizes"] = self.job.world.from_main(train.sample_sizes() if self.job.world.is_main else None)
+        sizes = self.job.world.from_main(train.sample_sizes() if self.job.world.is_main else None)
+        facts = DataRecord(train.fingerprint(), len(train), held_out_of, sizes)
         if self.resumed:
             record = Path(settings.resume).parent / IMAGE_RECORD
             self._has_data_changed = resume.check_data(
@@ -332,7 +334,14 @@ class Run:
         )
         options = settings.section(TrainerOptions)
         return Trainer(
-            objective, schedule, optimizer, options, world, self.job.compute, resumed=self.resumed, augment=augment
+            objective,
+            schedule,
+            optimizer,
+            options,
+            world,
+            self.job.compute,
+            resumed=self.resumed.state if self.resumed else None,
+            augment=augment,
         )
 
     def claim_folder(self) -> None:
@@ -349,7 +358,9 @@ class Run:
         self._log_setup()
         job.folder.start_log(settings.command)
         if settings.tfboard:
-            job.folder.open_tensorboard(None if settings.eval else self.resumed["step"] + 1 if self.resumed else 0)
+            job.folder.open_tensorboard(
+                None if settings.eval else self.resumed.progress.step + 1 if self.resumed else 0
+            )
         job.stop.starting_up = False
 
     def fit(
@@ -367,7 +378,7 @@ class Run:
         if resumed and self._train is None:
             raise SettingsError("A resumed run needs check_data before fit")
         if resumed:
-            progress = Progress.of(resumed)
+            progress = copy.deepcopy(resumed.progress)
             if self._has_data_changed:  # an epoch may have another number of steps now
                 progress.step = progress.epoch * batches.steps_per_epoch + min(
                     progress.meter.steps, batches.steps_per_epoch
@@ -390,28 +401,21 @@ class Run:
             return Progress()
         self.claim_folder()
         if resumed:
-            progress.best = self.job.world.from_main(self._go_back(resumed) if self.job.world.is_main else None)
+            progress.best = self.job.world.from_main(
+                go_back_to(self.job.folder, resumed, Path(settings.resume)) if self.job.world.is_main else None
+            )
         self._record_images()
         saved = resume.storable(settings)
         # A repeat of this run on another machine should count its own cores.
         self.job.folder.write_config(saved if "num_workers" in settings.given else saved | {"num_workers": None})
-        run_id = resumed["run_id"] if resumed else uuid.uuid4().hex
+        run_id = resumed.run.run_id if resumed else uuid.uuid4().hex
         if getattr(settings, "wandb", None):
             self.job.folder.open_wandb(run_id, saved)
-        description = {"script": self.script, "run_id": run_id, "settings": saved, **description}
-        description["recipe_edition"] = resume.recipe_edition(resumed)
+        edition = resume.recipe_edition(resumed)
+        record = RunRecord(script=self.script, run_id=run_id, settings=saved, recipe_edition=edition, **description)
         self.resumed = self.weights = resumed = None  # gigabytes that the model now holds itself
-        Loop(self.job, trainer, batches, options, progress, description, evaluate, baseline, self._utilisation).fit()
+        Loop(self.job, trainer, batches, options, progress, record, evaluate, baseline, self._utilisation).fit()
         return progress
-
-    def _go_back(self, resumed: Checkpoint) -> dict[str, Any] | None:
-        folder = self.job.folder
-        best = go_back_to(folder, resumed, Path(self.settings.resume))
-        if best and "val_images" not in best:  # a run of the first release has that only in its metrics
-            for line in read_metrics(folder.path):
-                if line["epoch"] == best["epoch"] and "val_images" in line and not line.get("eval"):
-                    best = best | {"val_images": line["val_images"]}
-        return best
 
     def _record_images(self) -> None:
         if self.job.folder.writes:

@@ -93,7 +93,7 @@ class DryRun:
         evaluations = sum(epoch % options.eval_epoch == 0 or epoch == schedule.max_epoch for epoch in epochs)
         seconds = steps * step_seconds + evaluations * extras.seconds_per_evaluation + extras.seconds_once
         memory = max(world.gather(peak_memory(device)))
-        size = _bytes_in(self.trainer.state())
+        size = _bytes_in(vars(self.trainer.state()))
         files = 1 + extras.keeps_best + evaluations * options.keeps_numbered
 
         log.info("Dry run: every check has passed, and nothing was written.")

@@ -3,9 +3,9 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, astuple, dataclass, field, fields
+from dataclasses import astuple, dataclass, replace
 from itertools import islice, takewhile
 from typing import Any, Protocol
 
@@ -15,10 +15,12 @@ from selfsight.utils.errors import Stopped, UserError
 from selfsight.utils.log import log, progress_bar
 from selfsight.utils.memory import is_out_of_memory, memory_advice
 from selfsight.utils.runs.best import Verdict, judge
-from selfsight.utils.runs.checkpoint import BEST, LAST, numbered
+from selfsight.utils.runs.checkpoint import Checkpoint, RunRecord
+from selfsight.utils.runs.checkpoint_files import BEST, LAST, numbered
 from selfsight.utils.runs.checkpoint_writer import CheckpointWriter
+from selfsight.utils.runs.progress import Meter, Progress, Score
 from selfsight.utils.training.job import Job
-from selfsight.utils.training.meter import DataWatch, Meter, Utilisation, describe_steps
+from selfsight.utils.training.meter import DataWatch, Utilisation, describe_steps
 from selfsight.utils.training.supply import StepSupply, until_stopped
 from selfsight.utils.training.trainer import StepResult, Trainer
 
@@ -41,7 +43,7 @@ class BatchSource(Protocol):
 @dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, Any]
-    winner: dict[str, Any] | None = None  # the deciding metric and the weights that reached it, if any compete
+    score: Score | None = None  # None in pre-training, which has no best checkpoint
     report: Callable[[], None] = lambda: None  # called if it is the best so far
 
 
@@ -57,22 +59,6 @@ class LoopOptions:
     num_workers: int = 0
     keep_checkpoints: int | None = None
     accept_changed_data: bool = False
-
-
-@dataclass
-class Progress:
-    step: int = 0
-    epoch: int = 0  # epochs that are closed: trained, evaluated and recorded
-    has_baseline: bool = False
-    winner: dict[str, Any] | None = None  # of the latest evaluation
-    best: dict[str, Any] | None = None  # of all evaluations
-    meter: Meter = field(default_factory=Meter)  # of the open epoch
-
-    @classmethod
-    def of(cls, checkpoint: Mapping[str, Any]) -> "Progress":
-        values = {item.name: checkpoint[item.name] for item in fields(cls)}
-        values["meter"] = Meter(**values["meter"])
-        return cls(**values)
 
 
 @dataclass
@@ -96,7 +82,7 @@ class Loop:
     batches: BatchSource
     options: LoopOptions
     progress: Progress
-    description: Mapping[str, Any]  # what a checkpoint says about the run, besides its state
+    record: RunRecord
     evaluate: Callable[[Trainer, Progress], Evaluation]
     baseline: Callable[[Trainer, Progress], Evaluation] | None = None  # measured before the first step
     utilisation: Utilisation | None = None
@@ -109,7 +95,7 @@ class Loop:
         self._skips_in_a_row = 0
         self._unreadable: set[str] = set()
         self._writer = CheckpointWriter(
-            self.job.folder.path, lambda: self.job.folder.tidy_after_save(self.options.keep_checkpoints)
+            self.job.folder.path, lambda _: self.job.folder.tidy_after_save(self.options.keep_checkpoints)
         )
         self._data_watch = DataWatch()
         self._clock = 0.0  # when the step before was recorded
@@ -284,23 +270,23 @@ class Loop:
         """Returns the names that this epoch's checkpoint gets, besides the last."""
         progress, folder = self.progress, self.job.folder
         names = [numbered(epoch)] if self.options.keeps_numbered else []
-        progress.winner = evaluation.winner
-        if evaluation.winner is None:
+        if evaluation.score is None:
             return names
-        verdict = judge(evaluation.winner, progress.best, accepts_change=self.options.accept_changed_data)
+        progress.latest = replace(evaluation.score, epoch=epoch)
+        verdict = judge(progress.latest, progress.best, accepts_change=self.options.accept_changed_data)
         if verdict is Verdict.WORSE:
             return names
-        if verdict is Verdict.NEW_CONTEST and folder.writes and (folder.path / BEST).exists():
+        if verdict is Verdict.NOT_COMPARABLE and folder.writes and (folder.path / BEST).exists():
             log.info(f"The earlier best is set aside in {folder.set_aside([folder.path / BEST])}")
         evaluation.report()
-        progress.best = evaluation.winner | {"epoch": epoch}
+        progress.best = progress.latest
         return [*names, BEST]
 
     def _save(self, *copies: str) -> None:
         if self.job.world.is_main or self.trainer.options.fsdp:
-            checkpoint = {**self.description, **asdict(self.progress), **self.trainer.state()}
+            checkpoint = Checkpoint(self.record, self.progress, self.trainer.state())
             if self.job.world.is_main:
-                self._writer.start(checkpoint, copies)
+                self._writer.start(checkpoint.content(), copies)
         self._saved, self._saved_at = (self.progress.step, self.progress.epoch), time.monotonic()
 
     def _print(self, label: str, lr: float) -> None:

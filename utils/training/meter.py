@@ -1,10 +1,8 @@
-"""Averages over steps, and the line that is printed while training."""
+"""The line that is printed while training, and the watch on a loader that is too slow."""
 
-import math
 import resource
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
@@ -12,6 +10,7 @@ import torch
 from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.distributed import World
 from selfsight.utils.log import log
+from selfsight.utils.runs.progress import Meter
 
 START_UP_STEPS = 2  # these wait for the workers to start
 WINDOW_STEPS, WINDOW_SECONDS, STARVED_FRACTION = 10, 5.0, 0.2
@@ -19,36 +18,6 @@ STARVING_CURE = (
     "Give each rank more cores (--cpus-per-task) and leave out --num_workers, or make the images quicker to read: "
     "python -m tools.pack --short_side 256, and --encoding raw if that is not enough."
 )
-
-
-@dataclass
-class Meter:
-    """Plain numbers, so that a checkpoint can hold the unfinished epoch's."""
-
-    steps: int = 0
-    applied_steps: int = 0
-    seconds: float = 0.0
-    waiting_seconds: float = 0.0
-    sums: dict[str, float] = field(default_factory=dict)
-
-    def add(self, scalars: dict[str, float] | None, seconds: float, waiting_seconds: float) -> None:
-        """`scalars` is None for a skipped step."""
-        self.steps += 1
-        self.seconds += seconds
-        self.waiting_seconds += waiting_seconds
-        if scalars is not None:
-            self.applied_steps += 1
-            for name, value in scalars.items():
-                self.sums[name] = self.sums.get(name, 0.0) + value
-
-    def averages(self, images_per_step: int) -> dict[str, float]:
-        return {
-            "loss": math.nan,
-            "grad_norm": math.nan,
-            **{name: total / self.applied_steps for name, total in self.sums.items()},
-            "images_per_s": self.steps * images_per_step / self.seconds,
-            "data_wait": self.waiting_seconds / self.seconds,
-        }
 
 
 class DataWatch:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ from selfsight.utils.optim.optimizer import (
 )
 from selfsight.utils.optim.schedule import Schedule
 from selfsight.utils.optim.skipping import Snapshot, step_unless
+from selfsight.utils.runs.checkpoint import TrainerState
 from selfsight.utils.training.compiling import compile_objective
 from selfsight.utils.training.step_result import QueuedResult, Report, StepResult
 
@@ -56,7 +57,7 @@ class Trainer:
         world: World,
         compute: Compute,
         *,
-        resumed: Mapping[str, Any] | None = None,
+        resumed: TrainerState | None = None,
         augment: Callable[[Batch], Batch] | None = None,
     ) -> None:
         self.schedule, self.options, self.world, self.compute, self.augment = schedule, options, world, compute, augment
@@ -64,14 +65,14 @@ class Trainer:
             _require_shardable(objective, optimizer, world, compute)
         objective.total_steps = schedule.total_steps  # type: ignore[assignment]
         if resumed:
-            objective.load_state_dict(resumed["model"])
+            objective.load_state_dict(resumed.model)
         objective.train()  # its own way: some of its parts stay in eval mode
         self.ema = copy.deepcopy(objective).eval().requires_grad_(False) if options.ema else None
-        if self.ema and resumed and resumed["ema"]:
-            self.ema.load_state_dict(resumed["ema"])
+        if self.ema and resumed and resumed.ema:
+            self.ema.load_state_dict(resumed.ema)
         # Ranks evaluate different numbers of batches, which a sharded model cannot do: they use a plain copy.
         self._plain = copy.deepcopy(objective).eval() if options.fsdp else None
-        self._syncs_on_cpu = resumed is None or resumed.get("syncs_on_cpu", False)
+        self._syncs_on_cpu = resumed is None or resumed.syncs_on_cpu
         self._sync_batch_norm(objective)
         self.objective = self._place(objective)
         if self.ema:
@@ -84,9 +85,9 @@ class Trainer:
         self.optimizer = build_optimizer(self.objective, optimizer)
         self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.precision == "fp16")
         if resumed:
-            load_optimizer_state(self.optimizer, resumed["optimizer"])
-            if resumed["scaler"]:
-                self.scaler.load_state_dict(resumed["scaler"])
+            load_optimizer_state(self.optimizer, resumed.optimizer)
+            if resumed.scaler:
+                self.scaler.load_state_dict(resumed.scaler)
         self._parts = _clipped_together(self.optimizer, getattr(objective, "clipped_apart", ()))
         self._statistics = Snapshot(self.objective.buffers())
 
@@ -241,20 +242,20 @@ class Trainer:
                 yield name, self._plain.to(self.compute.device)
                 self._plain.cpu()
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> TrainerState:
         """The trainer's own tensors, not copies. Under FSDP every rank must call this, which gathers them."""
         gathers = self.options.fsdp
 
         def state_of(module: nn.Module) -> dict[str, Tensor]:
             return _whole_state(module) if gathers else dict(module.state_dict())
 
-        return {
-            "model": state_of(self.objective),
-            "ema": state_of(self.ema) if self.ema else None,
-            "optimizer": optimizer_state(self.optimizer, gathers=gathers),
-            "scaler": self.scaler.state_dict(),
-            "syncs_on_cpu": self._syncs_on_cpu,
-        }
+        return TrainerState(
+            model=state_of(self.objective),
+            ema=state_of(self.ema) if self.ema else None,
+            optimizer=optimizer_state(self.optimizer, gathers=gathers),
+            scaler=self.scaler.state_dict(),
+            syncs_on_cpu=self._syncs_on_cpu,
+        )
 
 
 def _clipped_together(optimizer: torch.optim.Optimizer, prefixes: Sequence[str]) -> list[list[Tensor]]:

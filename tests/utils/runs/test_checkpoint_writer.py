@@ -7,7 +7,7 @@ import torch
 from running import NANO, assert_same_run, checkpoint, refused, run, torchrun
 
 from selfsight.utils.errors import UserError
-from selfsight.utils.runs.checkpoint import save_checkpoint
+from selfsight.utils.runs.checkpoint_files import save_checkpoint
 from selfsight.utils.training.trainer import Trainer
 
 
