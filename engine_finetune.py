@@ -34,8 +34,9 @@ from selfsight.models.weights.weights import Weights
 from selfsight.utils.errors import UserError
 from selfsight.utils.evaluation.passes import Passes
 from selfsight.utils.evaluation.validation import Validation
-from selfsight.utils.log import by_product, log
-from selfsight.utils.runs.checkpoint_files import BEST
+from selfsight.utils.log import log
+from selfsight.utils.runs.file_names import BEST
+from selfsight.utils.runs.manifest import Role
 from selfsight.utils.runs.progress import Progress
 from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.settings.settings import Settings, Source
@@ -249,10 +250,10 @@ def _hold_out(run: Run, whole: ImageSet) -> tuple[ImageSet, ImageSet]:
     def write_split() -> None:
         is_held = np.isin(whole.rows, val.rows)
         rows = ((whole.name(item), "val" if is_held[item] else "train") for item in range(len(whole)))
-        with by_product("split.csv"):
-            path = run.job.folder.split_file
+        if path := run.job.folder.write_optional(
+            "split.csv", Role.SPLIT, lambda file: write_csv(file, ("path", "split"), rows)
+        ):
             log.info(f"Split: {path}")
-            write_csv(path, ("path", "split"), rows)
 
     if not run.resumed or run.settings.accept_changed_data:
         run.by_products.append(write_split)
@@ -295,7 +296,8 @@ def evaluate_only(run: Run) -> None:
         val = val.hold_out()[1]
         log.info("These weights were trained on the same data, so only the tenth that was held out is evaluated.")
     elif weights.held_out_of and job.world.is_main:
-        warn_about_training_images(val, RunFolder(Path(weights.source).parent, writes=False).split_file)
+        for file in RunFolder(Path(weights.source).parent, writes=False).manifest.listed(Role.SPLIT)[-1:]:
+            warn_about_training_images(val, file)
     if val.labels is not None:
         val = _in_classes_of_head(val, weights, classes)
     elif val.targets and not val.pixel_targets:

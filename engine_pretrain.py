@@ -163,7 +163,7 @@ def evaluate_weights(run: Run, method: Method, monitor: Monitor) -> None:
     """--eval: the pictures and the k-NN accuracy, without training."""
     run.claim_folder()
     run.record_evaluation(monitor.measure(method.to(run.job.compute.device).eval(), "of these weights"))
-    picture = monitor.draw(method, "eval", 0)
+    picture = monitor.draw(method, "eval", 0, 0)
     if run.settings.show and picture:
         show(picture)
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log, progress_bar
-from selfsight.utils.runs.picture_file import require_png, write_picture
 from selfsight.utils.settings import cli, flags
 from selfsight.utils.settings.settings import Settings, Source, show
 from selfsight.utils.setup.launch import run_tool
@@ -36,7 +35,7 @@ def build_parser() -> cli.Parser:
 
 
 def check_data(settings: Settings) -> None:
-    sheet = settings.sheet and require_png(flags.free_output(settings, "sheet"), "sheet")
+    sheet = settings.sheet and flags.free_output(settings, "sheet").require_png()
     import numpy as np
 
     from selfsight.data.readers.layouts import open_splits
@@ -89,8 +88,8 @@ def check_data(settings: Settings) -> None:
     is_any_readable = len(findings[0].unreadable) < len(splits.train)
     if sheet and is_any_readable:
         readable = splits.train.select(np.concatenate(findings[0].digests)[:, 0])
-        write_picture(sheet, (draw_dense_sheet if readable.pixel_targets else draw_sheet)(readable, form, settings))
-        log.info(f"What a model will see: {sheet}")
+        sheet.write_picture((draw_dense_sheet if readable.pixel_targets else draw_sheet)(readable, form, settings))
+        log.info(f"What a model will see: {sheet.path}")
     if is_any_readable and findings[0].band_spans:
         _warn_about_outliers(findings[0])
     if not unreadable:

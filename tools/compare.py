@@ -10,7 +10,6 @@ from typing import Any
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import printable
-from selfsight.utils.runs.picture_file import require_png, write_picture
 from selfsight.utils.runs.results import (
     NO_RESULTS,
     Result,
@@ -42,7 +41,7 @@ def build_parser() -> cli.Parser:
 def compare(settings: Settings) -> None:
     if not settings.runs:
         raise UserError("Name the run folders, before any flag. See --help.")
-    output = settings.output and require_png(flags.free_output(settings), "output")
+    output = settings.output and flags.free_output(settings).require_png()
     folders = {Path(run).resolve(): Path(run) for run in settings.runs}.values()
     # runs/* also matches logs and pictures.
     results = [read_result(folder) for folder in [path for path in folders if not path.is_file()] or folders]
@@ -55,7 +54,7 @@ def compare(settings: Settings) -> None:
     differing = differing_settings(results, _without_effect())
     groups = group_by_seed(results, differing)
     if output:
-        write_picture(output, draw_curves(groups, metrics))
+        output.write_picture(draw_curves(groups, metrics))
     header, rows = tabulate(groups, metrics, differing, is_for_reading=settings.format != "csv")
     {"text": print_text, "csv": print_csv, "markdown": print_markdown}[settings.format](header, rows)
 

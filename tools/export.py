@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from selfsight.utils.atomic import atomic_files
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
-from selfsight.utils.runs.own_files import EXPORT_FILES, inputs_of, is_own_export, require_no_input
+from selfsight.utils.runs.file_names import EXPORT_FILES
+from selfsight.utils.runs.manifest import Role
 from selfsight.utils.settings import cli, flags
 from selfsight.utils.settings.settings import Settings, show
 from selfsight.utils.setup.launch import run_tool
@@ -27,13 +26,9 @@ def build_parser() -> cli.Parser:
 
 
 def export(settings: Settings) -> None:
-    output = flags.free_output(settings)
-    replaced = [path for name in EXPORT_FILES if (path := output / name).exists()]
-    require_no_input(replaced, inputs_of(settings), "Choose another --output.")
-    if replaced and not is_own_export(output):
-        raise UserError(
-            f"{replaced[0]} is no export of selfsight's, so --overwrite leaves it. Choose another --output."
-        )
+    result = flags.free_output(settings)
+    output = result.path
+    result.require_own([output / name for name in EXPORT_FILES])
     from selfsight.models.encoders.build import has_conv_stem
     from selfsight.models.weights.export import export_checked, ignores_pretrained
     from selfsight.models.weights.transformers_format import processor_must_squash
@@ -50,10 +45,8 @@ def export(settings: Settings) -> None:
             f"{settings.format} has no place for this head, so only the encoder is written. --format onnx has both."
         )
         model = replace(model, head=None, task=None, classes=None)
-    with atomic_files(output.parent if is_file else output, output.name) as staging:
-        difference = export_checked(model, settings.format, Path(staging, output.name) if is_file else staging)
-    if settings.format == "timm":
-        (output / "preprocessor_config.json").unlink(missing_ok=True)  # of an earlier export for transformers
+    with result.writing_file() if is_file else result.writing_folder(Role.TOOL_EXPORT) as staged:
+        difference = export_checked(model, settings.format, staged)
     what = f"classifier of {model.spec.num_classes} classes" if model.spec.num_classes else "encoder"
     if model.task and model.task["name"] != "classify":
         what = f"for --task {model.task['name']}"

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from selfsight.utils.atomic import atomic_file, atomic_files
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log, progress_bar
-from selfsight.utils.runs.own_files import is_own_table
+from selfsight.utils.runs.file_names import MAP_LIST
+from selfsight.utils.runs.manifest import Role
 from selfsight.utils.settings import cli, flags
 from selfsight.utils.settings.settings import Settings
 from selfsight.utils.setup.launch import run_tool
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from selfsight.data.sets.image_set import ImageSet
 
 TOP_CLASSES = 5
-MAP_LIST = "predictions.csv"
 
 
 def build_parser() -> cli.Parser:
@@ -34,12 +33,14 @@ def build_parser() -> cli.Parser:
 
 
 def predict(settings: Settings) -> None:
-    output = flags.free_output(settings)
-    suffix = output.suffix.lower()
-    if output.is_dir() and any(output.iterdir()) and not is_own_table(output / MAP_LIST):
-        raise UserError(
-            f"{output} holds no predictions of selfsight's, so --overwrite leaves it. Choose another --output."
-        )
+    result = flags.free_output(settings)
+    output, suffix = result.path, result.path.suffix.lower()
+    if output.is_dir() and not result.is_empty():
+        if not (earlier := result.earlier_files(Role.TOOL_MAPS)):
+            raise UserError(
+                f"{output} holds no predictions of selfsight's, so --overwrite leaves it. Choose another --output."
+            )
+        result.require_own(earlier)
     import numpy as np
 
     from selfsight.data.readers.layouts import open_everything
@@ -64,7 +65,8 @@ def predict(settings: Settings) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     results = _with_progress(model.run(images, embeds=suffix == ".npz", workers=settings.num_workers), len(images))
     if task.is_dense and suffix != ".npz":
-        count = write_maps(output, results, images, len(task.names) if task.kind == "mask" else 0)
+        with result.writing_folder(Role.TOOL_MAPS) as staging:
+            count = write_maps(staging, results, images, len(task.names) if task.kind == "mask" else 0)
     else:
         paths: list[str] = []
         parts = []
@@ -73,16 +75,18 @@ def predict(settings: Settings) -> None:
             is_ranked = suffix == ".csv" and task.kind == "class"
             parts.append(values.topk(min(TOP_CLASSES, values.shape[1])) if is_ranked else (values,))
         count, columns = len(paths), [np.concatenate(column) for column in zip(*parts, strict=True)]
-        if suffix == ".npz":
-            with atomic_file(output) as partial, partial.open("wb") as file:
-                np.savez(file, paths=np.array(paths), features=columns[0])
-        elif task.kind == "class":
-            write_top_classes(output, paths, task.names, columns[1].tolist(), columns[0].tolist())
-        else:
-            rows: Any = (
-                [path, *(float(f"{value:.7g}") for value in row)] for path, row in zip(paths, columns[0], strict=True)
-            )
-            write_csv(output, ["path", *(f"{name}_predicted" for name in task.names)], rows)
+        with result.writing_file() as staged:
+            if suffix == ".npz":
+                with staged.open("wb") as file:
+                    np.savez(file, paths=np.array(paths), features=columns[0])
+            elif task.kind == "class":
+                write_top_classes(staged, paths, task.names, columns[1].tolist(), columns[0].tolist())
+            else:
+                rows: Any = (
+                    [path, *(float(f"{value:.7g}") for value in row)]
+                    for path, row in zip(paths, columns[0], strict=True)
+                )
+                write_csv(staged, ["path", *(f"{name}_predicted" for name in task.names)], rows)
     left_out = f", without {len(images) - count} unreadable" if count < len(images) else ""
     log.info(f"Wrote {count} images to {output}{left_out}")
 
@@ -96,35 +100,24 @@ def _with_progress(results: Iterable[tuple[list[int], Any]], total: int) -> Iter
 
 def write_maps(output: Path, results: Iterable[tuple[list[int], Any]], images: "ImageSet", classes: int) -> int:
     """A palette PNG of class indices, or for depth an .npy file in metres, for each image; and a table of them."""
-    import csv
 
     import numpy as np
     from PIL import Image
 
     from selfsight.utils.evaluation.report import class_colours
 
-    listing, rows = output / MAP_LIST, []
-    earlier = (
-        {Path(row[1]).name for row in list(csv.reader(listing.read_text("utf-8-sig").splitlines()))[1:]}
-        if listing.exists()
-        else set()
-    )
-    with atomic_files(output) as staging:
-        for (item,), values in results:
-            name = f"{item:06d}_{Path(images.name(item)).stem[:100]}.{'png' if classes else 'npy'}"  # stems may repeat
-            if (output / name).exists() and name not in earlier:
-                raise UserError(f"{output / name} is no prediction of selfsight's. Choose another --output.")
-            if classes:
-                mask = Image.fromarray(values[0].numpy().astype(np.uint8 if classes <= 256 else np.uint16))
-                if classes <= 256:
-                    mask.putpalette(class_colours(classes).tobytes())
-                mask.save(staging / name)
-            else:
-                np.save(staging / name, values[0].numpy())
-            rows.append((images.name(item), name))
-        write_csv(staging / MAP_LIST, ("path", "file_predicted"), rows)
-    for name in earlier - {name for _, name in rows}:
-        (output / name).unlink(missing_ok=True)
+    rows = []
+    for (item,), values in results:
+        name = f"{item:06d}_{Path(images.name(item)).stem[:100]}.{'png' if classes else 'npy'}"  # stems may repeat
+        if classes:
+            mask = Image.fromarray(values[0].numpy().astype(np.uint8 if classes <= 256 else np.uint16))
+            if classes <= 256:
+                mask.putpalette(class_colours(classes).tobytes())
+            mask.save(output / name)
+        else:
+            np.save(output / name, values[0].numpy())
+        rows.append((images.name(item), name))
+    write_csv(output / MAP_LIST, ("path", "file_predicted"), rows)
     return len(rows)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log, progress_bar
-from selfsight.utils.runs.picture_file import require_png, write_picture
 from selfsight.utils.settings import cli, flags
 from selfsight.utils.settings.settings import Settings
 from selfsight.utils.setup.launch import run_tool
@@ -24,7 +23,7 @@ def build_parser() -> cli.Parser:
 
 
 def visualize(settings: Settings) -> None:
-    output = require_png(flags.free_output(settings), "output")
+    output = flags.free_output(settings).require_png()
     import numpy as np
     import torch
 
@@ -55,10 +54,10 @@ def visualize(settings: Settings) -> None:
     grid = load_grid(BatchMaker(images, pixel_format(settings), centre_view(settings)), shown.numpy())
     if grid is None:
         raise UserError(f"Some images of {settings.root} have changed meanwhile. Run this again.")
-    write_picture(output, draw_features(trained.encoder, model.objective.normalise, grid, len(images)))
+    output.write_picture(draw_features(trained.encoder, model.objective.normalise, grid, len(images)))
     for row in shown.tolist():
         log.info(f"{images.shown_name(row[0])}: {', '.join(map(images.shown_name, row[1:]))}".rstrip(": "))
-    log.info(f"Wrote {output}")
+    log.info(f"Wrote {output.path}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

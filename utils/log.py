@@ -92,7 +92,7 @@ def progress_bar(total: int, label: str, *, shown: bool = True, done: int = 0) -
 
 
 @contextlib.contextmanager
-def by_product(what: str) -> Iterator[None]:
+def optional_output(what: str) -> Iterator[None]:
     """Around the writing of something that a run can do without."""
     try:
         yield

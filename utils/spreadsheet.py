@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from selfsight.utils.atomic import atomic_file
-
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r']")
 NUMBER_OR_DATE = re.compile(
     r"[\d\s.,:/%$-]*\d[\d\s.,:/%-]*(e[+-]?\d+)?|true|false"
@@ -31,5 +29,4 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | f
     )
     content = text.getvalue()
     # Excel reads UTF-8 only after a byte-order mark, which other programs take for part of the first heading.
-    with atomic_file(path) as partial:
-        partial.write_bytes(content.encode("ascii" if content.isascii() else "utf-8-sig", "backslashreplace"))
+    path.write_bytes(content.encode("ascii" if content.isascii() else "utf-8-sig", "backslashreplace"))

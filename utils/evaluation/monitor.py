@@ -16,17 +16,17 @@ from selfsight.models.methods import find_method
 from selfsight.models.methods.masking import MaskedMethod
 from selfsight.models.objective import Method
 from selfsight.models.weights.export import Preparation, Trained, write_timm
-from selfsight.utils.atomic import atomic_files
 from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.evaluation.feature_pictures import draw_features, nearest_neighbours
 from selfsight.utils.evaluation.knn import feature_spread
 from selfsight.utils.evaluation.passes import Passes
 from selfsight.utils.evaluation.pictures import draw_reconstructions
 from selfsight.utils.log import log
-from selfsight.utils.runs.best_encoder import BEST_ENCODER, WORSE_THAN_START, BestEncoder, knn_scores
+from selfsight.utils.runs.adoption import export_config
+from selfsight.utils.runs.best_encoder import WORSE_THAN_START, BestEncoder, knn_scores
 from selfsight.utils.runs.checkpoint_files import require_finite
+from selfsight.utils.runs.file_names import BEST_ENCODER, EXPORT_FILES
 from selfsight.utils.runs.metrics_file import read_metrics
-from selfsight.utils.runs.own_files import EXPORT_FILES, export_config
 from selfsight.utils.runs.progress import Progress
 from selfsight.utils.setup.run import Run
 from selfsight.utils.training.dry_run import Extras
@@ -121,10 +121,10 @@ class Monitor:
                 metrics |= self.measure(method, f"after epoch {epoch}", may_warn=False)
                 self._watch_spread(metrics, is_last=epoch == trainer.schedule.max_epoch)
                 self._keep_best(method, metrics, epoch)
-                self.draw(method, f"epoch_{epoch:04d}", progress.step)
+                self.draw(method, f"epoch_{epoch:04d}", epoch, progress.step)
             else:
                 metrics |= {f"ema_{k}": v for k, v in self.measure(method, f"after epoch {epoch}, EMA").items()}
-            self._export(method, "encoder" if name == "model" else "encoder_ema")
+            self._export(method, "encoder" if name == "model" else "encoder_ema", epoch)
         return Evaluation(metrics)
 
     def measure(self, method: Method, when: str, *, may_warn: bool = True) -> dict[str, float]:
@@ -165,12 +165,12 @@ class Monitor:
                 "The features have only begun to spread: all images get nearly the same ones. Train for longer."
             )
 
-    def draw(self, method: Method, name: str, step: int) -> Path | None:
+    def draw(self, method: Method, name: str, epoch: int, step: int) -> Path | None:
         """The same images under the same masks each time, so that epochs can be compared."""
         if not self.job.world.is_main:
             return None
         if not isinstance(method, MaskedMethod):
-            return self._draw_features(method, name, step)
+            return self._draw_features(method, name, epoch, step)
         images = self.splits.val or self.splits.train
         maker = BatchMaker(images, self.passes.pixel_format, replace(self.passes.view, mask_cells=method.mask_cells))
         loading = (maker[request].batch for request in [Request(images.spread(PICTURE_ROWS), 0, 0)])
@@ -179,9 +179,9 @@ class Monitor:
             return None
         device = self.job.compute.device
         picture = draw_reconstructions(method, batch["images"].to(device), batch["order"].to(device))
-        return self.job.folder.write_picture(picture, name, step)
+        return self.job.folder.write_picture(picture, name, epoch=epoch, step=step)
 
-    def _draw_features(self, method: Method, name: str, step: int) -> Path | None:
+    def _draw_features(self, method: Method, name: str, epoch: int, step: int) -> Path | None:
         images, features = self._encoded or (self.splits.val or self.splits.train, None)
         items = torch.from_numpy(images.spread(PICTURE_ROWS))[:, None]
         if features is not None:
@@ -193,25 +193,27 @@ class Monitor:
         if grid is None:
             return None
         return self.job.folder.write_picture(
-            draw_features(method.result, method.normalise, grid, len(images)), name, step
+            draw_features(method.result, method.normalise, grid, len(images)), name, epoch=epoch, step=step
         )
 
     def _keep_best(self, method: Method, metrics: dict[str, float], epoch: int, *, is_start: bool = False) -> None:
         if self.starts_from_weights and "knn_acc1" in metrics and self.job.world.is_main:
             keeper = BestEncoder(self.job.folder, self._knn_set, self.accepts_change)
-            keeper.offer(metrics["knn_acc1"], epoch, partial(self._export, method, BEST_ENCODER), is_start=is_start)
+            keeper.offer(
+                metrics["knn_acc1"], epoch, partial(self._export, method, BEST_ENCODER, epoch), is_start=is_start
+            )
 
     @cached_property
     def _knn_set(self) -> str:
         return self.bank.fingerprint() + self.queries.fingerprint() if self.bank else ""
 
-    def _export(self, method: Method, name: str, **notes: Any) -> None:
+    def _export(self, method: Method, name: str, at_epoch: int, **notes: Any) -> None:
         if not self.job.world.is_main:
             return
         if isinstance(method, find_method("dinov2")):  # so that --pretrained goes on with it
             notes["method"] = "dinov2"
         try:
-            with atomic_files(self.job.folder.path / name) as folder:
+            with self.job.folder.writing_encoder(name, at_epoch) as folder:
                 write_timm(Trained(method.result, self.spec, self.preparation), folder, **notes)
         except OSError as error:  # the checkpoint may still fit
             self.job.stop.fail(
@@ -224,7 +226,7 @@ class Monitor:
         if self.job.world.from_main(not any(map(Path.exists, files))):
             for name, method in trainer.weights_to_evaluate():
                 assert isinstance(method, Method)
-                self._export(method, "encoder" if name == "model" else "encoder_ema")
+                self._export(method, "encoder" if name == "model" else "encoder_ema", trainer.schedule.max_epoch)
             self.job.stop_if_failed()
 
     def summarise(self) -> None:

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,9 +14,10 @@ from torch import Tensor
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.evaluation.report import confusion_picture, preview_row
-from selfsight.utils.log import by_product, log
-from selfsight.utils.runs.own_files import is_own_table
+from selfsight.utils.log import log
+from selfsight.utils.runs.manifest import Role
 from selfsight.utils.runs.progress import Progress, Score
+from selfsight.utils.runs.run_folder import png_writer
 from selfsight.utils.spreadsheet import write_csv
 from selfsight.utils.training.job import Job
 from selfsight.utils.training.loop import Evaluation
@@ -64,9 +64,9 @@ class Validation:
         return cls(run.job, val, classes, batches, rates, settings.metric, tuple(settings.img_size), name)
 
     def __call__(self, trainer: Trainer, progress: Progress) -> Evaluation:
-        return self.of(trainer.weights_to_evaluate())
+        return self.of(trainer.weights_to_evaluate(), progress.epoch + 1)
 
-    def of(self, models: Iterable[tuple[str, Any]]) -> Evaluation:
+    def of(self, models: Iterable[tuple[str, Any]], epoch: int | None = None) -> Evaluation:
         metrics: dict[str, Any] = {}
         results = []
         sizes = self.job.world.from_main(self.val.sample_sizes() if self.job.world.is_main else None)
@@ -94,8 +94,9 @@ class Validation:
             metrics["lower_is_better"] = falling  # for readers that do not have the task, which may be a plugin's
         score, records = max(results, key=lambda result: result[0].value * direction)
         if self.job.world.is_main and task.kind == "class":
-            with by_product("per_class.csv"):
-                write_csv(self.job.folder.place_for("per_class.csv", is_own_table), *task.per_class(records))
+            self.job.folder.write_optional(
+                "per_class.csv", Role.PER_CLASS, lambda path: write_csv(path, *task.per_class(records)), epoch=epoch
+            )
         return Evaluation(metrics, score, lambda: self._report(task, records))
 
     @torch.no_grad()
@@ -166,9 +167,6 @@ class Validation:
         )
 
     def _report(self, task: Task, records: Records) -> None:
-        def picture(pixels: np.ndarray) -> Callable[[Path], object]:
-            return lambda path: path.write_bytes(cv2.imencode(".png", pixels[..., ::-1])[1].tobytes())
-
         if not self.job.folder.writes:
             return
         losses = records["loss"] / records["known"].clip(1)
@@ -190,7 +188,7 @@ class Validation:
         if (confusion := task.confusion(records)) is not None:
             counts = [(name, *row) for name, row in zip(task.names, confusion.tolist(), strict=True)]
             files["confusion.csv"] = partial(write_csv, header=("truth", *task.names), rows=counts)
-            files["confusion.png"] = picture(confusion_picture(confusion, task.names))
+            files["confusion.png"] = png_writer(confusion_picture(confusion, task.names))
         if "previews" in records:
-            files["pictures.png"] = picture(records["previews"])
+            files["pictures.png"] = png_writer(records["previews"])
         self.job.folder.write_report(self.report_name, files)

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from selfsight.utils.atomic import atomic_files
 from selfsight.utils.log import log
+from selfsight.utils.runs.adoption import export_config
 from selfsight.utils.runs.best import ACCEPT
 from selfsight.utils.runs.checkpoint import Checkpoint
-from selfsight.utils.runs.checkpoint_files import LAST, peek_checkpoint
+from selfsight.utils.runs.checkpoint_files import peek_checkpoint
+from selfsight.utils.runs.file_names import BEST_ENCODER, EXPORT_FILES, LAST
 from selfsight.utils.runs.metrics_file import read_metrics
-from selfsight.utils.runs.own_files import EXPORT_FILES, export_config
 from selfsight.utils.runs.run_folder import RunFolder
 
-BEST_ENCODER = "encoder_best"
 WORSE_THAN_START = f"Since this run went back, {BEST_ENCODER} is worse than the starting weights too."
 
 
@@ -37,8 +36,8 @@ class BestEncoder:
             if not self.accepts_change:
                 log.warning(f"{change}, and {BEST_ENCODER} stays that of epoch {best['epoch']}. {ACCEPT}")
                 return
-            aside = self.folder.set_aside(path for name in EXPORT_FILES if (path := self.path / name).exists())
-            log.warning(f"{change}. That is set aside in {aside}, and the best is chosen anew from here.")
+            backup = self.folder.back_up(path for name in EXPORT_FILES if (path := self.path / name).exists())
+            log.warning(f"{change}. That is set aside in {backup}, and the best is chosen anew from here.")
             best, start = {}, None
         elif best:
             start = best["knn_start"]
@@ -66,18 +65,17 @@ def knn_scores(folder: Path) -> list[dict[str, Any]]:
     return [line for line in read_metrics(folder) if "knn_acc1" in line and not line.get("eval")]
 
 
-def is_from_before(best_encoder: Path, resumed: Checkpoint) -> bool:
-    record = export_config(best_encoder)
-    return "knn_acc1" in record and record["epoch"] <= resumed.progress.epoch
-
-
-def bring_best_encoder(folder: Path, resumed: Checkpoint, source: Path) -> None:
+def bring_best_encoder(folder: RunFolder, resumed: Checkpoint, source: Path) -> None:
     """For a resume into another folder than that of `source`."""
     theirs = source.parent / BEST_ENCODER
-    if export_config(folder / BEST_ENCODER) or not is_from_before(theirs, resumed):
+    record = export_config(theirs)
+    if (
+        export_config(folder.path / BEST_ENCODER)
+        or "knn_acc1" not in record
+        or record["epoch"] > resumed.progress.epoch
+    ):
         return
     if (newest := peek_checkpoint(source.parent / LAST)) and newest.run.run_id == resumed.run.run_id:
-        with atomic_files(folder / BEST_ENCODER) as staging:
-            for name in EXPORT_FILES:
-                if (theirs / name).exists():
-                    shutil.copyfile(theirs / name, staging / name)
+        with folder.writing_encoder(BEST_ENCODER, record["epoch"]) as staging:
+            for file in filter(Path.exists, (theirs / name for name in EXPORT_FILES)):
+                shutil.copyfile(file, staging / file.name)

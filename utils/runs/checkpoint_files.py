@@ -1,6 +1,5 @@
-"""Checkpoint files: their names, safe writing, and finding the newest one that is whole."""
+"""Checkpoint files: safe writing, and finding the newest one that is whole."""
 
-import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,25 +11,8 @@ from selfsight.utils.atomic import atomic_file
 from selfsight.utils.errors import DamagedFile, UserError
 from selfsight.utils.log import log
 from selfsight.utils.runs.checkpoint import Checkpoint, is_checkpoint, upgrade
+from selfsight.utils.runs.file_names import BEST, LAST, list_checkpoints
 from selfsight.utils.runs.tensor_file import read_tensor_file
-
-LAST, BEST = "checkpoint_last.pth", "checkpoint_best.pth"
-
-
-def numbered(epoch: int) -> str:
-    return f"checkpoint_{epoch:04d}.pth"
-
-
-def list_checkpoints(folder: Path) -> list[Path]:
-    """Those under the names that a run gives them. A user's checkpoint_keep.pth is not among them."""
-    named = [path for path in folder.glob("checkpoint_*.pth") if path.name in (LAST, BEST) or epoch_in_name(path) >= 0]
-    return sorted(named, key=lambda path: (epoch_in_name(path) < 0, epoch_in_name(path), path.name))
-
-
-def epoch_in_name(path: Path) -> int:
-    """-1 unless it is a numbered checkpoint."""
-    found = re.fullmatch(r"checkpoint_(\d+)\.pth", path.name)
-    return int(found[1]) if found and numbered(int(found[1])) == path.name else -1
 
 
 def require_finite(state: Mapping[str, Any], step: int) -> None:

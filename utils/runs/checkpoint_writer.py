@@ -11,7 +11,8 @@ from torch import Tensor
 from selfsight.utils.activity import waiting_for
 from selfsight.utils.atomic import WRITER_THREAD
 from selfsight.utils.cluster.rendezvous import announce_write
-from selfsight.utils.runs.checkpoint_files import LAST, save_checkpoint
+from selfsight.utils.runs.checkpoint_files import save_checkpoint
+from selfsight.utils.runs.file_names import LAST
 
 
 class CheckpointWriter:

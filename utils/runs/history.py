@@ -1,92 +1,49 @@
-"""A run folder has one history. Going back to an earlier checkpoint sets the later files aside."""
+"""A run folder has one history. Going back to an earlier checkpoint backs up the later files."""
 
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from selfsight.utils.atomic import atomic_file
-from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
-from selfsight.utils.runs.best_encoder import BEST_ENCODER, bring_best_encoder, is_from_before
+from selfsight.utils.runs.best_encoder import bring_best_encoder
 from selfsight.utils.runs.checkpoint import Checkpoint
-from selfsight.utils.runs.checkpoint_files import (
-    BEST,
-    LAST,
-    epoch_in_name,
-    find_newest,
-    list_checkpoints,
-    numbered,
-    peek_checkpoint,
-)
+from selfsight.utils.runs.checkpoint_files import peek_checkpoint
+from selfsight.utils.runs.file_names import BEST, LAST, METRICS, epoch_in_name, list_checkpoints, numbered
+from selfsight.utils.runs.manifest import Role
 from selfsight.utils.runs.metrics_file import read_metrics
-from selfsight.utils.runs.own_files import is_own_checkpoint
 from selfsight.utils.runs.progress import Score
-from selfsight.utils.runs.run_folder import SET_ASIDE, RunFolder
-
-
-def holds_another_run(folder: RunFolder, resumed: Checkpoint | None, source: str | None) -> bool:
-    if not any(map(is_own_checkpoint, list_checkpoints(folder.path))):
-        return folder.holds_results()
-    if not (resumed and source):
-        return True
-    if Path(source).resolve() == (folder.path / LAST).resolve():
-        return False
-    newest = peek_checkpoint(folder.path / LAST) or peek_checkpoint(find_newest(folder.path) or folder.path / LAST)
-    return not (newest and newest.run.run_id == resumed.run.run_id)
-
-
-def require_free(folder: RunFolder, resumed: Checkpoint | None, source: str | None, *, overwrite: bool) -> None:
-    for path in list_checkpoints(folder.path):
-        if not is_own_checkpoint(path) and not (resumed and path.name == LAST and not _is_weights(path)):
-            raise UserError(
-                f"{path} is not selfsight's, and the run needs its name. Move it, or choose another --output_dir."
-            )
-    is_occupied = holds_another_run(folder, resumed, source)
-    if is_occupied and not overwrite:
-        has_checkpoints = bool(list_checkpoints(folder.path))
-        raise UserError(
-            f"{folder.path} already holds {'another' if resumed else 'a'} run"
-            + (". Continue it with --resume auto, choose" if has_checkpoints else ", without its checkpoints. Choose")
-            + " another --output_dir, or replace it with --overwrite."
-        )
-    if is_occupied and resumed and source:
-        folder.inputs[Path(source).resolve()] = "--resume"
-    folder.require_own(replaces_run=is_occupied)
-
-
-def _is_weights(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(9)
-    return start.startswith((b"PK", b"\x80")) or start.endswith(b"{")
+from selfsight.utils.runs.run_folder import BACKUPS, RunFolder
 
 
 def go_back_to(folder: RunFolder, resumed: Checkpoint, source: Path) -> Score | None:
     """Makes the folder that of `resumed`. Returns its best score, or None if that checkpoint is nowhere to be found."""
-    best, last = folder.path / BEST, folder.path / LAST
-    later = [path for path in list_checkpoints(folder.path) if epoch_in_name(path) > resumed.progress.epoch]
+    progress, best, last = resumed.progress, folder.path / BEST, folder.path / LAST
+    later = [path for path in list_checkpoints(folder.path) if epoch_in_name(path) > progress.epoch]
     if best.exists() and not _is_best_of(best, resumed):
         later.append(best)
     if last.exists() and not last.samefile(source):
         newest = peek_checkpoint(last)
-        if newest is None or (newest.progress.epoch, newest.progress.step) > (
-            resumed.progress.epoch,
-            resumed.progress.step,
-        ):
+        if newest is None or (newest.progress.epoch, newest.progress.step) > (progress.epoch, progress.step):
             later.append(last)
     if later:
-        has_later_epochs = any(line["epoch"] > resumed.progress.epoch for line in read_metrics(folder.path))
-        results = folder.results_after(resumed.progress.epoch) if has_later_epochs else []
-        of_best = [] if best in later else folder.report_files()  # a report stays with its checkpoint
-        if is_from_before(best_encoder := folder.path / BEST_ENCODER, resumed):
-            of_best += best_encoder.iterdir()
-        aside = folder.set_aside([path for path in results if path not in of_best] + later)
+        has_later_epochs = any(line["epoch"] > progress.epoch for line in read_metrics(folder.path))
+        results = _results_after(folder, progress.epoch) if has_later_epochs else []
+        if has_later_epochs and best in later:  # a report stays with its checkpoint
+            results += folder.report_files()
+        backup = folder.back_up(results + later)
         if has_later_epochs:
-            shutil.copy(folder.path / "metrics.jsonl", aside)
-        log.info(f"What came after step {resumed.progress.step} is set aside in {aside}")
+            shutil.copy(folder.path / METRICS, backup)
+        log.info(f"What came after step {progress.step} is set aside in {backup}")
     if last in later:
         _copy(source, last)
-    bring_best_encoder(folder.path, resumed, source)
-    return resumed.progress.best and _restore_best(folder, resumed, source)
+    bring_best_encoder(folder, resumed, source)
+    return progress.best and _restore_best(folder, resumed, source)
+
+
+def _results_after(folder: RunFolder, epoch: int) -> list[Path]:
+    own = folder.manifest.unchanged(folder.manifest.listed(Role.ENCODER, Role.PICTURE, Role.PER_CLASS))
+    return [path for path, entry in own.items() if (entry.epoch or 0) > epoch]
 
 
 def _restore_best(folder: RunFolder, resumed: Checkpoint, source: Path) -> Score | None:
@@ -95,7 +52,7 @@ def _restore_best(folder: RunFolder, resumed: Checkpoint, source: Path) -> Score
     if best.exists():
         return resumed.progress.best
     places = [source, folder.path / name, source.parent / name, source.parent / BEST]
-    for path in (*places, *folder.path.glob(f"{SET_ASIDE}/*/{BEST}")):
+    for path in (*places, *folder.path.glob(f"{BACKUPS}/*/{BEST}")):
         if _is_best_of(path, resumed):
             _copy(path, best)
             return resumed.progress.best

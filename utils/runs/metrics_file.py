@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-METRICS = "metrics.jsonl"
+from selfsight.utils.runs.file_names import METRICS
 
 
 def as_line(metrics: Mapping[str, Any]) -> str:

@@ -10,8 +10,10 @@ from typing import Any
 import yaml
 
 from selfsight.utils.errors import UserError
+from selfsight.utils.runs.adoption import released_config
+from selfsight.utils.runs.file_names import LAST
+from selfsight.utils.runs.manifest import Manifest, Role
 from selfsight.utils.runs.metrics_file import read_metrics
-from selfsight.utils.runs.own_files import is_own_config, is_own_metrics
 
 LOWER_IS_BETTER = ("rmse", "mae", "abs_rel", "loss", "val_loss")  # besides those that a run's lines name
 NO_RESULTS = {
@@ -72,10 +74,7 @@ class Result:
 
     def describe_data(self) -> str | None:
         """Tells apart what one path held at different times. None without a checkpoint."""
-        from selfsight.utils.runs.checkpoint_files import (
-            LAST,
-            peek_checkpoint,
-        )  # it imports torch, which --help does without
+        from selfsight.utils.runs.checkpoint_files import peek_checkpoint  # --help does without torch
 
         last = peek_checkpoint(self.folder / LAST)
         return f"{last.run.data.images} images ({last.run.data.fingerprint[:6]})" if last else None
@@ -89,19 +88,15 @@ class Result:
 
 
 def read_result(folder: Path) -> Result:
-    configs = [path for path in (folder / "selfsight_config.yaml", folder / "config.yaml") if is_own_config(path)]
-    if not configs:
+    config = next(reversed(Manifest(folder).listed(Role.CONFIG)), None) or released_config(folder)
+    if config is None:
         raise UserError(
             f"{folder} is no run folder: it has no config.yaml of selfsight's. Give each run's own, as in runs/*."
         )
-    lines = (
-        [line for line in read_metrics(folder) if not line.get("eval")]
-        if is_own_metrics(folder / "metrics.jsonl")
-        else []
-    )
+    lines = [line for line in read_metrics(folder) if not line.get("eval")]
     if not lines:
         raise UserError(f"{folder} has finished no epoch yet. Wait for one, or leave it out.")
-    return Result(folder, yaml.safe_load(configs[0].read_bytes()), lines)
+    return Result(folder, yaml.safe_load(config.read_bytes()), lines)
 
 
 def with_data(results: Sequence[Result]) -> list[Result]:

@@ -1,14 +1,19 @@
-"""--wandb: a copy of the metrics and pictures in Weights & Biases. Losing it never loses a run."""
+"""--tfboard and --wandb: copies of the metrics and pictures. Losing one never loses a run."""
 
 import contextlib
 import importlib.util
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
 
 from selfsight.utils.errors import UserError
-from selfsight.utils.log import log
+from selfsight.utils.log import log, optional_output
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
 
 FINISH_WAIT_S = 30  # a pre-empted job has little time left
 
@@ -18,12 +23,46 @@ def require_wandb() -> None:
         raise UserError("--wandb needs a library. Run: pip install wandb")
 
 
-class Tracker:
+class Dashboard(Protocol):
+    def add_scalars(self, values: Mapping[str, float], step: int) -> None: ...
+
+    def add_picture(self, picture: np.ndarray, step: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, first_step: int | None) -> None:
+        """Events of an earlier attempt from `first_step` on are hidden, since those steps will be taken again."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer: SummaryWriter | None = None
+        with optional_output("TensorBoard's events"):
+            self._writer = SummaryWriter(str(folder), purge_step=first_step)
+
+    def _use(self, action: Callable[["SummaryWriter"], object]) -> None:
+        writer, self._writer = self._writer, None  # and so it stays, if this write fails
+        if writer:
+            with optional_output("TensorBoard's events"):
+                action(writer)
+                self._writer = writer
+
+    def add_scalars(self, values: Mapping[str, float], step: int) -> None:
+        self._use(lambda writer: [writer.add_scalar(name, value, step) for name, value in values.items()])
+
+    def add_picture(self, picture: np.ndarray, step: int) -> None:
+        self._use(lambda writer: writer.add_image("reconstructions", picture, step, dataformats="HWC"))
+
+    def close(self) -> None:
+        self._use(lambda writer: writer.close())
+
+
+class WeightsAndBiases:
     """Its id is the checkpoints' run_id, so every restart of a job goes on with one run."""
 
     def __init__(self, folder: Path, run_id: str, settings: Mapping[str, Any]) -> None:
         self._run: Any = None
-        with self._as_by_product():
+        with self._surviving_failure():
             import wandb
 
             # The log's lines stay ours, and wandb's own files stay in the run folder.
@@ -45,26 +84,26 @@ class Tracker:
             )
 
     @contextlib.contextmanager
-    def _as_by_product(self) -> Iterator[None]:
+    def _surviving_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # of its login, its network or its helper process
             self._run = None
             log.warning(f"wandb has failed: {error}. The run goes on without it; WANDB_MODE=offline needs no network.")
 
-    def add(self, values: Mapping[str, float], step: int) -> None:
+    def add_scalars(self, values: Mapping[str, float], step: int) -> None:
         if self._run:
-            with self._as_by_product():
+            with self._surviving_failure():
                 self._run.log({**values, "step": step})
 
-    def add_picture(self, picture: Any, step: int) -> None:
+    def add_picture(self, picture: np.ndarray, step: int) -> None:
         if self._run:
-            with self._as_by_product():
+            with self._surviving_failure():
                 import wandb
 
                 self._run.log({"pictures": wandb.Image(picture), "step": step})
 
     def close(self) -> None:
         if self._run:
-            with self._as_by_product():
+            with self._surviving_failure():
                 self._run.finish()

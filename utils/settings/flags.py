@@ -4,12 +4,12 @@ import argparse
 import json
 import os
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.optim import OPTIMIZERS
-from selfsight.utils.runs.own_files import inputs_of, is_own_result, require_no_input, require_writable
+from selfsight.utils.runs.tool_output import ToolOutput
+from selfsight.utils.runs.write_checks import inputs_of
 from selfsight.utils.settings import cli
 from selfsight.utils.settings.cli import Parser
 from selfsight.utils.settings.settings import Scope, Settings
@@ -62,17 +62,8 @@ def add_output(parser: Parser, what: str) -> None:
     parser.group("output").switch("--overwrite", help="replace an earlier result")
 
 
-def free_output(settings: Settings, flag: str = "output") -> Path:
-    output = Path(required(settings, flag))
-    if output.exists() and not settings.overwrite and (output.is_file() or any(output.iterdir())):
-        raise UserError(f"{output} already exists. Choose another --{flag}, or add --overwrite.")
-    require_no_input([output], inputs_of(settings), f"Choose another --{flag}.")
-    if output.is_file() and not is_own_result(output):
-        raise UserError(
-            f"{output} is no result of selfsight's, so --overwrite leaves it. Remove it, or choose another --{flag}."
-        )
-    require_writable(output if output.is_dir() else output.parent, f"--{flag}")
-    return output
+def free_output(settings: Settings, flag: str = "output") -> ToolOutput:
+    return ToolOutput(required(settings, flag), f"--{flag}", overwrite=settings.overwrite, inputs=inputs_of(settings))
 
 
 def add_root(parser: Parser, *, workers: str = "decoding processes, capped by the cores") -> None:

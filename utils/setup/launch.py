@@ -21,7 +21,7 @@ from selfsight.utils.cluster.watchdog import Watchdog
 from selfsight.utils.errors import Stopped, UserError
 from selfsight.utils.log import log, start_log
 from selfsight.utils.memory import is_out_of_memory
-from selfsight.utils.runs.own_files import require_writable
+from selfsight.utils.runs.write_checks import require_writable
 from selfsight.utils.settings.cli import Parser
 from selfsight.utils.settings.settings import Settings
 from selfsight.utils.setup.plugins import import_plugin

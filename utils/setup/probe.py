@@ -25,8 +25,8 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.evaluation.passes import Passes
 from selfsight.utils.evaluation.validation import Validation
 from selfsight.utils.log import log
+from selfsight.utils.runs.manifest import Entry, Role
 from selfsight.utils.runs.progress import Progress
-from selfsight.utils.runs.run_folder import FEATURE_FILES
 from selfsight.utils.settings.settings import Settings, Source
 from selfsight.utils.setup.inputs import chosen_pool, dense_options, encoder_spec
 from selfsight.utils.setup.run import Run
@@ -189,6 +189,10 @@ class FrozenEncoder:
         if not world.from_main(is_whole):
             self.remove_files()
             log.info(f"Encoding {len(train)} images once, without augmentation")
+            if world.is_main:
+                self.job.folder.manifest.add(
+                    Entry(file.name, Role.FEATURES) for file in (path, path.with_suffix(PARTIAL))
+                )
             self._encode(self._file(path.with_suffix(PARTIAL)))
             if world.is_main:
                 path.with_suffix(PARTIAL).rename(path)
@@ -245,7 +249,7 @@ class FrozenEncoder:
     def remove_files(self) -> None:
         self.job.world.barrier()
         if self.job.folder.writes:
-            for path in self.job.folder.path.glob(FEATURE_FILES):
+            for path in self.job.folder.manifest.listed(Role.FEATURES):
                 if not self.is_visitor or (self._own_file and path.stem == self._own_file.stem):
                     path.unlink()
         self.job.world.barrier()

@@ -26,7 +26,6 @@ from selfsight.models.encoders.build import EncoderSpec, count_gflops
 from selfsight.models.objective import Objective
 from selfsight.models.weights.own_format import read_checkpoint
 from selfsight.models.weights.weights import Weights
-from selfsight.utils.atomic import atomic_file
 from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.cores import default_workers
 from selfsight.utils.cluster.device import DeviceOptions, choose_compute
@@ -34,16 +33,19 @@ from selfsight.utils.cluster.distributed import World, join
 from selfsight.utils.cluster.preemption import StopRequest
 from selfsight.utils.cluster.ranks import find_place
 from selfsight.utils.errors import Stopped, UserError
-from selfsight.utils.log import by_product, log
+from selfsight.utils.log import copy_log_to, log, optional_output
 from selfsight.utils.optim.optimizer import OptimizerOptions
 from selfsight.utils.optim.schedule import Schedule
+from selfsight.utils.runs import occupancy
 from selfsight.utils.runs.checkpoint import Checkpoint, DataRecord, RunRecord
-from selfsight.utils.runs.checkpoint_files import find_newest, list_checkpoints, load_checkpoint
-from selfsight.utils.runs.history import go_back_to, holds_another_run, require_free
-from selfsight.utils.runs.own_files import inputs_of
+from selfsight.utils.runs.checkpoint_files import find_newest, load_checkpoint
+from selfsight.utils.runs.file_names import ENCODERS, IMAGE_LIST, list_checkpoints
+from selfsight.utils.runs.history import go_back_to
+from selfsight.utils.runs.manifest import Role
 from selfsight.utils.runs.progress import Progress
-from selfsight.utils.runs.run_folder import EXPORTS, IMAGE_RECORD, RunFolder
+from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.runs.tracking import require_wandb
+from selfsight.utils.runs.write_checks import inputs_of, require_writable
 from selfsight.utils.settings.recipe import apply_recipe, peak_lr
 from selfsight.utils.settings.settings import Settings, SettingsError
 from selfsight.utils.setup import resume
@@ -97,7 +99,7 @@ def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["R
         if folder.path.exists():  # a new folder is made only once the settings have passed every check
             folder.lock()
         if world.is_main:
-            folder.require_writable()
+            require_writable(folder.path, "--output_dir")
         if settings.resume == "auto" and (path := world.from_main(find_newest(folder.path) if world.is_main else None)):
             resumed = load_checkpoint(path, verify=False)
             settings.replace(resume=str(path))
@@ -107,9 +109,8 @@ def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["R
             path: flag for path, flag in inputs_of(settings).items() if not (resumed and flag == "--pretrained")
         }
         folder.resumed_file = Path(settings.resume).resolve() if is_resume_named else None
-        folder.exports = EXPORTS if script == "pretrain" else ()
         if world.is_main:
-            _require_free(folder, settings, resumed)
+            _require_free(script, folder, settings, resumed)
 
         if resumed and settings.eval:
             weights, resumed = read_checkpoint(settings.resume, resumed), None
@@ -162,11 +163,13 @@ def _folder_path(script: str, settings: Settings) -> Path:
     return folder
 
 
-def _require_free(folder: RunFolder, settings: Settings, resumed: Checkpoint | None) -> None:
+def _require_free(script: str, folder: RunFolder, settings: Settings, resumed: Checkpoint | None) -> bool:
     if settings.eval:
-        folder.require_own_metrics()
-    else:
-        require_free(folder, resumed, settings.resume, overwrite=settings.overwrite)
+        occupancy.require_own_metrics(folder)
+        return False
+    return occupancy.require_free(
+        folder, resumed, ENCODERS if script == "pretrain" else (), overwrite=settings.overwrite
+    )
 
 
 class _Stage(IntEnum):
@@ -271,7 +274,7 @@ class Run:
         sizes = self.job.world.from_main(train.sample_sizes() if self.job.world.is_main else None)
         facts = DataRecord(train.fingerprint(), len(train), held_out_of, sizes)
         if self.resumed:
-            record = Path(settings.resume).parent / IMAGE_RECORD
+            record = Path(settings.resume).parent / IMAGE_LIST
             self._has_data_changed = resume.check_data(
                 settings, facts, train.classes, self.resumed, lambda: describe_change(train, record)
             )
@@ -352,11 +355,14 @@ class Run:
         job.world.barrier()
         job.folder.lock()
         if job.world.is_main:
-            _require_free(job.folder, settings, self.resumed)  # a twin job may have been quicker
-            if not settings.eval and holds_another_run(job.folder, self.resumed, settings.resume):
-                job.folder.clear()
+            if _require_free(self.script, job.folder, settings, self.resumed):  # a twin job may have been quicker
+                occupancy.clear(job.folder)
+            occupancy.remove_partial_checkpoints(job.folder)
         self._log_setup()
-        job.folder.start_log(settings.command)
+        log_file = job.world.from_main(job.folder.start_log(settings.command))
+        if log_file and not job.world.is_main:
+            with optional_output("The log file"):
+                copy_log_to(log_file)
         if settings.tfboard:
             job.folder.open_tensorboard(
                 None if settings.eval else self.resumed.progress.step + 1 if self.resumed else 0
@@ -421,11 +427,10 @@ class Run:
         if self.job.folder.writes:
             for write in self.by_products:
                 write()
-        path, train = self.job.folder.path / IMAGE_RECORD, self._train
+        path, train = self.job.folder.path / IMAGE_LIST, self._train
         is_current = self.resumed and path.exists() and not self._has_data_changed
         if self.job.folder.writes and train and isinstance(train.source, Index) and not is_current:
-            with by_product("The list of training images"), atomic_file(path) as file:
-                write_record(train, file)
+            self.job.folder.write_optional(IMAGE_LIST, Role.IMAGE_LIST, lambda file: write_record(train, file))
 
     def _dry_run(
         self, trainer: Trainer, batches: Any, options: LoopOptions, step: int, extras: Callable[[], Extras]

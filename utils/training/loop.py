@@ -16,8 +16,9 @@ from selfsight.utils.log import log, progress_bar
 from selfsight.utils.memory import is_out_of_memory, memory_advice
 from selfsight.utils.runs.best import Verdict, judge
 from selfsight.utils.runs.checkpoint import Checkpoint, RunRecord
-from selfsight.utils.runs.checkpoint_files import BEST, LAST, numbered
 from selfsight.utils.runs.checkpoint_writer import CheckpointWriter
+from selfsight.utils.runs.file_names import BEST, LAST, numbered
+from selfsight.utils.runs.occupancy import tidy_after_save
 from selfsight.utils.runs.progress import Meter, Progress, Score
 from selfsight.utils.training.job import Job
 from selfsight.utils.training.meter import DataWatch, Utilisation, describe_steps
@@ -94,9 +95,7 @@ class Loop:
         self._saved = (self.progress.step, self.progress.epoch) if self.progress.has_baseline else None
         self._skips_in_a_row = 0
         self._unreadable: set[str] = set()
-        self._writer = CheckpointWriter(
-            self.job.folder.path, lambda _: self.job.folder.tidy_after_save(self.options.keep_checkpoints)
-        )
+        self._writer = CheckpointWriter(self.job.folder.path, self._after_save)
         self._data_watch = DataWatch()
         self._clock = 0.0  # when the step before was recorded
         # A step's result is read once the next is queued, so that a GPU always has work.
@@ -277,7 +276,7 @@ class Loop:
         if verdict is Verdict.WORSE:
             return names
         if verdict is Verdict.NOT_COMPARABLE and folder.writes and (folder.path / BEST).exists():
-            log.info(f"The earlier best is set aside in {folder.set_aside([folder.path / BEST])}")
+            log.info(f"The earlier best is set aside in {folder.back_up([folder.path / BEST])}")
         evaluation.report()
         progress.best = progress.latest
         return [*names, BEST]
@@ -288,6 +287,10 @@ class Loop:
             if self.job.world.is_main:
                 self._writer.start(checkpoint.content(), copies)
         self._saved, self._saved_at = (self.progress.step, self.progress.epoch), time.monotonic()
+
+    def _after_save(self, names: Sequence[str]) -> None:
+        self.job.folder.add_checkpoints(names, self.record.run_id)
+        tidy_after_save(self.job.folder, self.options.keep_checkpoints)
 
     def _print(self, label: str, lr: float) -> None:
         step, total = self.progress.step, self.trainer.schedule.total_steps

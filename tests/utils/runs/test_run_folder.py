@@ -146,7 +146,7 @@ def test_a_tool_replaces_its_own_results_and_nothing_else(finetuned, clothes, tm
     predict = f"{weights} --num_workers 0 --root {tmp_path}/labels.csv --output {tmp_path}"
     assert "belongs to --root" in refused("predict", f"{predict}/labels.csv")
     assert "no result of selfsight's" in refused("predict", f"{predict}/notes.csv")
-    assert "no export of selfsight's" in refused("export", f"{weights} --output {tmp_path}/model")
+    assert "no result of selfsight's" in refused("export", f"{weights} --output {tmp_path}/model")
     assert "no result of selfsight's" in refused("export", f"{weights} --format onnx --output {tmp_path}/model.onnx")
     assert_kept(mine, tmp_path)
     for _ in range(2):
