@@ -143,8 +143,8 @@ def _report(title: str, images: "ImageSet", pixel_format: "PixelFormat", found: 
     for spans in found.band_spans.values():
         if 1 < spans.shape[1] <= 32:
             log.info(f"  by channel: {', '.join(f'{low:g} to {high:g}' for low, high in spans.T)}")
-    for doubt, name in list(found.doubts.items())[:3]:
-        log.warning(f"{name}: {doubt}")
+    for warning, name in list(found.warnings.items())[:3]:
+        log.warning(f"{name}: {warning}")
     for name, reason in found.unreadable.items():
         log.info(f"  unreadable: {name}: {reason}")
 
@@ -170,9 +170,9 @@ def _report_dense_targets(images: "ImageSet", found: "Findings") -> None:
         for value, name in (*enumerate(images.classes), (-1, "(ignored)")):
             log.info(f"  {found.mask_pixels[value] / total:8.2%} of the pixels  {name}")
     if found.depths:
-        shares, least, most = zip(*found.depths, strict=True)
-        span = f", from {min(least):.4g} to {max(most):.4g} m" if any(shares) else ""
-        log.info(f"  depth: {sum(shares) / len(shares):.1%} of the pixels are valid{span}")
+        fractions, least, most = zip(*found.depths, strict=True)
+        span = f", from {min(least):.4g} to {max(most):.4g} m" if any(fractions) else ""
+        log.info(f"  depth: {sum(fractions) / len(fractions):.1%} of the pixels are valid{span}")
 
 
 def _report_classes(title: str, images: "ImageSet") -> None:

@@ -172,7 +172,7 @@ def plan_shards(images: "ImageSet", settings: Settings) -> tuple["ShardWriter", 
     from selfsight.data.packing.shard_writer import ShardWriter
     from selfsight.data.packing.tiling import TileWriter
 
-    workers, sources = max(settings.num_workers, 1), {"images": images, "companions": find_targets(images)}
+    workers, sources = max(settings.num_workers, 1), {"images": images, "target_rows": find_targets(images)}
     if not settings.tile:
         size = min(SHARD_IMAGES, math.ceil(len(images) / workers))
         every = range(len(images))
@@ -195,7 +195,7 @@ def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[P
     writer, ranges = plan_shards(images, settings)
     shards = [Shard(folder / f"shard-{number:06d}.tar", items) for number, items in enumerate(ranges)]
     left_out: set[str] = set()
-    doubts: set[str] = set()
+    warnings: set[str] = set()
     samples = empty = 0
     with (
         map_in_workers(writer, shards, workers=settings.num_workers) as results,
@@ -210,10 +210,10 @@ def write_shards(images: "ImageSet", folder: Path, settings: Settings) -> list[P
                         f"Unreadable image, left out{' from there on' if settings.tile else ''}: {name}: {reason}"
                     )
                 left_out.add(name)
-            for doubt, name in tally.doubts.items():
-                if doubt not in doubts and len(doubts) < 3:
-                    log.warning(f"{name}: {doubt}")
-                doubts.add(doubt)
+            for warning, name in tally.warnings.items():
+                if warning not in warnings and len(warnings) < 3:
+                    log.warning(f"{name}: {warning}")
+                warnings.add(warning)
             sync(shard.path)
             samples, empty = samples + tally.samples, empty + tally.empty
             bar.update(len(shard.items))

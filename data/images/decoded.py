@@ -17,7 +17,7 @@ class Decoded:
     pixels: np.ndarray  # (H, W, C), in the file's own type
     has_alpha: bool = False  # the last channel is transparency
     nodata: float | None = None  # the value that stands for no measurement
-    doubt: str = ""  # how the file was read, if its owner may have meant it otherwise
+    warning: str = ""  # how the file was read, if its owner may have meant it otherwise
 
     def missing(self) -> np.ndarray | None:
         """(H, W, C), true where there is no measurement. None if the file has no such mark."""

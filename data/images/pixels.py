@@ -68,9 +68,9 @@ class PixelFormat:
     def composites(self, decoded: Decoded) -> bool:
         return decoded.has_alpha and not self.bands and decoded.pixels.shape[2] != self.channels
 
-    def doubt_about(self, decoded: Decoded) -> str:
+    def warning_about(self, decoded: Decoded) -> str:
         """None is left about a last band that is kept."""
-        return "" if decoded.has_alpha and not self.composites(decoded) else decoded.doubt
+        return "" if decoded.has_alpha and not self.composites(decoded) else decoded.warning
 
     def measurements(self, decoded: Decoded) -> Decoded:
         """The bands that --value_range is about."""

@@ -135,14 +135,14 @@ class Tiff:
         extras = tuple(page.extrasamples)
         is_marked = pixels.shape[2] in (2, 4) and extras in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
         has_alpha = is_marked and looks_like_alpha(pixels[..., -1])
-        doubt = self._doubt()
+        warning = self._warning()
         if has_alpha and pixels.dtype == np.uint8 and ((pixels[..., -1] % 255) > 0).mean() > 0.5:
             has_alpha = not page.is_geotiff and MODEL_SCALE_TAG not in page.tags  # no map is half transparent
-            doubt = doubt or (INFRARED_OR_ALPHA if has_alpha else "")
+            warning = warning or (INFRARED_OR_ALPHA if has_alpha else "")
         if has_alpha and extras == (EXTRASAMPLE.ASSOCALPHA,) and (pixels <= pixels[..., -1:]).all():
             colour = pixels[..., :-1] * (np.iinfo(pixels.dtype).max / np.maximum(pixels[..., -1:], 1))
             pixels = np.dstack([colour.round().astype(pixels.dtype), pixels[..., -1]])  # it was premultiplied
-        return Decoded(upright(pixels, self.orientation), has_alpha, nodata, doubt)
+        return Decoded(upright(pixels, self.orientation), has_alpha, nodata, warning)
 
     def _is_left_as_ycbcr(self) -> bool:
         """Aperio's JPEG 2000 has no tag for it. The codec converts only where the colours are subsampled."""
@@ -161,7 +161,7 @@ class Tiff:
         colours = self.page.colormap.T  # of 16 bits, though some writers put 8 there
         return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)[indices[..., 0]]
 
-    def _doubt(self) -> str:
+    def _warning(self) -> str:
         axis, bands = self.axes[self.band_axis], self.shape[2]
         if self.band_axis >= 0 and (axis in STACKS or (axis == "I" and bands == 3)):
             return f"its {bands} {STACKS.get(axis, 'pages')} are read as the channels of one image. {ONE_EACH}"

@@ -42,7 +42,7 @@ class Tally(NamedTuple):
     refusal: str  # why the pack cannot go on
     samples: int
     empty: int  # tiles that were left out
-    doubts: dict[str, str]  # how a file was read: the first such file
+    warnings: dict[str, str]  # how a file was read: the first such file
 
 
 @dataclass(frozen=True)
@@ -52,27 +52,27 @@ class ShardWriter:
     images: ImageSet
     short_side: int | None = None
     encoding: str = "keep"
-    companions: Mapping[str, np.ndarray] = field(default_factory=dict)  # each image's row of its mask, or its depth
+    target_rows: Mapping[str, np.ndarray] = field(default_factory=dict)  # each image's row of its mask, or its depth
     img_dim: int | None = None
 
     def __getitem__(self, shard: Shard) -> Tally:
         unreadable, refusal, samples, empty = {}, "", 0, 0
-        doubts: dict[str, str] = {}
+        warnings: dict[str, str] = {}
         try:
             with tarfile.open(shard.path, "w", format=tarfile.USTAR_FORMAT) as archive:
                 for number in shard.items:
                     try:
                         for sample in self.add(archive, number):
                             samples, empty = samples + (sample is not None), empty + (sample is None)
-                            if sample and sample.doubt:
-                                doubts.setdefault(sample.doubt, self.images.shown_name(self.item_of(number)))
+                            if sample and sample.warning:
+                                warnings.setdefault(sample.warning, self.images.shown_name(self.item_of(number)))
                     except UnreadableImage as error:
                         unreadable[self.images.shown_name(self.item_of(number))] = str(error)
         except UserError as error:
             refusal = str(error)
         except OSError as error:
             refusal = f"{shard.path} could not be written: {error}. Free some space and run this again."
-        return Tally(unreadable, refusal, samples, empty, doubts)
+        return Tally(unreadable, refusal, samples, empty, warnings)
 
     def item_of(self, number: int) -> int:
         return number
@@ -91,7 +91,7 @@ class ShardWriter:
             else:
                 members = self._encode(decoded, name, was_jpeg)
         members |= self._describe(number)
-        for kind, rows in self.companions.items():
+        for kind, rows in self.target_rows.items():
             if rows[number] >= 0:
                 with self._open(int(rows[number])) as stream:
                     members |= self._encode_target(kind, decode(stream, channels=1, keeps_palette=True))
@@ -132,7 +132,7 @@ class ShardWriter:
     def _encode(self, decoded: Decoded, name: Path, was_jpeg: bool = False) -> dict[str, bytes]:
         if self.short_side and self._shrinks(decoded):
             whole, decoded = decoded.pixels, _shrink(decoded, self.short_side)
-            if "depth" in self.companions and whole.shape[2] in (2, 4):  # sparse depth, whose gaps must not be blended
+            if "depth" in self.target_rows and whole.shape[2] in (2, 4):  # sparse depth, whose gaps must not be blended
                 decoded.pixels[..., -1] = resize_by_nearest(whole[..., -1], decoded.pixels.shape[:2])
         pixels = decoded.pixels
         is_plain = pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3)
@@ -165,11 +165,11 @@ def _suffix(name: Path, start: bytes) -> str:
 def _shrink(decoded: Decoded, short_side: int) -> Decoded:
     pixels, missing, size = decoded.pixels, decoded.missing(), (short_side, short_side)
     if missing is not None and not missing.all():  # nodata must not be blended into its neighbours
-        shares = resize_to_cover((~missing).astype(np.float32), size, "bilinear")
+        fractions = resize_to_cover((~missing).astype(np.float32), size, "bilinear")
         sums = resize_to_cover(np.where(missing, 0, pixels).astype(np.float32), size, "bilinear")
-        means = (sums / shares.clip(0.5)).clip(pixels[~missing].min(), pixels[~missing].max())
+        means = (sums / fractions.clip(0.5)).clip(pixels[~missing].min(), pixels[~missing].max())
         means = means if pixels.dtype.kind == "f" else means.round()
-        return replace(decoded, pixels=np.where(shares < 0.5, pixels[missing][:1].sum(), means).astype(pixels.dtype))
+        return replace(decoded, pixels=np.where(fractions < 0.5, pixels[missing][:1].sum(), means).astype(pixels.dtype))
     if missing is not None:
         return replace(decoded, pixels=resize_to_cover(pixels.astype(float), size, "nearest").astype(pixels.dtype))
     if pixels.dtype == np.uint8:

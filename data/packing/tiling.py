@@ -55,7 +55,7 @@ class TileWriter(ShardWriter):
             scene = Scene(files.enter_context(self._open(int(self.images.rows[item]))), self.img_dim)
             targets = {
                 kind: Scene(files.enter_context(self._open(int(rows[item]))), 1, keeps_palette=True)
-                for kind, rows in self.companions.items()
+                for kind, rows in self.target_rows.items()
                 if rows[item] >= 0
             }
             for kind, target in targets.items():

@@ -11,9 +11,9 @@ import numpy as np
 from selfsight.data.images.extra_formats import missing_libraries
 from selfsight.data.readers.folders import list_folder
 from selfsight.data.readers.left_out import PARQUET_NEEDS_PACKING
-from selfsight.data.readers.lists import LIST_SUFFIXES, base_of, read_list
 from selfsight.data.readers.shards import list_tar, refuse_compressed
 from selfsight.data.readers.table_options import LABEL_HEADINGS, TEST, TRAIN, UNLABELLED, VAL, TableOptions
+from selfsight.data.readers.tables import TABLE_SUFFIXES, base_of, read_table
 from selfsight.data.sets.image_set import ImageSet, Splits
 from selfsight.data.sets.index import IMAGE_SUFFIXES, NO_LABEL, Index, IndexBuilder, cached_index
 from selfsight.data.sets.labels import are_indices, as_index, find_ambiguous
@@ -98,8 +98,8 @@ def _index_of(root: str, flag: str, table: TableOptions) -> Index:
     if not path.exists():
         raise UserError(f"{flag} {root} does not exist. Give a folder of images, a list file or tar shards.")
     suffix = path.suffix.lower()
-    if suffix in LIST_SUFFIXES and not path.is_dir():
-        index = cached_index(path, lambda _: read_list(path, table), repr(table), base_of(path, table))
+    if suffix in TABLE_SUFFIXES and not path.is_dir():
+        index = cached_index(path, lambda _: read_table(path, table), repr(table), base_of(path, table))
     elif flag == "--root" and (
         given := [name for name, value in vars(table).items() if value and name.endswith(("column", "root"))]
     ):
@@ -115,7 +115,7 @@ def _index_of(root: str, flag: str, table: TableOptions) -> Index:
     else:
         if suffix not in (".xlsx", ".ods"):
             refuse_compressed(path)
-        raise UserError(f"{flag} {root} is not a folder, a .tar or a list ({' '.join(LIST_SUFFIXES)}). Convert it.")
+        raise UserError(f"{flag} {root} is not a folder, a .tar or a list ({' '.join(TABLE_SUFFIXES)}). Convert it.")
     for note in index.tables.notes:
         log.warning(note)
     return index

@@ -67,8 +67,8 @@ def add_shards(index: IndexBuilder, shards: list[str], manifests: list[str]) -> 
     for number, (shard, split) in enumerate(zip(shards, splits, strict=True)):
         index.watch(shard)
         found = _scan(index.base / shard)
-        images, companions = _samples(found)
-        targets += [(number, *companion) for companion in companions]
+        images, target_files = _samples(found)
+        targets += [(number, *file) for file in target_files]
         passed_over |= found.others
         left_out += found.left_out
         if not images:
@@ -93,7 +93,7 @@ def add_shards(index: IndexBuilder, shards: list[str], manifests: list[str]) -> 
     if targets:
         numbers, names, offsets, sizes = zip(*targets, strict=True)
         index.add(names, folder=-1, label=NO_LABEL, shard=numbers, offset=offsets, size=sizes)
-        index.tables.companions = len(targets)
+        index.tables.target_count = len(targets)
     if not labels and (passed_over or len(shards) > 1):
         seen = f"also hold {', '.join(sorted(passed_over)[:3])} files" if passed_over else "may be named for classes"
         index.tables.why_unlabelled = (
@@ -151,7 +151,9 @@ def _samples(found: _Contents) -> tuple[list[tuple[str, str | None, int, int]], 
         stem, key = name.rpartition(".")[0], _key_of(name)
         if (target := TARGET_IN_NAME.fullmatch(stem)) and target[1] in stems and stem not in labels:
             targets.append((name, *place))
-        elif stem in labels or key not in labels or key not in stems:  # else some other companion of a labelled image
+        elif (
+            stem in labels or key not in labels or key not in stems
+        ):  # else some other picture in the sample of a labelled image
             images.append((name, labels.get(stem, labels.get(key)), *place))
     if labels and all(label is None for _, label, _, _ in images):
         found.others.add("KEY." + posixpath.basename(next(iter(labels))).partition(".")[2] + ".cls")

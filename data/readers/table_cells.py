@@ -28,9 +28,9 @@ class NumberColumn:
     def read(self, cells: Sequence[str], lines: Iterable[int]) -> np.ndarray:
         """NaN where a cell is unknown."""
         joined = "\n".join(cells)
-        is_settled = "," not in joined and "_" not in joined and ("." not in joined or "." in self.is_decimal)
+        is_plain = "," not in joined and "_" not in joined and ("." not in joined or "." in self.is_decimal)
         try:
-            if is_settled and np.isfinite(values := np.array(cells, np.float64)).all():
+            if is_plain and np.isfinite(values := np.array(cells, np.float64)).all():
                 return values
         except ValueError:
             pass
@@ -51,14 +51,14 @@ class NumberColumn:
         return value
 
     def finish(self) -> None:
-        doubtful = self.first.keys() - self.is_decimal - (set() if self.expects_commas else {"."})
+        ambiguous = self.first.keys() - self.is_decimal - (set() if self.expects_commas else {"."})
         if len(self.first) == 2:
             (line, cell), (_, other) = sorted(self.first.values(), reverse=True)
             raise LabelError(
                 f"{self.place}, line {line}: {cell!r} and {other!r} differ in their decimal mark. Use one."
             )
-        if doubtful:
-            line, cell = self.first[doubtful.pop()]
+        if ambiguous:
+            line, cell = self.first[ambiguous.pop()]
             raise LabelError(
                 f"{self.place}, line {line}: {cell!r} may be a decimal or thousands. Write thousands without a mark, "
                 "and decimals with other than three digits."

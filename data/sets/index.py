@@ -46,7 +46,7 @@ class Tables:
     notes: list[str] = field(default_factory=list)  # for the log
     stamps: dict[str, list[int]] = field(default_factory=dict)  # the listing holds while these paths are unchanged
     label_columns: list[str] = field(default_factory=list)  # a table's headings
-    companions: int = 0  # so many last rows are no images, but masks and the like
+    target_count: int = 0  # so many last rows are no images, but masks and the like
     why_unlabelled: str = ""
     group_hint: str = ""  # the heading of a column that looks like groups
 
@@ -96,7 +96,7 @@ class Index:
 
     @property
     def image_count(self) -> int:
-        return len(self) - self.tables.companions
+        return len(self) - self.tables.target_count
 
     @property
     def groups(self) -> np.ndarray | None:

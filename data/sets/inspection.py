@@ -14,14 +14,14 @@ LOOKED_AT = 48
 def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
     """Raises or warns about what it sees. Returns whether the images are plain 8-bit."""
     spans: dict[tuple[np.dtype, int], list[tuple[float, float, str]]] = {}  # by type and band
-    failure, composited, doubt, is_8_bit, has_read = "", "", "", True, False
+    failure, composited, warning, is_8_bit, has_read = "", "", "", True, False
     for item in images.spread(LOOKED_AT):
         log.debug("inspecting")
         name, enough_side = images.shown_name(item), None if images.pixel_targets else 64
         try:
             decoded = images.decode(item, channels=pixel_format.stored_channels, enough_side=enough_side)
-            if not doubt and pixel_format.doubt_about(decoded):
-                doubt = f"{name}: {decoded.doubt}"
+            if not warning and pixel_format.warning_about(decoded):
+                warning = f"{name}: {decoded.warning}"
             if images.pixel_targets:
                 images.pixel_targets.read_for(item, decoded.pixels.shape)
             is_8_bit &= pixel_format.convert(decoded).dtype == np.uint8
@@ -43,16 +43,18 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
         raise UserError(f"None of the images tried can be read. The first is {failure}. tools.check_data lists all.")
     if composited:
         log.info(composited)
-    if doubt:
-        log.warning(doubt)
+    if warning:
+        log.warning(warning)
     for (dtype, band), found in spans.items():
         warn_about_range(dtype, found, pixel_format, band)
     ends = pixel_format.value_range or (0, 255)
     if all(dtype == np.uint8 for dtype, _ in spans) and (min(ends) < 0 or max(ends) > 255):
         log.warning("These images have 8 bits, and --value_range reaches beyond those, so it is not applied.")
-    deep = sorted({str(dtype) for dtype, _ in spans if dtype != np.uint8 and dtype.kind != "f"})
-    if len(deep) > 1 and not pixel_format.value_range:
-        log.warning(f"The {' and '.join(deep)} images are each scaled from their own type's range. Give --value_range.")
+    high_depth = sorted({str(dtype) for dtype, _ in spans if dtype != np.uint8 and dtype.kind != "f"})
+    if len(high_depth) > 1 and not pixel_format.value_range:
+        log.warning(
+            f"The {' and '.join(high_depth)} images are each scaled from their own type's range. Give --value_range."
+        )
     return is_8_bit
 
 

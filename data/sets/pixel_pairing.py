@@ -66,7 +66,7 @@ def paired_rows(images: ImageSet, kind: str) -> np.ndarray:
     """For each image, the source's row of its mask or depth; -1 if there is none."""
     source = images.source
     assert isinstance(source, Index)
-    if source.tables.label_columns and source.tables.companions:  # a column of paths, whose rows follow the images'
+    if source.tables.label_columns and source.tables.target_count:  # a column of paths, whose rows follow the images'
         return images.rows + source.image_count
     pattern = rf"(.*)/(?:{'|'.join(FOLDERS[kind])})/(.*)\.\w+|(.*)\.(?:{'|'.join(IN_SHARDS[kind])})\.\w+"
     rows: dict[str, int] = {}
@@ -85,7 +85,7 @@ def dense_targets(images: ImageSet) -> dict[str, np.ndarray]:
     source = images.source
     if not isinstance(source, Index) or images.labels is not None:
         return {}
-    has_others = len(source.tables.folders) > 1 or source.tables.companions
+    has_others = len(source.tables.folders) > 1 or source.tables.target_count
     found = {kind: paired_rows(images, kind) for kind in FOLDERS if has_others}
     return {kind: rows for kind, rows in found.items() if (rows >= 0).any()}
 

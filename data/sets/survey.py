@@ -27,9 +27,9 @@ class Findings:
     digests: list[np.ndarray] = field(default_factory=list)  # each (n, 2): item, hash of its pixels
     unreadable: dict[str, str] = field(default_factory=dict)
     band_spans: dict[int, np.ndarray] = field(default_factory=dict)  # by the count of bands: (2, C), but not of 8 bits
-    doubts: dict[str, str] = field(default_factory=dict)  # how a file was read: the first such file
+    warnings: dict[str, str] = field(default_factory=dict)  # how a file was read: the first such file
     mask_pixels: Counter[int] = field(default_factory=Counter)  # by class; -1 is ignored
-    depths: list[tuple[float, float, float]] = field(default_factory=list)  # an image's valid share, least and most
+    depths: list[tuple[float, float, float]] = field(default_factory=list)  # an image's valid fraction, least and most
 
     def add(self, other: "Findings") -> None:
         self.sizes.update(other.sizes)
@@ -41,7 +41,7 @@ class Findings:
         self.unreadable |= other.unreadable
         for spans_of_bands in other.band_spans.values():
             self.add_band_spans(spans_of_bands)
-        self.doubts = other.doubts | self.doubts
+        self.warnings = other.warnings | self.warnings
         self.mask_pixels.update(other.mask_pixels)
         self.depths += other.depths
 
@@ -85,8 +85,8 @@ class Surveyor:
                 found.sizes[pixels.shape[0], pixels.shape[1]] += 1
                 transparency = " with transparency" if decoded.has_alpha else ""
                 found.kinds[f"{pixels.shape[2]} × {pixels.dtype}{transparency}"] += 1
-                if self.pixel_format.doubt_about(decoded):
-                    found.doubts.setdefault(decoded.doubt, name)
+                if self.pixel_format.warning_about(decoded):
+                    found.warnings.setdefault(decoded.warning, name)
                 spans = self.pixel_format.measurements(decoded).band_spans()
                 if (np.abs(span := (float(spans[0].min()), float(spans[1].max()))) < HUGE).all():
                     found.add_spans(pixels.dtype, [(*span, name)])
@@ -134,11 +134,11 @@ def advise_range(findings: Sequence[Findings], pixel_format: PixelFormat) -> tup
     whole = Findings()
     for found in findings:
         whole.add(found)
-    deep = {dtype: spans for dtype, spans in whole.spans.items() if dtype != np.uint8} or whole.spans
-    if not deep:
+    high_depth = {dtype: spans for dtype, spans in whole.spans.items() if dtype != np.uint8} or whole.spans
+    if not high_depth:
         return None
-    is_integer = all(dtype.kind != "f" for dtype in deep)
-    low, high = min(spans[0][0] for spans in deep.values()), max(spans[1][1] for spans in deep.values())
+    is_integer = all(dtype.kind != "f" for dtype in high_depth)
+    low, high = min(spans[0][0] for spans in high_depth.values()), max(spans[1][1] for spans in high_depth.values())
     if len(whole.band_spans) == 1:
         lows, highs = next(iter(whole.band_spans.values()))
         widths = highs - lows
@@ -147,5 +147,5 @@ def advise_range(findings: Sequence[Findings], pixel_format: PixelFormat) -> tup
                 end for span in zip(lows.tolist(), highs.tolist(), strict=True) for end in range_for(*span, is_integer)
             )
     plain = PixelFormat(pixel_format.channels)
-    is_poor = len(deep) > 1 or any(fault_of_range(dtype, spans, plain) for dtype, spans in deep.items())
+    is_poor = len(high_depth) > 1 or any(fault_of_range(dtype, spans, plain) for dtype, spans in high_depth.items())
     return range_for(low, high, is_integer) if is_poor else None

@@ -182,9 +182,9 @@ def test_heic_is_upright_and_keeps_its_bits(tmp_path):
     exif[274] = 6
     pillow_heif.from_pillow(picture).save(tmp_path / "a.heic", quality=95, exif=exif.tobytes())
     assert np.abs(first(tmp_path).pixels - np.rot90(np.asarray(picture, float), -1)).mean() < 2
-    deep = np.asarray(picture).astype(np.uint16) * 257
-    pillow_heif.from_bytes("RGB;16", picture.size, deep.tobytes()).save(tmp_path / "a.heic", quality=95)
-    assert np.abs(first(tmp_path).pixels - deep.astype(float)).mean() < 2 * 257
+    sixteen_bit = np.asarray(picture).astype(np.uint16) * 257
+    pillow_heif.from_bytes("RGB;16", picture.size, sixteen_bit.tobytes()).save(tmp_path / "a.heic", quality=95)
+    assert np.abs(first(tmp_path).pixels - sixteen_bit.astype(float)).mean() < 2 * 257
 
 
 def test_a_missing_library_is_named(tmp_path, monkeypatch):

@@ -211,19 +211,19 @@ def test_a_plain_tar_and_its_damaged_forms(tmp_path, monkeypatch):
             open_splits(str(tmp_path / "cut.tar"))
 
 
-@given(counts=st.lists(st.integers(0, 60), min_size=1, max_size=6).filter(any), share=st.floats(0.01, 0.99))
-def test_fixed_subsets_are_balanced_disjoint_and_nested(counts, share):
+@given(counts=st.lists(st.integers(0, 60), min_size=1, max_size=6).filter(any), fraction=st.floats(0.01, 0.99))
+def test_fixed_subsets_are_balanced_disjoint_and_nested(counts, fraction):
     labels = np.random.default_rng(0).permutation(np.repeat(np.arange(len(counts)), counts))
     images = ImageSet(
         ArrayImages("set", np.zeros((len(labels), 1, 1, 1))), np.arange(len(labels)), ClassLabels(labels, ())
     )
     rest, held = images.hold_out()
     assert sorted([*rest.rows, *held.rows]) == list(range(len(labels)))
-    part = images.fraction(share)
+    part = images.fraction(fraction)
     for label, count in enumerate(counts):
         assert (held.labels == label).sum() == (max(round(count / 10), 1) if count > 1 else 0)
-        assert (part.labels == label).sum() == (max(round(count * share), 1) if count else 0)
-    assert set(images.fraction(share / 2).rows) <= set(part.rows)
+        assert (part.labels == label).sum() == (max(round(count * fraction), 1) if count else 0)
+    assert set(images.fraction(fraction / 2).rows) <= set(part.rows)
 
 
 def test_the_sample(sample):

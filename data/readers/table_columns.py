@@ -5,16 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from selfsight.data.readers.list_text import (
-    NO_DELIMITER,
-    PATH_AT_END,
-    PATH_THEN_DELIMITER,
-    PATH_THEN_LABEL,
-    SPACE,
-    is_blank,
-    line_error,
-    split_rows,
-)
 from selfsight.data.readers.table_cells import is_image
 from selfsight.data.readers.table_options import (
     COUNTER_HEADINGS,
@@ -26,6 +16,16 @@ from selfsight.data.readers.table_options import (
     TableOptions,
     find_column,
     plain_heading,
+)
+from selfsight.data.readers.table_text import (
+    NO_DELIMITER,
+    PATH_AT_END,
+    PATH_THEN_DELIMITER,
+    PATH_THEN_LABEL,
+    SPACE,
+    is_blank,
+    line_error,
+    split_rows,
 )
 from selfsight.data.sets.index import IMAGE_SUFFIXES
 from selfsight.data.sets.pixel_pairing import FOLDERS

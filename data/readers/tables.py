@@ -1,4 +1,4 @@
-"""Reads a list file into an index: a path on each line, and perhaps its targets, split and group."""
+"""Reads a table into an index: a path on each line, and perhaps its targets, split and group."""
 
 import gc
 import hashlib
@@ -14,9 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from selfsight.data.readers.list_form import GROUP_FOLDER, MAX_HEADING_LINES, Form, FormFinder
-from selfsight.data.readers.list_text import NO_DELIMITER, is_blank, line_error, open_lines, split_rows
 from selfsight.data.readers.table_cells import Locator, NumberColumn, is_image
+from selfsight.data.readers.table_columns import GROUP_FOLDER, MAX_HEADING_LINES, Form, FormFinder
 from selfsight.data.readers.table_options import (
     IS_VALID,
     SPLITS,
@@ -25,24 +24,25 @@ from selfsight.data.readers.table_options import (
     TableOptions,
     plain_heading,
 )
+from selfsight.data.readers.table_text import NO_DELIMITER, is_blank, line_error, open_lines, split_rows
 from selfsight.data.sets.index import IMAGE_SUFFIXES, IndexBuilder
 from selfsight.data.sets.labels import MAX_CLASSES, find_ambiguous
 from selfsight.data.sets.pixel_pairing import FOLDERS
 from selfsight.data.sets.table_targets import COLUMN_MARK
 from selfsight.utils.errors import UserError
 
-LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 CHUNK_ROWS = 2**10  # few enough to stay in the processor's cache
 
 
-def read_list(path: Path, options: TableOptions | None = None) -> IndexBuilder:
+def read_table(path: Path, options: TableOptions | None = None) -> IndexBuilder:
     options = options or TableOptions()
     try:
-        return _read_list(path, options)
+        return _read_table(path, options)
     except LabelError as error:
         if not (options.forgives and isinstance(error, options.forgives)):
             raise
-        index = _read_list(path, replace(options, holds="none"))
+        index = _read_table(path, replace(options, holds="none"))
         index.tables.why_unlabelled = str(error)
         return index
 
@@ -52,21 +52,21 @@ def base_of(path: Path, options: TableOptions) -> Path:
     return Path(options.image_root).absolute() if options.image_root else path.parent
 
 
-def _read_list(path: Path, options: TableOptions) -> IndexBuilder:
+def _read_table(path: Path, options: TableOptions) -> IndexBuilder:
     index = IndexBuilder(base_of(path, options))
     index.watch(str(path) if options.image_root else path.name)
     collecting = gc.isenabled()
     gc.disable()  # millions of short-lived rows would set it off without end
     try:
         with open_lines(path) as lines:
-            _ListReader(path, index, options).read(lines)
+            _TableReader(path, index, options).read(lines)
     finally:
         if collecting:
             gc.enable()
     return index
 
 
-class _ListReader:
+class _TableReader:
     def __init__(self, path: Path, index: IndexBuilder, options: TableOptions) -> None:
         self.path, self.index, self.options = path, index, options
         self.label_rows: dict[str, int] = {}
@@ -74,7 +74,7 @@ class _ListReader:
         self.headings: list[str] = []
         self.hashes = array("q")  # of the paths
         self.numbers: list[NumberColumn] = []
-        self.companions = IndexBuilder(index.base)  # a column's masks or depth
+        self.target_files = IndexBuilder(index.base)  # a column's masks or depth
 
     def read(self, lines: Iterator[str]) -> None:
         start = list(itertools.islice(lines, MAX_HEADING_LINES))
@@ -110,7 +110,7 @@ class _ListReader:
             read = [reader.read(column, lines) for reader, column in zip(self.numbers, cells, strict=True)]
             self.index.columns["numbers"].frombytes(np.stack(read, axis=1).tobytes())
         elif cells and self.options.holds in FOLDERS:
-            self.companions.add(_as_paths(cells[0]))
+            self.target_files.add(_as_paths(cells[0]))
         elif cells:
             texts = cells[0] if len(cells) == 1 else list(map(COLUMN_MARK.join, zip(*cells, strict=True)))
             values["label"] = self._label_rows(texts, lines)
@@ -144,9 +144,9 @@ class _ListReader:
             raise UserError(f"{self.path} has {name} on several lines. Put all labels of an image on one, as in a|b.")
         for reader in self.numbers:
             reader.finish()
-        if len(self.companions):
-            tables.companions = len(self.companions)
-            self.index.add(os.fsdecode(self.companions.columns["names"].tobytes()).split("\0")[:-1])
+        if len(self.target_files):
+            tables.target_count = len(self.target_files)
+            self.index.add(os.fsdecode(self.target_files.columns["names"].tobytes()).split("\0")[:-1])
         known = [number for number, label in enumerate(tables.labels) if label not in UNLABELLED]
         if self.options.holds == "class" and (ambiguous := find_ambiguous([tables.labels[number] for number in known])):
             raise line_error(self.path, self.label_lines[known[ambiguous[0]]], ambiguous[1], LabelError)
