@@ -16,6 +16,7 @@ from selfsight.utils.log import log, progress_bar
 from selfsight.utils.settings import cli, flags
 from selfsight.utils.settings.settings import Settings
 from selfsight.utils.setup.launch import run_tool
+from selfsight.utils.text import read_text
 
 if TYPE_CHECKING:
     from selfsight.data.packing.shard_writer import ShardWriter
@@ -145,8 +146,7 @@ def own_shards(output: Path) -> list[Path]:
     folders = []
     if (output / INCOMPLETE).exists():  # it names its folders; the first release's does not
         folders = [
-            output / name.strip("/")
-            for name in (output / INCOMPLETE).read_text().splitlines()[1:] or ("", "train", "val")
+            output / name.strip("/") for name in read_text(output / INCOMPLETE).splitlines()[1:] or ("", "train", "val")
         ]
     return [
         path

@@ -22,6 +22,7 @@ from selfsight.data.sets.target_kinds import with_targets
 from selfsight.data.sets.targets import ClassLabels, TargetOptions
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
+from selfsight.utils.text import read_lines
 
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation", "test", "testing")  # in order of preference
@@ -84,8 +85,8 @@ def _open(
 
 def _metadata_file(folder: Path, table: TableOptions) -> Path | None:
     for file in filter(Path.is_file, (folder / "metadata.csv", folder / "metadata.jsonl")):
-        with file.open(encoding="utf-8-sig", errors="replace") as text:
-            words = set(re.findall(r"\w+", text.readline(2**16).lower()))
+        # Byte by byte, since what follows the header matters only if this is a table of labels.
+        words = set(re.findall(r"\w+", next(read_lines(file, block_bytes=1), "").lower()))
         if "file_name" in words and (
             words & LABEL_HEADINGS or table.label_column or table.holds in ("labels", "numbers")
         ):

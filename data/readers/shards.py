@@ -14,6 +14,7 @@ from selfsight.data.readers.left_out import describe_left_out, readable_suffixes
 from selfsight.data.sets.index import IMAGE_SUFFIXES, NO_LABEL, IndexBuilder
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
+from selfsight.utils.text import decode_text, read_text
 
 MANIFEST = "selfsight_pack.json"  # written last by tools.pack: the class names, and every shard's size
 INCOMPLETE = "PACK_INCOMPLETE"  # exists while tools.pack is at work
@@ -112,9 +113,9 @@ def _folder_of(within: str, name: str) -> str:
 
 def _load_manifest(path: Path) -> tuple[dict[str, int], list[str]]:
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = json.loads(read_text(path))
         return dict(manifest["shards"]), list(manifest["classes"])
-    except (ValueError, KeyError, TypeError):
+    except (UserError, ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Copy the pack again.") from None
 
 
@@ -173,6 +174,7 @@ def _scan(path: Path) -> _Contents:
     labels: dict[str, str] = {}
     groups: dict[str, int] = {}
     others: list[str] = []
+    texts: dict[bytes, str] = {}  # so that each label is decoded once
     readable = readable_suffixes()
     try:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
@@ -184,7 +186,9 @@ def _scan(path: Path) -> _Contents:
                     continue
                 if name.lower().endswith(".cls") and member.isfile():
                     file.seek(member.offset_data)
-                    labels[name[:-4]] = file.read(min(member.size, 1024)).decode(errors="replace").strip()
+                    if (content := file.read(min(member.size, 1024))) not in texts:
+                        texts[content] = decode_text(content, f"{path}/{name}").strip()
+                    labels[name[:-4]] = texts[content]
                 elif name.endswith(".group") and member.isfile():
                     file.seek(member.offset_data)
                     groups[name[:-6]] = group_number(file.read(min(member.size, 1024)))

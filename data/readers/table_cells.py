@@ -65,6 +65,13 @@ class NumberColumn:
             )
 
 
+def as_cell(value: object) -> str:
+    """A value from JSON or Parquet, as a table would hold it. A blank is unknown, so an empty list stays `[]`."""
+    if isinstance(value, list):
+        return "|".join(map(str, value)) or "[]"
+    return "" if value is None else str(value)
+
+
 def is_image(text: str) -> bool:
     return text.lower().endswith(IMAGE_SUFFIXES)
 

@@ -1,5 +1,6 @@
 """Reads a table into an index: a path on each line, and perhaps its targets, split and group."""
 
+import csv
 import gc
 import hashlib
 import itertools
@@ -7,7 +8,7 @@ import os
 import re
 import unicodedata
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from selfsight.data.readers.table_cells import Locator, NumberColumn, is_image
-from selfsight.data.readers.table_columns import GROUP_FOLDER, MAX_HEADING_LINES, Form, FormFinder
+from selfsight.data.readers.table_columns import GROUP_FOLDER, Columns, choose_columns
 from selfsight.data.readers.table_options import (
     IS_VALID,
     SPLITS,
@@ -24,7 +25,7 @@ from selfsight.data.readers.table_options import (
     TableOptions,
     plain_heading,
 )
-from selfsight.data.readers.table_text import NO_DELIMITER, is_blank, line_error, open_lines, split_rows
+from selfsight.data.readers.table_text import NO_DELIMITER, is_blank, line_error, read_rows
 from selfsight.data.sets.index import IMAGE_SUFFIXES, IndexBuilder
 from selfsight.data.sets.labels import MAX_CLASSES, find_ambiguous
 from selfsight.data.sets.pixel_pairing import FOLDERS
@@ -58,8 +59,9 @@ def _read_table(path: Path, options: TableOptions) -> IndexBuilder:
     collecting = gc.isenabled()
     gc.disable()  # millions of short-lived rows would set it off without end
     try:
-        with open_lines(path) as lines:
-            _TableReader(path, index, options).read(lines)
+        _TableReader(path, index, options).read()
+    except csv.Error as error:
+        raise UserError(f"{path} is not valid CSV: {error}. Look for a quotation mark that is never closed.") from None
     finally:
         if collecting:
             gc.enable()
@@ -76,14 +78,12 @@ class _TableReader:
         self.numbers: list[NumberColumn] = []
         self.target_files = IndexBuilder(index.base)  # a column's masks or depth
 
-    def read(self, lines: Iterator[str]) -> None:
-        start = list(itertools.islice(lines, MAX_HEADING_LINES))
-        finder = FormFinder(self.path, self.options)
-        form, above = finder.find(start)
-        self.headings, self.index.tables.group_hint = finder.headings, finder.group_hint
-        line = above + 1
-        self.numbers = [NumberColumn(str(self.path), expects_commas=form.delimiter == ";") for _ in form.labels]
-        rows = split_rows(itertools.chain(start[above:], lines), form.delimiter, len(self.headings) > 2)
+    def read(self) -> None:
+        top, rows = read_rows(self.path, self.options.image_column)
+        form = choose_columns(self.path, top, self.options)
+        self.headings, self.index.tables.group_hint = top.headings, form.group_hint
+        line, self.delimiter = top.line, top.delimiter
+        self.numbers = [NumberColumn(str(self.path), expects_commas=top.delimiter == ";") for _ in form.labels]
         locator = None
         while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
             numbers: Sequence[int] = range(line, line + len(chunk))
@@ -103,7 +103,7 @@ class _TableReader:
                 self.index.add(locator.locate(paths), **self._values(columns, form, numbers))
         self._finish(form)
 
-    def _values(self, columns: dict[int, list[str]], form: Form, lines: Sequence[int]) -> dict[str, Any]:
+    def _values(self, columns: dict[int, list[str]], form: Columns, lines: Sequence[int]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         cells = [columns[column] for column in form.labels]
         if cells and self.options.holds == "numbers":
@@ -134,7 +134,7 @@ class _TableReader:
             values["group"] = list(map(digests.__getitem__, groups))
         return values
 
-    def _finish(self, form: Form) -> None:
+    def _finish(self, form: Columns) -> None:
         tables = self.index.tables
         tables.label_columns = [self.headings[c] if c < len(self.headings) else f"column {c + 1}" for c in form.labels]
         tables.labels = [unicodedata.normalize("NFC", label) for label in self.label_rows]
@@ -163,20 +163,20 @@ class _TableReader:
                 )
         return np.fromiter(map(self.label_rows.__getitem__, labels), np.int32, len(labels))
 
-    def _entry(self, row: list[str], form: Form, line: int) -> dict[int, str]:
+    def _entry(self, row: list[str], form: Columns, line: int) -> dict[int, str]:
         """The cells of the columns that are used."""
         cells = dict(enumerate(cell.strip() for cell in row))
         used = {column: cells.pop(column, "") for column in form.used}
         path = used[form.path]
         if not (path if form.has_ids else is_image(path)) or any("\n" in cell for cell in used.values()):
-            shown = form.delimiter.replace(NO_DELIMITER, " ").join(row)[:80]
+            shown = self.delimiter.replace(NO_DELIMITER, " ").join(row)[:80]
             raise line_error(
                 self.path, line, f"{shown!r} has no image path where the other lines do. Mend or remove the line."
             )
         may_be_blank = self.options.holds in ("labels", "numbers") or (
             form.split is not None and self.options.holds == "class"
         )
-        if form.label is not None and not (used[form.label] or may_be_blank):
+        if form.labels and not (used[form.labels[0]] or may_be_blank):
             raise line_error(
                 self.path, line, f"{path} has no label. Label every line, or write -1 for none.", LabelError
             )
@@ -184,7 +184,7 @@ class _TableReader:
             extra := [cell for column, cell in cells.items() if cell and column not in form.ignored]
         ):
             if self.headings and any(cell for column, cell in cells.items() if column >= len(self.headings)):
-                problem = f"more cells than headings. Put a cell that holds {form.delimiter!r} in quotation marks."
+                problem = f"more cells than headings. Put a cell that holds {self.delimiter!r} in quotation marks."
                 raise line_error(self.path, line, problem, LabelError)
             raise line_error(
                 self.path,
@@ -207,10 +207,10 @@ def _group_in_path(path: str) -> str:
 def _group_digest(name: str) -> int:
     """Spellings that a spreadsheet or a typist makes of one id stay one group."""
     plain = re.sub(r"^0+(?=\d)|[.,]0+$", "", unicodedata.normalize("NFKC", name).casefold())
-    return int.from_bytes(hashlib.blake2b(plain.encode(errors="replace"), digest_size=8).digest(), signed=True)
+    return int.from_bytes(hashlib.blake2b(plain.encode(errors="surrogatepass"), digest_size=8).digest(), signed=True)
 
 
-def _regular_columns(chunk: list[list[str]], form: Form) -> dict[int, list[str]] | None:
+def _regular_columns(chunk: list[list[str]], form: Columns) -> dict[int, list[str]] | None:
     """The used columns, if they show as wholes that no row needs a closer look. This is what makes long lists quick."""
     widths = set(map(len, chunk))
     if len(widths) > 1 or widths.pop() <= max(form.used):

@@ -17,6 +17,7 @@ from selfsight.data.sets.pixel_targets import Depths, Masks, read_map
 from selfsight.data.sets.targets import TargetOptions, Targets
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
+from selfsight.utils.text import read_text
 
 FOLDERS = {"mask": ("masks", "mask", "labels", "annotations"), "depth": ("depth", "depths")}
 IN_SHARDS = {"mask": ("mask", "seg", "label"), "depth": ("depth",)}
@@ -162,10 +163,7 @@ def class_names(source: Index) -> tuple[str, ...]:
     for folder in (Path(source.base), Path(source.base).parent):
         is_its_own = folder == Path(source.base) or Path(source.base).name.lower().startswith(("train", "val", "test"))
         if is_its_own and (file := folder / "classes.txt").is_file():
-            try:
-                lines = [line.strip() for line in file.read_text("utf-8-sig").strip().splitlines()]
-            except UnicodeError:
-                raise UserError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+            lines = [line.strip() for line in read_text(file).strip().splitlines()]
             if "" in lines or len(set(lines)) < len(lines):
                 raise UserError(f"{file} has an empty or a repeated line. Line N names the mask value N - 1.")
             return tuple(lines)

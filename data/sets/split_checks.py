@@ -9,6 +9,7 @@ import numpy as np
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.index import Index
 from selfsight.utils.log import log
+from selfsight.utils.text import read_lines
 
 COMPARED_UP_TO = 1_000_000  # images; their names take a second or two
 MAY_MEAN_UNKNOWN = ("na", "n/a", "#n/a", "<na>", "nan", "null", "#ref!", "#value!", "?", "-")
@@ -51,8 +52,8 @@ def warn_about_shared_files(train: ImageSet, val: ImageSet) -> None:
 def warn_about_training_images(val: ImageSet, split_file: Path) -> None:
     """For weights that held out a tenth of some other data, or of this data before it was edited."""
     if split_file.is_file():
-        with split_file.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            trained = _names(val).intersection(row[0] for row in csv.reader(file) if row[1:] == ["train"])
+        rows = csv.reader(read_lines(split_file))
+        trained = _names(val).intersection(row[0] for row in rows if row[1:] == ["train"])
         if trained:
             log.warning(
                 f"These weights were trained on {len(trained)} of the {len(val)} images, which flatters the scores. "

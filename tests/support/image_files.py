@@ -1,6 +1,7 @@
 """Tiny image files for the readers' tests, and what a reader made of them."""
 
 import io
+import tarfile
 
 import numpy as np
 from PIL import Image
@@ -31,3 +32,12 @@ def contents(images):
             strict=True,
         )
     )
+
+
+def shard(path, members):
+    with tarfile.open(path, "w") as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return str(path)

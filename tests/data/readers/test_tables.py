@@ -1,12 +1,10 @@
 """Tables and layouts as they come."""
 
-import io
 import json
-import tarfile
 
 import numpy as np
 import pytest
-from image_files import contents, make, png
+from image_files import contents, make, png, shard
 from PIL import Image
 from running import NANO, attempt, checkpoint, metrics, refused, run
 
@@ -174,15 +172,6 @@ def test_a_class_named_train(tmp_path):
         1: "car",
         2: "train",
     }
-
-
-def shard(path, members):
-    with tarfile.open(path, "w") as archive:
-        for name, content in members.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return str(path)
 
 
 @pytest.mark.parametrize("layout", ["shard", "folders", "column", "pack"])
