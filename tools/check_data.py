@@ -23,6 +23,9 @@ def build_parser() -> cli.Parser:
     parser = cli.Parser(__doc__, "python -m tools.check_data --root IMAGES")
     flags.add_root(parser)
     flags.add_val_root(parser)
+    parser.group("data").add(
+        "--plugin", type=cli.path, action="append", metavar="FILE.py", help="import this file first, for its reader"
+    )
     flags.add_pixel_format(parser)
     flags.add_targets(parser)
     group = parser.group("a sheet of what a model will see")

@@ -17,6 +17,8 @@ from selfsight.utils.errors import UserError
 class GivenImages:
     """One image, any iterable of them, or an array of four axes."""
 
+    index = None
+
     def __init__(self, images: Any) -> None:
         is_array = hasattr(images, "ndim")
         is_one = images.ndim not in (1, 4) if is_array else isinstance(images, str | os.PathLike | Image.Image | bytes)
@@ -25,6 +27,9 @@ class GivenImages:
     def name(self, row: int) -> str:
         image = self.images[row]
         return os.fsdecode(image) if isinstance(image, str | os.PathLike) else f"image {row}"
+
+    def identity(self, first: int, last: int) -> np.ndarray:
+        return np.array([self.name(row) for row in range(first, last + 1)])
 
     def require_plain_values(self) -> None:
         """For a model without a value range, these two usual slips would pass for images."""
@@ -38,7 +43,7 @@ class GivenImages:
                     "to .model, which takes normalised images."
                 )
 
-    def decode(self, row: int, channels: int | None) -> Decoded:
+    def decode(self, row: int, channels: int | None, enough_side: int | None) -> Decoded:
         image = self.images[row]
         if isinstance(image, str | os.PathLike):
             if Path(image).is_dir():

@@ -18,10 +18,9 @@ from selfsight.data.errors import UnreadableImage
 from selfsight.data.images.decode import TIFF_STARTS, decode
 from selfsight.data.images.decoded import Decoded
 from selfsight.data.images.extra_formats import is_dicom
-from selfsight.data.images.given import GivenImages
 from selfsight.data.images.pixels import PixelFormat
 from selfsight.data.images.tiff import NODATA_TAG
-from selfsight.data.sets.image_set import ArrayImages, ImageSet
+from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.index import IMAGE_SUFFIXES
 from selfsight.data.views.dense import resize_by_nearest
 from selfsight.data.views.geometry import resize_to_cover
@@ -99,9 +98,8 @@ class ShardWriter:
         yield decoded
 
     def _open(self, row: int) -> BinaryIO:
-        assert not isinstance(self.images.source, ArrayImages | GivenImages)
         try:
-            return self.images.source.open(row)
+            return self.images.index.open(row)
         except (FileNotFoundError, PermissionError) as error:
             raise UnreadableImage(f"{error.filename}: {error.strerror}") from None
 

@@ -7,7 +7,8 @@ from collections import Counter
 from pathlib import Path
 
 from selfsight.data.images.extra_formats import LIBRARIES, is_dicom, missing_libraries
-from selfsight.data.readers.left_out import PARQUET_NEEDS_PACKING, describe_left_out, readable_suffixes, suffix_of
+from selfsight.data.readers.left_out import NEEDS_PACKING, describe_left_out, readable_suffixes, suffix_of
+from selfsight.data.readers.reader import Listing
 from selfsight.data.readers.shards import (
     COMPRESSED_SUFFIXES,
     INCOMPLETE,
@@ -17,14 +18,23 @@ from selfsight.data.readers.shards import (
     manifest_shards,
     refuse_compressed,
 )
-from selfsight.data.sets.index import IMAGE_SUFFIXES, IndexBuilder
+from selfsight.data.readers.table_options import TableOptions
+from selfsight.data.sets.index import IMAGE_SUFFIXES, Index, IndexBuilder, cached_index
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 
 RUN_FOLDER_FILES = {"log.txt", ".lock"}  # a run's own pictures are not data
 
 
-def list_folder(root: Path) -> IndexBuilder:
+def recognises(path: Path, options: TableOptions) -> bool:
+    return path.is_dir()
+
+
+def read(path: Path, options: TableOptions) -> list[Listing]:
+    return [Listing(cached_index(path.absolute(), _list_folder, "".join(missing_libraries())))]
+
+
+def _list_folder(root: Path) -> Index:
     index = IndexBuilder(root)
     others: list[str] = []  # archives and manifests
     passed_over: Counter[str] = Counter()
@@ -81,7 +91,7 @@ def list_folder(root: Path) -> IndexBuilder:
         for name in others:
             refuse_compressed(root / name)
         if passed_over[".parquet"]:
-            raise UserError(PARQUET_NEEDS_PACKING.format(root=root))
+            raise UserError(NEEDS_PACKING.format(root=root, format="Parquet"))
         if cures := [cure for suffix, cure in missing_libraries().items() if passed_over[suffix]]:
             raise UserError(f"The images in {root} need a library. Run: {cures[0]}")
         found = ", ".join(f"{count} {suffix or 'without a suffix'}" for suffix, count in passed_over.most_common(3))
@@ -94,7 +104,7 @@ def list_folder(root: Path) -> IndexBuilder:
     index.tables.notes += describe_left_out(passed_over)
     if twins:
         index.tables.notes.append(f"{twins} DICOM or HEIC files are left out, as each has a converted copy beside it.")
-    return index
+    return index.finish()
 
 
 def _converted(files: list[str]) -> set[str]:

@@ -8,8 +8,9 @@ from selfsight.data.sets.index import IMAGE_SUFFIXES
 
 UNSUPPORTED_IMAGES = {".nii", ".nii.gz", ".jxl", ".exr", ".dng", ".cr2", ".nef", ".fits", ".svg", ".npz"}
 SIDE_FILES = {"", ".txt", ".csv", ".tsv", ".json", ".jsonl", ".md", ".xml", ".yaml", ".yml", ".db", ".ini", ".tfw"}
-PARQUET_NEEDS_PACKING = (
-    "{root} holds Parquet data, which is not read in place. Pack it: python -m tools.pack --root {root} --output SHARDS"
+NEEDS_PACKING = (
+    "{root} holds {format} data, which is not read in place. "
+    "Pack it: python -m tools.pack --root {root} --output SHARDS"
 )
 
 

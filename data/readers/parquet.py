@@ -4,52 +4,51 @@ import io
 import json
 import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from selfsight.data.errors import UnreadableImage
-from selfsight.data.readers.shards import SPLIT_IN_NAME, group_number, is_clutter
+from selfsight.data.readers.entries import Entries
+from selfsight.data.readers.reader import Listing
+from selfsight.data.readers.shards import SPLIT_IN_NAME, is_clutter
+from selfsight.data.readers.table_cells import as_cell
+from selfsight.data.readers.table_columns import likely_group_columns, split_and_group_columns
 from selfsight.data.readers.table_options import (
-    GROUP_HEADING,
-    IS_VALID,
     LABEL_HEADINGS,
-    SPLIT_HEADINGS,
     SPLITS,
     TEST,
     TRAIN,
-    VAL,
     TableOptions,
     find_column,
-    plain_heading,
 )
-from selfsight.data.sets.image_set import ImageSet, Splits
-from selfsight.data.sets.index import IMAGE_SUFFIXES
-from selfsight.data.sets.labels import MAX_CLASSES
-from selfsight.data.sets.targets import ClassLabels
+from selfsight.data.sets.index import IMAGE_SUFFIXES, Index
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 
 TARGET_HEADINGS = {"mask": {"mask", "annotation", "label", "segmentation"}, "depth": {"depth", "depth_map"}}
 
 
-@dataclass
-class ParquetImages:
-    """Rows past the last image are those of the next of `columns`: masks or depth."""
+class RowGroup(NamedTuple):
+    file: Path
+    number: int
+    first_row: int  # in that file
+    rows: int
 
-    row_groups: list[tuple[Path, int, int]]  # the file, the group's number in it, and its first row there
-    starts: np.ndarray  # each group's first row among all, and then their total
-    columns: list[str]
-    target_kind: str | None = None
-    groups: np.ndarray | None = None
-    group_hint: str = ""  # the heading of a column that looks like groups
-    _held: tuple[int, Any] | None = field(default=None, repr=False)  # the row group that was read last
 
-    @property
-    def image_count(self) -> int:
-        return int(self.starts[-1])
+class ParquetIndex(Index):
+    """Its files are the cells of `headings`: the images, and in the rows after those their masks or depth."""
+
+    def __init__(self, index: Index, row_groups: list[RowGroup], headings: list[str]) -> None:
+        super().__init__(Path(index.base), index.tables, index.columns)
+        self.row_groups, self.headings = row_groups, headings
+        self.starts = np.cumsum([0, *(group.rows for group in row_groups)])
+        self._held: tuple[int, Any] | None = None  # the row group that was read last
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ParquetIndex, (Index(Path(self.base), self.tables, self.columns), self.row_groups, self.headings)
 
     def _locate(self, row: int) -> tuple[int, int]:
         group = int(np.searchsorted(self.starts, row % self.image_count, "right")) - 1
@@ -58,14 +57,17 @@ class ParquetImages:
     def _cell(self, row: int) -> dict[str, Any]:
         group, place = self._locate(row)
         if self._held is None or self._held[0] != group:
-            file, number, _ = self.row_groups[group]
-            self._held = group, _read(file, lambda table: table.read_row_group(number, self.columns, use_threads=False))
-        cell = self._held[1][self.columns[row // self.image_count]][place].as_py()
+            file, number, *_ = self.row_groups[group]
+            self._held = (
+                group,
+                _read(file, lambda table: table.read_row_group(number, self.headings, use_threads=False)),
+            )
+        cell = self._held[1][self.headings[row // self.image_count]][place].as_py()
         return cell if isinstance(cell, dict) else {"bytes": cell}
 
     def name(self, row: int) -> str:
         group, place = self._locate(row)
-        file, _, first = self.row_groups[group]
+        file, _, first, _ = self.row_groups[group]
         own = os.path.basename(self._cell(row).get("path") or "")
         return f"{file}/row {first + place}/{own if own.lower().endswith(IMAGE_SUFFIXES) else first + place}"
 
@@ -75,7 +77,22 @@ class ParquetImages:
         return io.BytesIO(content)
 
 
-def parquet_files(root: Path) -> list[Path]:
+def recognises(path: Path, options: TableOptions) -> bool:
+    return bool(_parquet_files(path))
+
+
+def read(path: Path, options: TableOptions) -> list[Listing]:
+    """The splits are told by the names of the files or their folders, or by a column."""
+    if options.image_root:
+        raise UserError("Parquet holds its images. Leave out --image_root.")
+    parts = _by_split(path)
+    used = sorted(parts)[: 2 if TRAIN in parts else 1]
+    if len(used) < len(parts):
+        log.info(f"Not used in {path}: the test split, such as {parts[TEST][0].name}")
+    return [Listing(_read_files(parts[split], options), split if len(used) > 1 else None) for split in used]
+
+
+def _parquet_files(root: Path) -> list[Path]:
     """Empty if a subfolder holds images: the Parquet files are then tables beside them."""
     if root.suffix.lower() == ".parquet" and root.is_file():
         return [root]
@@ -105,62 +122,15 @@ def _image_columns(schema: Any) -> list[str]:
     return [column.name for column in schema if "binary" in str(column.type) and "list" not in str(column.type)]
 
 
-def open_parquet(root: str, val_root: str | None, table: TableOptions) -> Splits:
-    """The splits are told by the names of the files or their folders, or by a column."""
-    if table.image_root:
-        raise UserError("Parquet holds its images. Leave out --image_root.")
-    parts = _by_split(Path(root))
-    train = parts.pop(TRAIN, None) or parts.pop(min(parts))
-    if val_root:
-        others = _by_split(Path(val_root))
-        parts = {VAL: others.get(VAL) or others.get(TEST) or others[TRAIN]}
-    if len(parts) > 1:
-        log.info(f"Not used in {root}: the test split, such as {parts[TEST][0].name}")
-    images, val = _open_split(train, table), _open_split(parts[min(parts)], table) if parts else None
-    images, in_column = _split_by_column(images, train, table)
-    val = val or in_column
-    if val and val.labels is None and images.labels is not None and min(parts, default=VAL) == TEST:
-        log.info(f"The test split of {root} has no labels, and is not used.")
-        val = None
-    if val and val.labels is not None and images.labels is not None:
-        if images.numbered and val.numbered:
-            images = images.with_classes(max(images.classes, val.classes, key=len))
-        val = val.in_classes(images.classes, "the training data")
-    return Splits(images, val)
-
-
-def _split_by_column(images: ImageSet, files: list[Path], table: TableOptions) -> tuple[ImageSet, ImageSet | None]:
-    names = _read(files[0], lambda file: file.schema_arrow).names
-    heading = next((name for name in names if plain_heading(name) in SPLIT_HEADINGS), None)
-    if table.split_column:
-        heading = names[find_column(table.split_column, "split_column", names, len(names))]
-    if heading is None:
-        return images, None
-    known, cells = IS_VALID if plain_heading(heading) == "is_valid" else SPLITS, _column(files, heading)
-    splits = np.array([known.get(str(cells[row]).lower(), -1) for row in images.rows])
-    if (splits < 0).any():
-        problem = f"In {heading} of {files[0].name}, {cells[images.rows[splits.argmin()]]!r} is no split"
-        if table.split_column:
-            raise UserError(f"{problem}. Write {', '.join(known)}.")
-        log.warning(f"{problem}, so that column is not used.")
-        return images, None
-    parts = [images.select(splits == split) for split in np.unique(splits)]
-    if len(parts) > 2:
-        log.info(f"Not used in {files[0].name}: the {len(parts[TEST])} images of the test split")
-    return parts[0], parts[1] if len(parts) > 1 else None
-
-
 def _column(files: list[Path], name: str) -> list[Any]:
     return [cell for file in files for cell in _read(file, lambda found: found.read([name])[name].to_pylist())]
 
 
 def _by_split(root: Path) -> dict[int, list[Path]]:
     parts: dict[int, list[Path]] = {}
-    for file in parquet_files(root):
+    for file in _parquet_files(root):
         words = SPLIT_IN_NAME.findall(str(file.relative_to(root if root.is_dir() else root.parent)).lower())
         parts.setdefault(SPLITS[words[-1]] if words else TRAIN, []).append(file)
-    if not parts:
-        raise UserError(f"{root} holds no Parquet file with images. Give both --root and --val_root as Parquet.")
     for files in parts.values():
         counted = re.search(r"-of-(\d+)", files[0].name)
         if counted and root.is_dir() and len(files) < int(counted[1]):
@@ -170,54 +140,73 @@ def _by_split(root: Path) -> dict[int, list[Path]]:
     return parts
 
 
-def _open_split(files: list[Path], table: TableOptions) -> ImageSet:
+def _read_files(files: list[Path], options: TableOptions) -> ParquetIndex:
     schema = _read(files[0], lambda file: file.schema_arrow)
-    image, label = _choose_columns(schema, table, files[0])
-    row_groups, sizes = [], []
+    names, (image, label) = schema.names, _choose_columns(schema, options, files[0])
+    row_groups = _row_groups(files, schema, label)
+    rows = list(map(str, range(sum(group.rows for group in row_groups))))  # An index needs a name for each.
+    if not rows:
+        raise UserError(f"{files[0]} has no rows. Check --root.")
+    has_maps = label in _image_columns(schema)
+    kind = ("depth" if str(label).lower() in TARGET_HEADINGS["depth"] else "mask") if has_maps else "class"
+    entries = Entries(files[0].with_name("*.parquet") if files[1:] else files[0], replace(options, holds=kind), "row")
+    tables, targets = entries.index.tables, []
+    if label is None:
+        others = ", ".join(name for name in names if name != image) or "no other"
+        tables.why_unlabelled = f"To take a column of {files[0].name} ({others}), give --label_column."
+    elif has_maps:
+        targets, tables.why_unlabelled = [rows], f"The column {label} is packed as each image's {kind}."
+    else:
+        cells, place = _column(files, label), f"The column {label} of {files[0].name}"
+        indices = [cell for cell in cells if isinstance(cell, int) and cell != -1]
+        tables.classes = _class_names(schema, label) if indices else []
+        if tables.classes and max(indices) >= len(tables.classes):
+            raise UserError(
+                f"{place} runs from {min(indices)} to {max(indices)}, past its classes. See --label_column."
+            )
+        if all(cell is None or isinstance(cell, int | str) for cell in cells):
+            targets = [_as_text(cells)]
+        else:
+            tables.why_unlabelled = f"{place} holds neither class indices nor names."
+    split, group = split_and_group_columns(names, len(names), options)
+    entries.split_heading = "" if split is None else names[split]
+    if group is None:
+        tables.group_hint = next((names[column] for column in likely_group_columns(names)), "")
+    splits, groups = (None if at is None else _as_text(_column(files, names[at])) for at in (split, group))
+    entries.add(rows, targets, splits=splits, groups=groups)
+    return ParquetIndex(entries.finish(), row_groups, [image, label] if label and has_maps else [image])
+
+
+def _row_groups(files: list[Path], schema: Any, label: str | None) -> list[RowGroup]:
+    groups = []
     for file in files:
         own_schema, metadata = _read(file, lambda found: (found.schema_arrow, found.metadata))
         if own_schema.names != schema.names or _class_names(own_schema, label) != _class_names(schema, label):
             raise UserError(f"{file} and {files[0]} have other columns or classes. Pack each by itself.")
         rows = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
-        row_groups += [(file, number, sum(rows[:number])) for number in range(len(rows))]
-        sizes += rows
-    if not sum(sizes):
-        raise UserError(f"{files[0]} has no rows. Check --root.")
-
-    source = ParquetImages(row_groups, np.cumsum([0, *sizes]), [image])
-    if table.group_column:
-        heading = schema.names[find_column(table.group_column, "group_column", schema.names, len(schema))]
-        source.groups = np.array([group_number(str(cell).encode()) for cell in _column(files, heading)])
-    else:
-        source.group_hint = next((name for name in schema.names if GROUP_HEADING.fullmatch(plain_heading(name))), "")
-    images = ImageSet(source, np.arange(source.image_count))
-    if label in _image_columns(schema):
-        source.columns.append(label)
-        source.target_kind = "depth" if label.lower() in TARGET_HEADINGS["depth"] else "mask"
-        return replace(images, why_unlabelled=f"The column {label} is packed as each image's {source.target_kind}.")
-    if label is None:
-        others = ", ".join(name for name in schema.names if name != image) or "no other"
-        return replace(images, why_unlabelled=f"To take a column of {files[0].name} ({others}), give --label_column.")
-    return _with_labels(
-        images, _column(files, label), _class_names(schema, label), f"The column {label} of {files[0].name}"
-    )
+        groups += [RowGroup(file, number, sum(rows[:number]), count) for number, count in enumerate(rows)]
+    return groups
 
 
-def _choose_columns(schema: Any, table: TableOptions, file: Path) -> tuple[str, str | None]:
+def _as_text(cells: list[object]) -> list[str]:
+    return [as_cell(cell).strip() for cell in cells]
+
+
+def _choose_columns(schema: Any, options: TableOptions, file: Path) -> tuple[str, str | None]:
     def named(flag: str, wanted: str) -> str:
         return schema.names[find_column(wanted, flag, schema.names, len(schema))]
 
     targets = set().union(*TARGET_HEADINGS.values())
     images = [name for name in _image_columns(schema) if name.lower() not in targets]
-    if table.image_column:
-        images = [name for name in _image_columns(schema) if name == named("image_column", table.image_column)]
+    if options.image_column:
+        images = [name for name in _image_columns(schema) if name == named("image_column", options.image_column)]
     if len(images) != 1:
         found = ", ".join(_image_columns(schema)) or "none"
         raise UserError(f"The columns of {file} that hold images are: {found}. Name one with --image_column.")
-    if len(table.label_column) > 1:
+    if len(options.label_column) > 1:
         raise UserError("A pack holds one label for each image. Give --label_column one column.")
-    if table.label_column:
-        return images[0], named("label_column", table.label_column[0])
+    if options.label_column:
+        return images[0], named("label_column", options.label_column[0])
     labels = [name for name in schema.names if name.lower() in LABEL_HEADINGS | targets]
     labels = labels or [name for name in schema.names if _class_names(schema, name)]
     return images[0], labels[0] if len(labels) == 1 else None
@@ -226,21 +215,3 @@ def _choose_columns(schema: Any, table: TableOptions, file: Path) -> tuple[str, 
 def _class_names(schema: Any, column: str | None) -> list[str]:
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     return features[column].get("names", []) if isinstance(features.get(column), dict) else []
-
-
-def _with_labels(images: ImageSet, cells: list[Any], names: list[str], place: str) -> ImageSet:
-    if not all(cell is None or isinstance(cell, int | str) for cell in cells):
-        return replace(images, why_unlabelled=f"{place} holds neither class indices nor names.")
-    known = np.array([row for row, cell in enumerate(cells) if cell not in (None, -1, "")], int)
-    if not len(known):
-        return replace(images, why_unlabelled=f"{place} has no labels.")
-    if len(known) < len(cells):
-        log.info(f"{place} has no label for {len(cells) - len(known)} images, which are left out.")
-    values, images = np.array([cells[row] for row in known]), images.select(known)
-    if values.dtype.kind == "U":
-        classes, labels = np.unique(values, return_inverse=True)
-        return replace(images, targets=ClassLabels(labels, tuple(classes.tolist())))
-    if values.min() < 0 or values.max() >= (len(names) or MAX_CLASSES):
-        raise UserError(f"{place} runs from {values.min()} to {values.max()}, past its classes. See --label_column.")
-    digits = tuple(map(str, range(int(values.max()) + 1)))
-    return replace(images, targets=ClassLabels(values.astype(np.int32), tuple(names) or digits, numbered=not names))

@@ -10,8 +10,11 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+from selfsight.data.images.extra_formats import missing_libraries
 from selfsight.data.readers.left_out import describe_left_out, readable_suffixes, suffix_of
-from selfsight.data.sets.index import IMAGE_SUFFIXES, NO_LABEL, IndexBuilder
+from selfsight.data.readers.reader import Listing
+from selfsight.data.readers.table_options import TableOptions
+from selfsight.data.sets.index import IMAGE_SUFFIXES, NO_LABEL, Index, IndexBuilder, cached_index
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.text import decode_text, read_text
@@ -34,14 +37,22 @@ def refuse_compressed(path: Path) -> None:
             raise UserError(f"{path} is compressed, so it cannot be read in place. Unpack it, to a folder or a .tar.")
 
 
-def list_tar(path: Path) -> IndexBuilder:
+def recognises(path: Path, options: TableOptions) -> bool:
+    return path.suffix.lower() == ".tar" and not path.is_dir()
+
+
+def read(path: Path, options: TableOptions) -> list[Listing]:
+    return [Listing(cached_index(path.absolute(), _list_tar, "".join(missing_libraries())))]
+
+
+def _list_tar(path: Path) -> Index:
     index = IndexBuilder(path.parent)
     add_shards(index, [path.name], [])
     if not len(index):
         raise UserError(
             f"{path} holds no images. Looked for {' '.join(IMAGE_SUFFIXES)}. {' '.join(index.tables.notes)}".strip()
         )
-    return index
+    return index.finish()
 
 
 def add_shards(index: IndexBuilder, shards: list[str], manifests: list[str]) -> None:
@@ -191,7 +202,7 @@ def _scan(path: Path) -> _Contents:
                     labels[name[:-4]] = texts[content]
                 elif name.endswith(".group") and member.isfile():
                     file.seek(member.offset_data)
-                    groups[name[:-6]] = group_number(file.read(min(member.size, 1024)))
+                    groups[name[:-6]] = _group_number(file.read(min(member.size, 1024)))
                 elif name.lower().endswith(readable) and member.isfile():
                     if name in images:
                         raise UserError(f"{path} holds {name} twice. Give each sample a key of its own.")
@@ -213,5 +224,5 @@ def _scan(path: Path) -> _Contents:
     return _Contents(images, labels, groups, kinds, left_out)
 
 
-def group_number(name: bytes) -> int:
+def _group_number(name: bytes) -> int:
     return int.from_bytes(hashlib.sha256(name.strip()).digest()[:8], signed=True)

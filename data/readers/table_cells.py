@@ -41,9 +41,7 @@ class NumberColumn:
         if text in UNKNOWN:
             return np.nan
         if not NUMBER.fullmatch(text) or not np.isfinite(np.float32(value := float(text.replace(",", ".")))):
-            raise LabelError(
-                f"{self.place}, line {line}: {cell!r} is no plain number. Write it without units or grouping."
-            )
+            raise LabelError(f"{self.place} {line}: {cell!r} is no plain number. Write it without units or grouping.")
         for mark in filter(text.__contains__, ".,"):
             self.first.setdefault(mark, (line, cell))
             if not MAY_BE_THOUSANDS.fullmatch(text):
@@ -54,13 +52,11 @@ class NumberColumn:
         ambiguous = self.first.keys() - self.is_decimal - (set() if self.expects_commas else {"."})
         if len(self.first) == 2:
             (line, cell), (_, other) = sorted(self.first.values(), reverse=True)
-            raise LabelError(
-                f"{self.place}, line {line}: {cell!r} and {other!r} differ in their decimal mark. Use one."
-            )
+            raise LabelError(f"{self.place} {line}: {cell!r} and {other!r} differ in their decimal mark. Use one.")
         if ambiguous:
             line, cell = self.first[ambiguous.pop()]
             raise LabelError(
-                f"{self.place}, line {line}: {cell!r} may be a decimal or thousands. Write thousands without a mark, "
+                f"{self.place} {line}: {cell!r} may be a decimal or thousands. Write thousands without a mark, "
                 "and decimals with other than three digits."
             )
 

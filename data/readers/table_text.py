@@ -39,6 +39,9 @@ class TableTop:
     image_column: int | None = None  # the first with an image's suffix
     has_ids: bool = False  # the first entry names no image file
 
+    def heading(self, column: int) -> str:
+        return self.headings[column] if column < len(self.headings) else f"column {column + 1}"
+
 
 def read_rows(path: Path, image_column: str | None) -> tuple[TableTop, Iterator[list[str]]]:
     """The rows begin with the first entry."""

@@ -1,23 +1,32 @@
 """A set of images with their labels, and the fixed subsets that are drawn from one."""
 
-import errno
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
-from selfsight.data.errors import UnreadableImage
-from selfsight.data.images.decode import Decoded, decode
-from selfsight.data.images.given import GivenImages
+from selfsight.data.images.decoded import Decoded
 from selfsight.data.sets.index import Index
 from selfsight.data.sets.pixel_targets import PixelTargets
 from selfsight.data.sets.targets import ClassLabels, Targets
 from selfsight.utils.errors import UserError
 
-if TYPE_CHECKING:
-    from selfsight.data.readers.parquet import ParquetImages
+
+class ImageSource(Protocol):
+    """Images by row number: files, arrays in memory, or what a program hands over."""
+
+    def name(self, row: int) -> str: ...
+
+    def decode(self, row: int, channels: int | None, enough_side: int | None) -> Decoded: ...
+
+    def identity(self, first: int, last: int) -> np.ndarray:
+        """Bytes that tell these rows from other data. Checkpoints store their digest, so they must not change."""
+
+    @property
+    def index(self) -> Index | None:
+        """Where each row's file lies, and what is written about it. None if the images are no files."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +35,13 @@ class ArrayImages:
 
     title: str
     pixels: np.ndarray  # (N, H, W, C)
+    index = None
 
     def name(self, row: int) -> str:
         return f"{self.title}/{row}"
+
+    def decode(self, row: int, channels: int | None, enough_side: int | None) -> Decoded:
+        return Decoded(self.pixels[row])
 
     def identity(self, first: int, last: int) -> np.ndarray:
         return np.ascontiguousarray(self.pixels[first : last + 1])
@@ -36,7 +49,7 @@ class ArrayImages:
 
 @dataclass(frozen=True)
 class ImageSet:
-    source: "Index | ArrayImages | GivenImages | ParquetImages"
+    source: ImageSource
     rows: np.ndarray  # (N,) ascending rows of the source
     targets: Targets | None = None
     why_unlabelled: str = ""
@@ -60,6 +73,21 @@ class ImageSet:
         """The targets, if they are masks or depth."""
         return self.targets if isinstance(self.targets, PixelTargets) else None
 
+    @property
+    def has_files(self) -> bool:
+        return self.source.index is not None
+
+    @property
+    def index(self) -> Index:
+        """Only for a set that has files."""
+        assert self.source.index is not None
+        return self.source.index
+
+    @property
+    def has_table_labels(self) -> bool:
+        """Whether its labels were written in a table or a shard, and are not the names of folders."""
+        return self.has_files and bool(self.index.tables.labels)
+
     def with_classes(self, classes: Sequence[str]) -> "ImageSet":
         """The same class indices under other names, of which there may be more."""
         assert isinstance(self.targets, ClassLabels)
@@ -76,22 +104,10 @@ class ImageSet:
         return self.name(item).replace("\n", "\\n")
 
     def decode(self, item: int, *, channels: int | None = None, enough_side: int | None = None) -> Decoded:
-        row = int(self.rows[item])
-        if isinstance(self.source, ArrayImages):
-            return Decoded(self.source.pixels[row])
-        if isinstance(self.source, GivenImages):
-            return self.source.decode(row, channels)
-        try:
-            with self.source.open(row) as stream:
-                return decode(stream, channels=channels, enough_side=enough_side)
-        except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # no fault of the file's
-                raise
-            raise UnreadableImage(error.strerror or str(error)) from None
+        return self.source.decode(int(self.rows[item]), channels, enough_side)
 
     def fingerprint(self) -> str:
         """Changes with the names, their order or their labels, but not when the root is moved."""
-        assert isinstance(self.source, Index | ArrayImages)
         digest = hashlib.sha256(self.source.identity(int(self.rows[0]), int(self.rows[-1])).data)
         digest.update((self.rows - self.rows[0]).data)
         digest.update(self.targets.identity() if self.targets else b"")
@@ -99,18 +115,19 @@ class ImageSet:
 
     @property
     def groups(self) -> np.ndarray | None:
-        groups = getattr(self.source, "groups", None)
-        return None if groups is None else groups[self.rows]
+        """(N,) a number for each image's group, if there are groups."""
+        has_groups = self.has_files and len(self.index.columns["group"])
+        return self.index.columns["group"][self.rows] if has_groups else None
 
     def sample_sizes(self, *, with_times: bool = False) -> str | None:
         """A digest of the sizes of up to 2,000 images and their targets, which shows most replacements."""
-        if not isinstance(self.source, Index):
+        if not self.has_files:
             return None
         items = self.spread(2000)
         rows = self.rows[items].tolist()
         if self.pixel_targets:
             rows += self.pixel_targets.rows[items].tolist()
-        found = [self.source.size_and_time(row) for row in rows]
+        found = [self.index.size_and_time(row) for row in rows]
         return hashlib.sha256(repr(found if with_times else [size for size, _ in found]).encode()).hexdigest()[:16]
 
     def spread(self, count: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Where each image of a data set lies, in flat arrays that ranks and workers share through one mapped file."""
 
 import contextlib
+import errno
 import hashlib
 import io
 import json
@@ -20,6 +21,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from selfsight.data.errors import DataChanged, UnreadableImage
+from selfsight.data.images.decode import decode
+from selfsight.data.images.decoded import Decoded
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 
@@ -46,7 +49,8 @@ class Tables:
     notes: list[str] = field(default_factory=list)  # for the log
     stamps: dict[str, list[int]] = field(default_factory=dict)  # the listing holds while these paths are unchanged
     label_columns: list[str] = field(default_factory=list)  # a table's headings
-    target_count: int = 0  # so many last rows are no images, but masks and the like
+    target_count: int = 0  # so many last rows are no images, but masks or depth
+    target_kind: str = ""  # of those rows, if there is one for each image and in the same order
     why_unlabelled: str = ""
     group_hint: str = ""  # the heading of a column that looks like groups
 
@@ -99,8 +103,8 @@ class Index:
         return len(self) - self.tables.target_count
 
     @property
-    def groups(self) -> np.ndarray | None:
-        return self.columns["group"] if len(self.columns["group"]) else None
+    def index(self) -> "Index":
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker maps the file again, and does not get a copy."""
@@ -121,6 +125,15 @@ class Index:
     def identity(self, first: int, last: int) -> np.ndarray:
         """Bytes that tell these rows from other data, wherever the root has been moved."""
         return self._name_bytes(first, last)
+
+    def decode(self, row: int, channels: int | None, enough_side: int | None) -> Decoded:
+        try:
+            with self.open(row) as stream:
+                return decode(stream, channels=channels, enough_side=enough_side)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # These are no fault of the file's.
+                raise
+            raise UnreadableImage(error.strerror or str(error)) from None
 
     def open(self, row: int) -> BinaryIO:
         if not self.tables.shards:
@@ -175,9 +188,7 @@ def _spare_cache_folder() -> Path:
     return Path(tempfile.gettempdir()) / f"selfsight-{os.getuid()}"
 
 
-def cached_index(
-    root: Path, build: Callable[[Path], IndexBuilder], variant: str = "", base: Path | None = None
-) -> Index:
+def cached_index(root: Path, build: Callable[[Path], Index], variant: str = "", base: Path | None = None) -> Index:
     """The index of `root`, from the cache if nothing that it was made from has changed.
 
     `variant` tells apart several ways to read one root. Each listing is a file of its own, and is never replaced:
@@ -195,7 +206,7 @@ def cached_index(
         log.info(f"{root} is unchanged, so its listing is reused.")
         return index
     log.info(f"Listing {root}")
-    index = build(root).finish()
+    index = build(root)
     for folder in folders:
         try:
             _write(index, file := folder / f"{stem}.{time.time_ns()}-{uuid.uuid4().hex[:8]}")

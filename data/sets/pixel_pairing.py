@@ -43,19 +43,18 @@ def read_depths(images: ImageSet, options: TargetOptions, like: Targets | None) 
 
 
 def _files_of(images: ImageSet, kind: str) -> tuple[Index, np.ndarray]:
-    assert isinstance(images.source, Index)
     rows = paired_rows(images, kind)
     if (rows < 0).any():
         raise UserError(
             f"{images.name(int(rows.argmin()))} has no {kind}. Put one with its stem into {FOLDERS[kind][0]}/ "
             f"beside images/, or name it in a table's column, or as KEY.{kind}.png in a shard."
         )
-    return images.source, rows
+    return images.index, rows
 
 
 def require_same_classes(images: ImageSet, names: Sequence[str], owner: str) -> None:
     """A mask's values would mean other things."""
-    own = class_names(images.source) if isinstance(images.source, Index) else ()
+    own = class_names(images.index) if images.has_files else ()
     if own and list(own) != list(names) and set(own) & set(names):
         raise UserError(
             f"The classes.txt of {images.name(0)} differs from the classes of {owner} ({', '.join(names[:3])}, ...). "
@@ -65,10 +64,9 @@ def require_same_classes(images: ImageSet, names: Sequence[str], owner: str) -> 
 
 def paired_rows(images: ImageSet, kind: str) -> np.ndarray:
     """For each image, the source's row of its mask or depth; -1 if there is none."""
-    source = images.source
-    assert isinstance(source, Index)
-    if source.tables.label_columns and source.tables.target_count:  # a column of paths, whose rows follow the images'
-        return images.rows + source.image_count
+    source = images.index
+    if source.tables.target_kind:
+        return images.rows + source.image_count if kind == source.tables.target_kind else np.full(len(images), -1)
     pattern = rf"(.*)/(?:{'|'.join(FOLDERS[kind])})/(.*)\.\w+|(.*)\.(?:{'|'.join(IN_SHARDS[kind])})\.\w+"
     rows: dict[str, int] = {}
     for row in np.setdiff1d(np.arange(len(source)), images.rows).tolist():
@@ -83,10 +81,9 @@ def paired_rows(images: ImageSet, kind: str) -> np.ndarray:
 
 def dense_targets(images: ImageSet) -> dict[str, np.ndarray]:
     """`paired_rows` for each of mask and depth that some image of an unlabelled set has."""
-    source = images.source
-    if not isinstance(source, Index) or images.labels is not None:
+    if not images.has_files or images.labels is not None:
         return {}
-    has_others = len(source.tables.folders) > 1 or source.tables.target_count
+    has_others = len(images.index.tables.folders) > 1 or images.index.tables.target_count
     found = {kind: paired_rows(images, kind) for kind in FOLDERS if has_others}
     return {kind: rows for kind, rows in found.items() if (rows >= 0).any()}
 

@@ -115,7 +115,8 @@ def read_map(source: Index, row: int, what: str) -> np.ndarray:
             decoded = decode(stream, channels=1, keeps_palette=what == "mask")
     except (UnreadableImage, OSError) as error:
         kind = WrongFormat if isinstance(error, WrongFormat) else UnreadableImage
-        raise kind(f"its {what} {name}: {getattr(error, 'strerror', None) or error}") from None
+        reason = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise kind(f"its {what} {name}: {reason}") from None
     pixels = decoded.pixels
     if what == "depth" and (missing := decoded.missing()) is not None:
         pixels = np.where(missing, pixels.dtype.type(0), pixels)

@@ -8,14 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.data.sets.index import Index
 
 CHUNK_IMAGES = 2**16
 
 
 def _names(images: ImageSet) -> Iterator[list[bytes]]:
     """As the listing has them, relative to the root."""
-    assert isinstance(images.source, Index)
     for start in range(0, len(images), CHUNK_IMAGES):
         rows = images.rows[start : start + CHUNK_IMAGES]
         names = images.source.identity(int(rows[0]), int(rows[-1])).tobytes().split(b"\0")
@@ -30,7 +28,7 @@ def write_record(images: ImageSet, path: Path) -> None:
 
 def describe_change(images: ImageSet, path: Path) -> str:
     """Empty if there is no record, or if the names are the same."""
-    if not (isinstance(images.source, Index) and path.is_file()):
+    if not (images.has_files and path.is_file()):
         return ""
 
     def before() -> Iterator[bytes]:

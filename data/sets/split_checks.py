@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.data.sets.index import Index
 from selfsight.utils.log import log
 from selfsight.utils.text import read_lines
 
@@ -81,12 +80,11 @@ def warn_about_classes_for_unknown(images: ImageSet) -> None:
 
 
 def _is_table(images: ImageSet) -> bool:
-    return isinstance(images.source, Index) and not images.source.tables.folders
+    return images.has_files and not images.index.tables.folders
 
 
 def _group_hint(images: ImageSet) -> str:
-    source = images.source
-    return source.tables.group_hint if isinstance(source, Index) else getattr(source, "group_hint", "")
+    return images.index.tables.group_hint if images.has_files else ""
 
 
 def _names(images: ImageSet) -> set[str]:

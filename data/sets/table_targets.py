@@ -80,8 +80,7 @@ def read_multi_labels(images: ImageSet, options: TargetOptions, like: Targets | 
 
 
 def _table_of(images: ImageSet, kind: str) -> Index:
-    source = images.source
-    assert isinstance(source, Index)
+    source = images.index
     if not source.tables.label_columns:
         raise UserError(f"This --task needs a table with a column of {kind}, and {source.base} has none. See --root.")
     return source

@@ -71,3 +71,15 @@ def test_masks_and_groups_of_parquet_and_of_a_table_survive_packing(tmp_path):
     run("pack", f"--root {tmp_path}/a.csv --output {tmp_path}/listed --group_column site --num_workers 2")
     for groups in (images.groups, open_splits(str(tmp_path / "listed")).train.groups):
         assert (groups[::2] == groups[1::2]).all() and len(set(groups)) == 3
+
+
+def test_parquet_follows_the_rules_of_a_table(tmp_path):
+    flags = f"--root {tmp_path}/a.parquet --output {tmp_path}/pack --num_workers 0"
+    write_parquet(tmp_path / "a.parquet", range(2), label=["cat", "Cat"])
+    assert "row 2: the labels 'cat' and 'Cat' differ only in letter case" in refused("pack", flags)
+    write_parquet(tmp_path / "a.parquet", range(2), label=[0, 1], split=["train", "fold 2"])
+    assert "row 2: 'fold 2' is no split" in refused("pack", flags)
+    write_parquet(tmp_path / "a.parquet", range(3), label=["10", "2", "2"], site=["007", "7", "8"])
+    run("pack", f"{flags} --group_column site")
+    packed = open_splits(str(tmp_path / "pack")).train
+    assert packed.labels.tolist() == [10, 2, 2] and packed.groups[0] == packed.groups[1] != packed.groups[2]

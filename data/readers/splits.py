@@ -1,0 +1,187 @@
+"""Makes the splits and the classes from what a reader has listed, by the same rules for every reader."""
+
+import unicodedata
+from collections.abc import Collection
+
+import numpy as np
+
+from selfsight.data.readers.reader import Listing
+from selfsight.data.readers.table_options import TEST, TRAIN, TRAIN_NAMES, UNLABELLED, VAL, VAL_NAMES, TableOptions
+from selfsight.data.sets.image_set import ImageSet, Splits
+from selfsight.data.sets.index import NO_LABEL, Index
+from selfsight.data.sets.labels import are_indices, as_index, find_ambiguous
+from selfsight.data.sets.pixel_pairing import FOLDERS
+from selfsight.data.sets.targets import ClassLabels
+from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
+
+LABELLED_LAYOUTS = (
+    "Labels come from class folders (train/CLASS/ and val/CLASS/, or CLASS/ alone), from a list file of "
+    "'path,label' lines, or from tar shards with .cls files."
+)
+
+Folders = dict[int, list[str]]  # the index's folder number: what is left of that folder's path
+
+
+def make_sets(
+    listings: list[Listing], root: str, options: TableOptions, known_classes: Collection[str], has_val_root: bool
+) -> tuple[ImageSet, ImageSet | None]:
+    """The training images, and the validation images if there are any."""
+    first, *others = listings
+    if first.split is None:
+        return _split(first.index, first.place or root, known_classes, has_val_root, options)
+    train, *rest = (_split(part.index, part.place or root, (), False, options)[0] for part in listings[:2])
+    if rest and others[0].split == TEST and rest[0].labels is None and train.labels is not None:
+        log.info(f"The test split of {root} has no labels, and is not used.")
+        return train, None
+    return train, rest[0] if rest else None
+
+
+def in_same_classes(train: ImageSet, val: ImageSet | None) -> Splits:
+    if val is None or train.labels is None or val.labels is None:
+        return Splits(train, val)
+    if train.numbered and val.numbered:
+        train = train.with_classes(max(train.classes, val.classes, key=len))
+    try:
+        return Splits(train, val.in_classes(train.classes, "the training data"))
+    except UserError as error:  # Pre-training can do without these labels.
+        return Splits(train, ImageSet(val.source, val.rows, why_unlabelled=str(error)))
+
+
+def all_images(index: Index) -> ImageSet:
+    if not index.tables.folders:
+        return ImageSet(index, np.arange(index.image_count))
+    return ImageSet(index, np.flatnonzero(np.isin(index.columns["folder"], list(_image_folders(index)))))
+
+
+def _split(
+    index: Index, root: str, known_classes: Collection[str], has_val_root: bool, table: TableOptions
+) -> tuple[ImageSet, ImageSet | None]:
+    if not index.tables.folders:
+        return _split_table(index, root, has_val_root, table)
+    folders = _image_folders(index)
+    while len(tops := _top_names(folders)) == 1 and not tops & {"", *known_classes}:
+        folders = _inside(folders, tops.pop())  # a wrapper, as archives unpack to
+
+    def first_of(names: tuple[str, ...]) -> str | None:
+        return next((top for name in names for top in sorted(tops) if top.lower() == name), None)
+
+    train_name, val_name = first_of(TRAIN_NAMES), first_of(VAL_NAMES)
+    if train_name is None and len(tops) > 1 and all(top.lower() in VAL_NAMES for top in tops):
+        train_name, val_name = val_name, None
+    is_flat = all(len(parts) == 1 for parts in folders.values())
+    if (
+        train_name
+        and is_flat
+        and val_name is None
+        and not {top.lower() for top in tops} & {"unlabelled", "unlabeled", "extra"}
+    ):
+        train_name = None  # a class, beside bus and car
+    if train_name is None:
+        return _from_folders(index, folders, root), None
+    train = _from_folders(index, _inside(folders, train_name), f"{root}/{train_name}")
+    val = None
+    if val_name and not has_val_root:
+        val = _from_folders(index, _inside(folders, val_name), f"{root}/{val_name}")
+        if val_name.lower().startswith("test"):
+            if val.labels is None:
+                val = None
+            else:
+                log.info(f"{root} has no val/, so {val_name}/ is the validation set.")
+    if unused := sorted(tops - {train_name, None if val is None else val_name}):
+        log.info(f"Not used in {root}: {', '.join(name + '/' if name else 'the images at the top' for name in unused)}")
+    return train, val
+
+
+def _split_table(index: Index, root: str, has_val_root: bool, table: TableOptions) -> tuple[ImageSet, ImageSet | None]:
+    def part(rows: np.ndarray) -> ImageSet:
+        if table.holds != "class":
+            return ImageSet(index, rows)
+        unlabelled = [number for number, text in enumerate(index.tables.labels) if text in UNLABELLED]
+        if unlabelled and (is_unlabelled := np.isin(index.columns["label"][rows], unlabelled)).any():
+            note = f"{is_unlabelled.sum()} of the {len(rows)} images in {root} have no label"
+            if table.forgives or is_unlabelled.all():
+                return ImageSet(index, rows, why_unlabelled=f"{note}.")
+            log.info(f"{note}, and are left out.")
+            rows = rows[~is_unlabelled]
+        return _from_labels(index, rows, root)
+
+    if not len(splits := index.columns["split"]):
+        return part(np.arange(index.image_count)), None
+    train, val, test = (np.flatnonzero(splits == number) for number in (TRAIN, VAL, TEST))
+    if not len(train):
+        return part(val if len(val) else test), None
+    if len(test) and not has_val_root:
+        log.info(f"The {len(test)} test images of {root} are " + ("not used." if len(val) else "the validation set."))
+    val = val if len(val) else test
+    return part(train), part(val) if len(val) and not has_val_root else None
+
+
+def _image_folders(index: Index) -> Folders:
+    """Beside an images/, a masks/ or a depth/ holds targets. Neither name then says anything of a split or a class."""
+    folders = {number: path.split("/") if path else [] for number, path in enumerate(index.tables.folders)}
+
+    def parent_of(parts: list[str], names: Collection[str]) -> tuple[str, ...] | None:
+        return next((tuple(parts[:at]) for at, part in enumerate(parts) if part.lower() in names), None)
+
+    target_names = [name for names in FOLDERS.values() for name in names]
+    of_images, of_targets = (
+        {parent_of(parts, names) for parts in folders.values()} for names in (["images"], target_names)
+    )
+    paired = (of_images & of_targets) - {None}
+    kept = {number: parts for number, parts in folders.items() if parent_of(parts, target_names) not in paired}
+    for parts in kept.values():
+        if (parent := parent_of(parts, ["images"])) in paired:
+            del parts[len(parent or ())]
+    return kept
+
+
+def _top_names(folders: Folders) -> set[str]:
+    """The empty name stands for images that lie in no subfolder."""
+    return {parts[0] if parts else "" for parts in folders.values()}
+
+
+def _inside(folders: Folders, name: str) -> Folders:
+    return {number: parts[1:] for number, parts in folders.items() if parts[:1] == [name]}
+
+
+def _from_folders(index: Index, folders: Folders, place: str) -> ImageSet:
+    rows = np.flatnonzero(np.isin(index.columns["folder"], list(folders)))
+    if index.tables.labels and (index.columns["label"][rows] != NO_LABEL).any():
+        return _from_labels(index, rows, place)
+    if "" in (tops := _top_names(folders)):
+        problem = "has images both in and outside its subfolders" if len(tops) > 1 else "has no class folders"
+        return ImageSet(
+            index, rows, why_unlabelled=index.tables.why_unlabelled or f"{place} {problem}. {LABELLED_LAYOUTS}"
+        )
+    names = {number: unicodedata.normalize("NFC", parts[0]) for number, parts in folders.items()}
+    classes = sorted(set(names.values()))
+    position = {name: number for number, name in enumerate(classes)}
+    class_of_folder = np.zeros(len(index.tables.folders), np.int32)
+    class_of_folder[list(names)] = [position[name] for name in names.values()]
+    return ImageSet(index, rows, ClassLabels(class_of_folder[index.columns["folder"][rows]], tuple(classes)))
+
+
+def _from_labels(index: Index, rows: np.ndarray, place: str) -> ImageSet:
+    """Labels that are written down, in a table or in .cls files."""
+    texts = index.tables.labels
+    if not texts:
+        return ImageSet(
+            index, rows, why_unlabelled=index.tables.why_unlabelled or f"{place} has no labels. {LABELLED_LAYOUTS}"
+        )
+    written = index.columns["label"][rows]
+    if written.min() == NO_LABEL:
+        name = index.name(int(rows[written.argmin()]))
+        return ImageSet(index, rows, why_unlabelled=f"{name} has no .cls file, though other images do. Add it.")
+    known = [text for text in texts if text not in UNLABELLED or index.tables.shards]
+    if ambiguous := find_ambiguous(known):
+        return ImageSet(index, rows, why_unlabelled=f"In {place}, {ambiguous[1]}")
+    if not are_indices(known):
+        classes = sorted({texts[number] for number in np.flatnonzero(np.bincount(written))})
+        position = {name: number for number, name in enumerate(classes)}
+        labels = np.array([position.get(text, 0) for text in texts], np.int32)[written]
+        return ImageSet(index, rows, ClassLabels(labels, tuple(classes)))
+    labels = np.array([as_index(text) or 0 for text in texts], np.int32)[written]
+    if index.tables.classes:
+        return ImageSet(index, rows, ClassLabels(labels, tuple(index.tables.classes)))
+    return ImageSet(index, rows, ClassLabels(labels, tuple(map(str, range(labels.max() + 1))), numbered=True))
