@@ -1,0 +1,118 @@
+"""Logs what a survey has found, and the flags that follow from it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from selfsight.data.images.pixels import PixelFormat, range_flag
+from selfsight.data.sets.image_set import ImageSet
+from selfsight.data.sets.inspection import warn_about_range
+from selfsight.data.sets.labels import other_task
+from selfsight.data.sets.pixel_pairing import dense_targets
+from selfsight.data.sets.split_checks import warn_about_classes_for_unknown
+from selfsight.data.sets.survey import Findings
+from selfsight.utils.log import log
+
+UNEVEN = 5  # times as many images in one class as in another
+
+
+def report_set(title: str, images: ImageSet, pixel_format: PixelFormat, found: Findings) -> None:
+    if images.targets and images.labels is None:
+        _report_targets(title, images)
+        _report_dense_targets(images, found)
+    elif images.labels is None and (kinds := list(dense_targets(images))):
+        log.info(f"{title}: {len(images)} images, with a target for each: {', '.join(kinds)}. --task checks them.")
+    elif images.labels is None:
+        log.info(f"{title}: {len(images)} images without labels. {images.why_unlabelled}")
+    else:
+        _report_classes(title, images)
+    if found.sizes:
+        commonest = ", ".join(f"{height} × {width} ({count})" for (height, width), count in found.sizes.most_common(3))
+        sides = [min(size) for size in found.sizes]
+        log.info(f"  height × width: mostly {commonest}; short side {min(sides)} to {max(sides)}")
+        log.info(f"  channels: {', '.join(f'{kind} ({count})' for kind, count in found.kinds.most_common())}")
+    for dtype, (lowest, highest) in found.spans.items():
+        log.info(f"  {dtype} values: {lowest[0]:g} to {highest[1]:g}")
+        if not pixel_format.has_range_per_band:
+            warn_about_range(dtype, [lowest, highest], pixel_format)
+    for spans in found.band_spans.values():
+        if 1 < spans.shape[1] <= 32:
+            log.info(f"  by channel: {', '.join(f'{low:g} to {high:g}' for low, high in spans.T)}")
+    for warning, name in list(found.warnings.items())[:3]:
+        log.warning(f"{name}: {warning}")
+    for name, reason in found.unreadable.items():
+        log.info(f"  unreadable: {name}: {reason}")
+
+
+def _report_targets(title: str, images: ImageSet) -> None:
+    log.info(f"{title}: {len(images)} images, with targets for {', '.join(images.classes)}")
+    if images.pixel_targets:
+        return
+    assert images.targets
+    for name, column in zip(images.classes, images.targets.sample().T, strict=True):
+        if column.dtype.kind == "f":
+            known = column[~np.isnan(column)]
+            found = f"{len(known)} known" + (f", {known.min():g} to {known.max():g}" if len(known) else "")
+        else:
+            found = f"{(column == 1).sum()} with it, {(column == 0).sum()} without, {(column < 0).sum()} unknown"
+        log.info(f"  {name}: {found}")
+
+
+def _report_dense_targets(images: ImageSet, found: Findings) -> None:
+    if total := found.mask_pixels.total():
+        for value, name in (*enumerate(images.classes), (-1, "(ignored)")):
+            log.info(f"  {found.mask_pixels[value] / total:8.2%} of the pixels  {name}")
+    if found.depths:
+        fractions, least, most = zip(*found.depths, strict=True)
+        span = f", from {min(least):.4g} to {max(most):.4g} m" if any(fractions) else ""
+        log.info(f"  depth: {sum(fractions) / len(fractions):.1%} of the pixels are valid{span}")
+
+
+def _report_classes(title: str, images: ImageSet) -> None:
+    assert images.labels is not None
+    counts = {name: count for name, count in zip(images.classes, np.bincount(images.labels), strict=False) if count}
+    log.info(f"{title}: {len(images)} images in {len(counts)} classes")
+    log.info("\n".join(f"  {count:8d}  {name}" for name, count in counts.items()))
+    warn_about_classes_for_unknown(images)
+    if images.numbered and len(images.classes) > len(counts):
+        log.info(f"  Whole numbers are class indices from 0, so a classifier gets {len(images.classes)} outputs.")
+    rare, common = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+    if other := other_task(images.classes):
+        log.info(f"  {other[0]!r} looks like no class. Give --task {other[1]}, here and in training.")
+    elif counts[common] >= UNEVEN * counts[rare]:
+        log.info(
+            f"  The classes are uneven: {common} has {counts[common] / counts[rare]:.0f} times the images of {rare}, "
+            f"and always answering it scores {counts[common] / len(images):.0%}. Fine-tune or probe with "
+            "--balance_classes --metric balanced_acc1."
+        )
+
+
+def report_duplicates(train: ImageSet, val: ImageSet, findings: Sequence[Findings]) -> None:
+    of_train, of_val = (np.concatenate(found.digests) for found in findings)
+    shared, in_train, in_val = np.intersect1d(of_train[:, 1], of_val[:, 1], return_indices=True)
+    harm = ", which inflate the accuracy" if len(shared) else ""
+    log.info(f"Duplicates shared by train and val: {len(shared)}{harm}")
+    for first, second in sorted(zip(of_train[in_train, 0], of_val[in_val, 0], strict=True)):
+        log.info(f"  {train.name(first)} = {val.name(second)}")
+
+
+def warn_about_outliers(found: Findings) -> None:
+    mean, std = found.mean_and_std()
+    if (used := float((mean + 3 * std).max())) < 1 / 8:
+        log.warning(
+            f"Nearly all values lie in the lowest {max(used, 0.01):.0%} of the range, so a few hot pixels may have set "
+            "its end. Give a narrower --value_range, which clips them, and run this again for its mean and std."
+        )
+
+
+def training_flags(pixel_format: PixelFormat, found: Findings) -> str:
+    mean, std = found.mean_and_std()
+    std[std < 1e-6] = 1  # a band of one value, which no flag could divide by
+    words = [f"--img_dim {pixel_format.channels}"]
+    if pixel_format.bands:
+        words.append(f"--bands {' '.join(map(str, pixel_format.bands))}")
+    if pixel_format.value_range:
+        words.append(range_flag(pixel_format.value_range))
+    for flag, values in (("--mean", mean), ("--std", std)):
+        words += [flag, *(f"{value:.4g}" for value in values)]
+    return " ".join(words)
