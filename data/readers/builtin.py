@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from selfsight.data.sets.image_set import ArrayImages, ImageSet, Splits
-from selfsight.data.sets.index import cache_folder
 from selfsight.data.sets.targets import ClassLabels
+from selfsight.utils.cache import cache_folder
 from selfsight.utils.errors import UserError
 from selfsight.utils.paths import ROOT
 

@@ -19,7 +19,8 @@ from selfsight.data.readers.shards import (
     refuse_compressed,
 )
 from selfsight.data.readers.table_options import TableOptions
-from selfsight.data.sets.index import IMAGE_SUFFIXES, Index, IndexBuilder, cached_index
+from selfsight.data.sets.index import IMAGE_SUFFIXES, Index, IndexBuilder
+from selfsight.data.sets.index_cache import cached_index
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 

@@ -14,7 +14,8 @@ from selfsight.data.images.extra_formats import missing_libraries
 from selfsight.data.readers.left_out import describe_left_out, readable_suffixes, suffix_of
 from selfsight.data.readers.reader import Listing
 from selfsight.data.readers.table_options import TableOptions
-from selfsight.data.sets.index import IMAGE_SUFFIXES, NO_LABEL, Index, IndexBuilder, cached_index
+from selfsight.data.sets.index import IMAGE_SUFFIXES, NO_LABEL, Index, IndexBuilder
+from selfsight.data.sets.index_cache import cached_index
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.text import decode_text, read_text

@@ -16,7 +16,8 @@ from selfsight.data.readers.table_options import (
     TableOptions,
 )
 from selfsight.data.readers.table_text import NO_DELIMITER, TableTop, is_blank, line_error, read_rows
-from selfsight.data.sets.index import IMAGE_SUFFIXES, Index, cached_index
+from selfsight.data.sets.index import IMAGE_SUFFIXES, Index
+from selfsight.data.sets.index_cache import cached_index
 from selfsight.utils.errors import UserError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")

@@ -1,20 +1,14 @@
-"""Where each image of a data set lies, in flat arrays that ranks and workers share through one mapped file."""
+"""Where each image of a data set lies, in flat arrays that ranks and workers can share."""
 
-import contextlib
 import errno
-import hashlib
 import io
-import json
 import os
 import stat
 import tarfile
-import tempfile
 import time
-import uuid
-import zlib
 from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -31,8 +25,6 @@ IMAGE_SUFFIXES = (
     *(".tif", ".tiff", ".btf", ".svs", ".jp2", ".j2k", ".j2c", ".jpf", ".jpx"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".dcm", ".dicom", ".ima", ".npy"),
 )
-CACHE_VERSION = 4
-UNUSED_LISTING_S = 30 * 24 * 3600  # after this, no job can still have it mapped
 STREAMED_FROM_BYTES = 32 * 2**20  # a larger member is not read whole before its header has been checked
 # ends: where each name stops. folder, label: rows of the tables below. shard, offset, size: for tar members.
 COLUMNS = {"names": "B", "ends": "q", "folder": "i", "label": "i", "shard": "i", "offset": "q", "size": "q"}
@@ -80,7 +72,7 @@ class IndexBuilder:
 
     def watch(self, relative: str) -> None:
         """Call before reading a path. Waits out the file system's clock tick, in which a change would go unseen."""
-        stamp = _stamp(self.base / relative)
+        stamp = stamp_of(self.base / relative)
         tick = 1.0 if stamp[0] % 10**9 == 0 else 0.02
         if 0 <= (age := time.time() - stamp[0] / 1e9) < tick:
             time.sleep(tick - age)
@@ -92,8 +84,8 @@ class IndexBuilder:
 
 
 class Index:
-    def __init__(self, base: Path, tables: Tables, columns: dict[str, np.ndarray], file: Path | None = None) -> None:
-        self.base, self.tables, self.columns, self.file = str(base), tables, columns, file
+    def __init__(self, base: Path, tables: Tables, columns: dict[str, np.ndarray]) -> None:
+        self.base, self.tables, self.columns = str(base), tables, columns
 
     def __len__(self) -> int:
         return len(self.columns["ends"])
@@ -105,12 +97,6 @@ class Index:
     @property
     def index(self) -> "Index":
         return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker maps the file again, and does not get a copy."""
-        if self.file:
-            return _map_again, (self.file, Path(self.base), self.tables.stamps)
-        return Index, (Path(self.base), self.tables, self.columns)
 
     def _name_bytes(self, first: int, last: int) -> np.ndarray:
         ends = self.columns["ends"]
@@ -177,106 +163,6 @@ def _open_regular_file(path: str, flags: int) -> int:
     return descriptor
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("SELFSIGHT_CACHE"):
-        return Path(chosen)
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return _spare_cache_folder() if home.startswith("~") else Path(home) / "selfsight"  # a user without a home
-
-
-def _spare_cache_folder() -> Path:
-    return Path(tempfile.gettempdir()) / f"selfsight-{os.getuid()}"
-
-
-def cached_index(root: Path, build: Callable[[Path], Index], variant: str = "", base: Path | None = None) -> Index:
-    """The index of `root`, from the cache if nothing that it was made from has changed.
-
-    `variant` tells apart several ways to read one root. Each listing is a file of its own, and is never replaced:
-    ranks on other nodes may have mapped it.
-    """
-    base = base or (root if root.is_dir() else root.parent)
-    stem = f"{hashlib.sha256(os.fsencode(f'{root}{variant}')).hexdigest()[:32]}.index{CACHE_VERSION}"
-    folders = [cache_folder() / "listings", _spare_cache_folder() / "listings"]
-    for file in (file for folder in folders for file in _listings(folder, stem)):
-        try:
-            index = _map(file, base, if_current=True)
-            os.utime(file)
-        except (OSError, ValueError, TypeError, KeyError):  # outdated, damaged, or of a path that is gone
-            continue
-        log.info(f"{root} is unchanged, so its listing is reused.")
-        return index
-    log.info(f"Listing {root}")
-    index = build(root)
-    for folder in folders:
-        try:
-            _write(index, file := folder / f"{stem}.{time.time_ns()}-{uuid.uuid4().hex[:8]}")
-            return _map(file, base)
-        except OSError:
-            continue
-    log.warning(f"The listing cannot be kept in {folders[0]}, so each rank makes its own. Set SELFSIGHT_CACHE.")
-    return index
-
-
-def _listings(folder: Path, stem: str) -> list[Path]:
-    """This user's, the newest first. Those that have long been unused are removed."""
-    files = []
-    with contextlib.suppress(OSError):
-        for file in sorted((folder / name for name in os.listdir(folder) if name.startswith(stem)), reverse=True):
-            status = file.stat()
-            if status.st_uid == os.getuid():
-                files.append(file)
-                if len(files) > 1 and time.time() - status.st_mtime > UNUSED_LISTING_S:
-                    files.pop().unlink()
-    return files
-
-
-def _stamp(path: Path) -> list[int]:
+def stamp_of(path: Path) -> list[int]:
     status = path.stat()
     return [status.st_ctime_ns, status.st_mtime_ns, status.st_size]
-
-
-def _write(index: Index, file: Path) -> None:
-    """One line of JSON, then the columns, each at a multiple of 8 bytes, then a CRC-32 of it all."""
-    header = {"tables": asdict(index.tables), "lengths": {name: len(column) for name, column in index.columns.items()}}
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-        with open(Path(folder) / "index", "wb") as partial:
-            checksum = 0
-            for part in (
-                memoryview(json.dumps(header).encode() + b"\n"),
-                *(column.data for column in index.columns.values()),
-            ):
-                for piece in (memoryview(bytes(-partial.tell() % 8)), part):
-                    partial.write(piece)
-                    checksum = zlib.crc32(piece, checksum)
-            partial.write(checksum.to_bytes(4))
-            partial.flush()
-            os.fsync(partial.fileno())
-        os.replace(partial.name, file)
-
-
-def _map(file: Path, base: Path, *, if_current: bool = False) -> Index:
-    with file.open("rb") as stream:
-        header = json.loads(stream.readline())
-        position = stream.tell()
-        content = np.asarray(np.memmap(stream, np.uint8, "r"))
-    if if_current:
-        for path, stamp in header["tables"]["stamps"].items():
-            log.debug("checking the listing")
-            if _stamp(base / path) != stamp:
-                raise ValueError("outdated")
-        if zlib.crc32(content[:-4].data).to_bytes(4) != content[-4:].tobytes():
-            raise ValueError("damaged")
-    columns = {}
-    for name, length in header["lengths"].items():
-        position += -position % 8
-        columns[name] = np.frombuffer(content.data, COLUMNS[name], length, position)
-        position += columns[name].nbytes
-    return Index(base, Tables(**header["tables"]), columns, file)
-
-
-def _map_again(file: Path, base: Path, stamps: dict[str, list[int]]) -> Index:
-    index = _map(file, base)
-    if index.tables.stamps != stamps:
-        raise UserError(f"{base} was changed and listed again while this job ran. Start the job again.")
-    return index

@@ -16,7 +16,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from selfsight import main_finetune, main_pretrain
 from selfsight.data.readers.layouts import open_splits
-from selfsight.data.sets.index import cache_folder
+from selfsight.utils.cache import cache_folder
 from selfsight.utils.cluster.distributed import join
 from selfsight.utils.cluster.ranks import Place, find_place
 from selfsight.utils.errors import UserError

@@ -17,7 +17,7 @@ from selfsight.data.loading.loader import BatchMaker, TrainingBatches
 from selfsight.data.loading.sampler import Sampler, require_divisible
 from selfsight.data.readers.builtin import BUILT_IN
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.data.sets.index import Index, cache_folder
+from selfsight.data.sets.index import Index
 from selfsight.data.sets.inspection import inspect_images
 from selfsight.data.sets.record import describe_change, write_record
 from selfsight.data.views.colour import without_meaning
@@ -27,6 +27,7 @@ from selfsight.models.objective import Objective
 from selfsight.models.weights.own_format import read_checkpoint
 from selfsight.models.weights.weights import Weights
 from selfsight.utils.batch import Batch
+from selfsight.utils.cache import cache_folder
 from selfsight.utils.cluster.cores import default_workers
 from selfsight.utils.cluster.device import DeviceOptions, choose_compute
 from selfsight.utils.cluster.distributed import World, join

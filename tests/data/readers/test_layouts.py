@@ -95,6 +95,19 @@ def test_a_listing_is_reused_until_the_folder_changes(tmp_path, monkeypatch):
     assert open_splits(root).train.fingerprint() != first.fingerprint()
 
 
+@pytest.mark.parametrize("damage", [lambda content: content[:-1] + b"x", lambda content: b"", None])
+def test_a_listing_with_any_file_damaged_or_gone_is_made_again(damage, tmp_path):
+    root = make(tmp_path / "data", "a/0.png", "b/1.png")
+    for name in os.listdir(open_splits(root).train.source.file.parent):
+        file = open_splits(root).train.source.file.with_name(name)
+        content = file.read_bytes()
+        file.unlink()
+        if damage:
+            file.write_bytes(damage(content))
+        again = open_splits(root).train
+        assert contents(again) == {0: "a", 1: "b"} and again.source.file.parent != file.parent
+
+
 ENTRIES = [("pics/a b.png", "tabby cat"), ("pics/é,;.png", "dog"), ("pics/c.PNG", "tabby cat")]
 
 
