@@ -69,7 +69,7 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
     from selfsight.utils.evaluation.passes import Passes
     from selfsight.utils.evaluation.validation import Validation
     from selfsight.utils.setup.run import start_run
-    from selfsight.utils.training.dry_run import Extras
+    from selfsight.utils.training.dry_run import EvaluationCost
 
     with start_run("finetune", settings, stop) as run:
         settle_recipe(run)
@@ -83,12 +83,12 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
 
         batches = run.training_batches(data.train, training_view(settings, data), is_8_bit=data.is_8_bit)
         mixer = settings.section(Mixer, num_classes=spec.num_classes) if model.classifies else None
-        trainer = run.trainer(model, batches, settings.base_lr, rate_scales=lr_factors(model, settings), augment=mixer)
+        trainer = run.trainer(model, batches, settings.base_lr, lr_scales=lr_factors(model, settings), augment=mixer)
         passes = Passes.of(settings, run.job, is_dense=bool(data.val.pixel_targets))
         validation = Validation.of_run(run, data.val, data.classes, lambda: passes.over(data.val, "evaluation"))
 
-        def extras() -> Extras:
-            return Extras(passes.estimate_seconds(trainer, data.val), keeps_best=True)
+        def extras() -> EvaluationCost:
+            return EvaluationCost(passes.estimate_seconds(trainer, data.val), keeps_best=True)
 
         description = data.describe(spec, "pyramid" if bool(data.val.pixel_targets) else None)
         report_best(run, run.fit(trainer, batches, description, validation, extras=extras))

@@ -168,7 +168,7 @@ def pretrain(settings: Settings, stop: StopRequest) -> None:
 
         batches = run.training_batches(splits.train, training_view(method, spec, settings), is_8_bit=is_8_bit)
         monitor = Monitor.of(run, splits, spec)
-        trainer = run.trainer(method, batches, settings.base_lr * method.rate_factor)
+        trainer = run.trainer(method, batches, settings.base_lr * method.lr_factor)
         baseline = monitor.baseline if settings.knn_images else None
         run.fit(trainer, batches, description, monitor.evaluate, baseline, extras=lambda: monitor.extras(trainer))
         if not settings.dry_run:

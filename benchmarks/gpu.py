@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from selfsight.benchmarks import peers
+from selfsight.benchmarks import references
 from selfsight.benchmarks.loaders import as_class_folders, packed
 from selfsight.benchmarks.measure import MEAN, STD, Bench, Result, scratch_folder
 from selfsight.benchmarks.overheads import OVERHEADS
@@ -28,7 +28,7 @@ from selfsight.benchmarks.steps import CONTESTS, compare_steps, one_batch
 from selfsight.data.readers.builtin import open_built_in
 from selfsight.models.weights.export import Preparation, Trained, write_timm
 from selfsight.utils.cluster.device import DeviceOptions, choose_compute
-from selfsight.utils.cluster.ranks import Place
+from selfsight.utils.cluster.ranks import RankInfo
 from selfsight.utils.runs.metrics_file import read_metrics
 from selfsight.utils.training.flops import flop_counter
 
@@ -38,7 +38,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def make_photos(folder: Path, count: int = 128) -> Path:
-    """Stand-ins with the size of ImageNet's files, 500 × 375 and about 110 kB, for when there is no --root."""
+    """Generated images with the size of ImageNet's files, 500 × 375 and about 110 kB, for when there is no --root."""
     pixels, rng = open_built_in("sample").train.source.pixels, np.random.default_rng(0)  # type: ignore[union-attr]
     folder.mkdir()
     for number in range(count):
@@ -51,7 +51,7 @@ def make_photos(folder: Path, count: int = 128) -> Path:
 def compare_epochs(
     bench: Bench, name: str, *, steps: int, compiled: bool = False, encoding: str | None = None
 ) -> Result:
-    """Files to updated weights, by main_pretrain.py itself with its own defaults. The peer reads the JPEG folder.
+    """Files to updated weights, by main_pretrain.py itself with its own defaults. The reference reads the JPEG folder.
 
     Both are timed in their second epoch, when the workers run and the step is compiled.
     """
@@ -74,26 +74,32 @@ def compare_epochs(
     result = {
         "ours": line["images_per_s"],
         "ours_data_wait": line["data_wait"],
-        "ours_share_of_matrix_rate": line["images_per_s"] * flops / bench.matrix_rate(),
+        "ours_fraction_of_matrix_rate": line["images_per_s"] * flops / bench.matrix_rate(),
     }
-    if encoding or not (peer_step := contest.peer_step_if_installed(bench, method)):
+    if encoding or not (reference_step := contest.reference_step_if_installed(bench, method)):
         return result
 
     device, workers = bench.compute.device, max(joblib.cpu_count() - 1, 1)
-    transform = peers.MoCoViews() if method.views == "two" else peers.crop_transform(contest.recipe["crop_min"])
+    transform = (
+        references.MoCoViews() if method.views == "two" else references.crop_transform(contest.recipe["crop_min"])
+    )
     if method.views == "multi_crop":
-        transform = peers.multi_crop_transform()
-    loader = peers.image_folder_loader(folder, transform, bench.batch_size, workers, pin=device.type == "cuda")
+        transform = references.multi_crop_transform()
+    loader = references.image_folder_loader(folder, transform, bench.batch_size, workers, pin=device.type == "cuda")
 
     def epoch() -> None:
         for images, _ in loader:
-            peer_step(
+            reference_step(
                 *(view.to(device, non_blocking=True) for view in (images if isinstance(images, list) else [images]))
             )
 
     epoch()
-    peer = steps * bench.batch_size / bench.seconds(epoch)
-    return result | {"peer": peer, "ratio": result["ours"] / peer, "spread": [result["ours"] / peer] * 2}
+    reference = steps * bench.batch_size / bench.seconds(epoch)
+    return result | {
+        "reference": reference,
+        "ratio": result["ours"] / reference,
+        "spread": [result["ours"] / reference] * 2,
+    }
 
 
 def plan(steps: int) -> dict[str, Callable[[Bench], Result]]:
@@ -107,7 +113,7 @@ def plan(steps: int) -> dict[str, Callable[[Bench], Result]]:
         **{name: partial(compare_steps, name=name) for name in CONTESTS if name != "mae"},
         "save": OVERHEADS["save"],
         "muon_vit_b": OVERHEADS["muon_vit_b"],
-        "mae_compiled_to_compiled": partial(compare_steps, name="mae", compiled=True, peer_compiled=True),
+        "mae_compiled_to_compiled": partial(compare_steps, name="mae", compiled=True, reference_compiled=True),
         **{f"{name}_epoch": partial(epochs, name=name) for name in CONTESTS},
     }
 
@@ -132,7 +138,7 @@ def main() -> None:
     if "tests" in options.names:
         tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/test_gpu.py"]
         failed += ["tests"] * bool(subprocess.run(tests, cwd=ROOT).returncode)
-    compute, results = choose_compute(DeviceOptions(options.device), Place()), {}
+    compute, results = choose_compute(DeviceOptions(options.device), RankInfo()), {}
     print(f"{compute}; {joblib.cpu_count()} cores; torch {torch.__version__}; batch {options.batch_size}\n{HEADING}")
     with scratch_folder() as scratch:
         photos = options.root or make_photos(scratch / "made")
@@ -147,7 +153,7 @@ def main() -> None:
                 results[name] = work(bench)
                 print(describe(name, results[name], TARGETS.get(name)), flush=True)
                 if name == "mae_epoch_packed":
-                    is_met = results[name]["ours_share_of_matrix_rate"] >= PACKED_TARGET
+                    is_met = results[name]["ours_fraction_of_matrix_rate"] >= PACKED_TARGET
                     print(f"    target: {PACKED_TARGET:.0%} of the matrix rate, {'met' if is_met else 'MISSED'}")
             except Exception:  # time on a GPU is scarce: go on to the others
                 traceback.print_exc()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from selfsight.benchmarks import peers
+from selfsight.benchmarks import references
 from selfsight.benchmarks.measure import MEAN, STD, Bench, Result
 from selfsight.data.images.pixels import PixelFormat
 from selfsight.data.loading.loader import BatchMaker, TrainingBatches
@@ -47,11 +47,11 @@ def training_batches(
     return TrainingBatches(maker, Sampler(len(maker.images), batch_size), epochs=epochs, workers=workers, device=device)
 
 
-def _compare(bench: Bench, view: Transform, peer_transform: Any, encoding: str | None = None) -> Result:
+def _compare(bench: Bench, view: Transform, reference_transform: Any, encoding: str | None = None) -> Result:
     folder = as_class_folders(bench, LEAST_IMAGES)
     root = packed(bench, folder, encoding) if encoding else folder
     batches = training_batches(root, view, BATCH_SIZE, torch.device("cpu"))
-    loader = peers.image_folder_loader(folder, peer_transform, BATCH_SIZE)
+    loader = references.image_folder_loader(folder, reference_transform, BATCH_SIZE)
 
     def ours() -> int:
         with batches.open(0) as stream:
@@ -66,26 +66,26 @@ def _compare(bench: Bench, view: Transform, peer_transform: Any, encoding: str |
 
 
 def loader(bench: Bench) -> Result:
-    return _compare(bench, MAE_VIEW, peers.crop_transform(0.2))
+    return _compare(bench, MAE_VIEW, references.crop_transform(0.2))
 
 
 def loader_packed(bench: Bench) -> Result:
-    return _compare(bench, MAE_VIEW, peers.crop_transform(0.2), "jpeg")
+    return _compare(bench, MAE_VIEW, references.crop_transform(0.2), "jpeg")
 
 
 def loader_raw(bench: Bench) -> Result:
-    return _compare(bench, MAE_VIEW, peers.crop_transform(0.2), "raw")
+    return _compare(bench, MAE_VIEW, references.crop_transform(0.2), "raw")
 
 
 def loader_moco(bench: Bench) -> Result:
-    return _compare(bench, TwoViews(size=(224, 224)), peers.MoCoViews())
+    return _compare(bench, TwoViews(size=(224, 224)), references.MoCoViews())
 
 
 def loader_dinov2(bench: Bench) -> Result:
     view = MultiCrop(size=(224, 224), crop_min=0.32, local_crops=8, local_size=96, grid=(14, 14), bands=MASK_BANDS)
-    return _compare(bench, view, peers.multi_crop_transform())
+    return _compare(bench, view, references.multi_crop_transform())
 
 
 def loader_finetune(bench: Bench) -> Result:
     view = AugmentedView(size=(224, 224), policy=parse_policy("rand-m9-mstd0.5-inc1"), reprob=0.25, mean=MEAN, std=STD)
-    return _compare(bench, view, peers.finetune_transform())
+    return _compare(bench, view, references.finetune_transform())

@@ -46,19 +46,21 @@ class Bench:
         work()
         return images / statistics.median(self.seconds(work) for _ in range(self.rounds))
 
-    def compare(self, ours: Work, peer: Work, images: int, *, peer_repeats: int = 1, warm_ups: int = 1) -> Result:
+    def compare(
+        self, ours: Work, reference: Work, images: int, *, reference_repeats: int = 1, warm_ups: int = 1
+    ) -> Result:
         """Images per second, and the median and range of the ratios. Who goes first alternates from round to round."""
-        for work in (ours, peer) * warm_ups:
+        for work in (ours, reference) * warm_ups:
             work()
         times = []
         for number in range(self.rounds):
-            taken = {work: self.seconds(work) for work in ((peer, ours) if number % 2 else (ours, peer))}
-            times.append((taken[ours], taken[peer] * peer_repeats))
+            taken = {work: self.seconds(work) for work in ((reference, ours) if number % 2 else (ours, reference))}
+            times.append((taken[ours], taken[reference] * reference_repeats))
         ratios = [theirs / own for own, theirs in times]
         rates = [images / statistics.median(side) for side in zip(*times, strict=True)]
         return {
             "ours": rates[0],
-            "peer": rates[1],
+            "reference": rates[1],
             "ratio": statistics.median(ratios),
             "spread": [min(ratios), max(ratios)],
         }

@@ -65,7 +65,10 @@ def muon(bench: Bench, recipe: str, spec: EncoderSpec | None = None) -> Result:
 
 
 def _noise(bench: Bench, method: Method, spec: EncoderSpec, count: int) -> Batch:
-    batch = {"images": torch.rand(count, 3, *spec.img_size), "order": torch.rand(count, method.mask_cells).argsort(1)}
+    batch = {
+        "images": torch.rand(count, 3, *spec.img_size),
+        "ids_shuffle": torch.rand(count, method.mask_cells).argsort(1),
+    }
     return {name: tensor.to(bench.compute.device) for name, tensor in batch.items()}
 
 

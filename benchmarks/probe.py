@@ -4,7 +4,7 @@ import timm
 import torch
 import torch.nn.functional as F
 
-from selfsight.benchmarks import peers
+from selfsight.benchmarks import references
 from selfsight.benchmarks.loaders import as_class_folders
 from selfsight.benchmarks.measure import MEAN, STD, Bench, Result
 from selfsight.data.images.pixels import PixelFormat
@@ -21,17 +21,17 @@ from selfsight.utils.optim.optimizer import OptimizerOptions
 from selfsight.utils.optim.schedule import Schedule
 from selfsight.utils.training.trainer import Trainer, TrainerOptions
 
-IMAGES, BATCH_SIZE, CLASSES, EPOCHS, RATES = 128, 64, 1000, 30, 8
+IMAGES, BATCH_SIZE, CLASSES, EPOCHS, HEADS = 128, 64, 1000, 30, 8
 
 
 def probe(bench: Bench) -> Result:
-    """Ours is timed whole. The peer is timed for one epoch of one learning rate, and multiplied by 240."""
+    """Ours is timed whole. The reference is timed for one epoch of one learning rate, and multiplied by 240."""
     folder, device = as_class_folders(bench, IMAGES), bench.compute.device
     encoder = build_encoder(EncoderSpec("moco_vit_small"))
-    model = LinearProbe(encoder, Normalise(MEAN, STD), classes=CLASSES, heads=RATES, batch_norm=False)
+    model = LinearProbe(encoder, Normalise(MEAN, STD), classes=CLASSES, heads=HEADS, batch_norm=False)
     maker = BatchMaker(open_everything(str(folder)), PixelFormat(), CentreView(size=(224, 224)))
     sampler = Sampler(IMAGES, BATCH_SIZE)
-    options = OptimizerOptions("sgd", rate_scales=model.rate_scales([2.0**head for head in range(RATES)]))
+    options = OptimizerOptions("sgd", lr_scales=model.head_lr_scales([2.0**head for head in range(HEADS)]))
     trainer = Trainer(
         model, Schedule(0.01, sampler.steps_per_epoch, EPOCHS), options, TrainerOptions(), World(), bench.compute
     )
@@ -50,12 +50,12 @@ def probe(bench: Bench) -> Result:
 
     plain = timm.create_model("vit_small_patch16_224", num_heads=12).requires_grad_(False).eval().to(device)
     optimizer = torch.optim.SGD(plain.head.requires_grad_().parameters(), 0.01, 0.9, fused=True)
-    loader = peers.image_folder_loader(folder, peers.crop_transform(0.08), BATCH_SIZE)
+    loader = references.image_folder_loader(folder, references.crop_transform(0.08), BATCH_SIZE)
 
-    def peer() -> None:
+    def reference() -> None:
         for images, labels in loader:
             optimizer.zero_grad()
             F.cross_entropy(plain(images.to(device)), labels.to(device)).backward()
             optimizer.step()
 
-    return bench.compare(ours, peer, IMAGES * EPOCHS * RATES, peer_repeats=EPOCHS * RATES, warm_ups=0)
+    return bench.compare(ours, reference, IMAGES * EPOCHS * HEADS, reference_repeats=EPOCHS * HEADS, warm_ups=0)

@@ -1,4 +1,4 @@
-"""Measure selfsight beside its peers: python -m benchmarks.run [NAME ...] --root PHOTOS --json FILE"""
+"""Measure selfsight beside its references: python -m benchmarks.run [NAME ...] --root PHOTOS --json FILE"""
 
 import argparse
 import json
@@ -53,21 +53,23 @@ EXTRAS: dict[str, Callable[[Bench], Result]] = {
     **{f"profile_{name}": partial(steps.profile_step, name=name) for name in steps.CONTESTS},
 }
 NOTES = {
-    "mae_cross": "another objective than the peer's",
-    "fastmim": "another objective than the peer's, on 128 pixels against its 224",
-    "probe": "peer: one epoch of one learning rate, times 240",
+    "mae_cross": "another objective than the reference's",
+    "fastmim": "another objective than the reference's, on 128 pixels against its 224",
+    "probe": "reference: one epoch of one learning rate, times 240",
 }
-HEADING = f"{'':26}{'ours':>9}{'peer':>9}{'ratio':>8}  {'range':18}target   (images/s)"
+HEADING = f"{'':26}{'ours':>9}{'reference':>11}{'ratio':>8}  {'range':18}target   (images/s)"
 
 
 def describe(name: str, result: Result, target: float | None = None) -> str:
-    details = [f"{key} {value:.4g}" for key, value in result.items() if key not in ("ours", "peer", "ratio", "spread")]
+    details = [
+        f"{key} {value:.4g}" for key, value in result.items() if key not in ("ours", "reference", "ratio", "spread")
+    ]
     if "ratio" not in result:
         own = f"{result['ours']:9.2f}  " if "ours" in result else ""
         return f"{name:26}{own}{', '.join(details)}"
     verdict = f"{target:g} {'met' if result['ratio'] >= target else 'MISSED'}" if target else ""
     spread = "{:.2f} to {:.2f}".format(*result["spread"])
-    line = f"{name:26}{result['ours']:9.2f}{result['peer']:9.2f}{result['ratio']:8.2f}  {spread:18}{verdict}"
+    line = f"{name:26}{result['ours']:9.2f}{result['reference']:11.2f}{result['ratio']:8.2f}  {spread:18}{verdict}"
     return line + "".join(f"\n    {text}" for text in (NOTES.get(name), ", ".join(details)) if text)
 
 

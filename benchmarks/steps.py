@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from selfsight.benchmarks import peers
+from selfsight.benchmarks import references
 from selfsight.benchmarks.loaders import as_class_folders, training_batches
 from selfsight.benchmarks.measure import MEAN, STD, Bench, Result, Work
 from selfsight.data.views import VIEWS
@@ -38,7 +38,7 @@ from selfsight.utils.training.trainer import Trainer, TrainerOptions
 class Contest:
     method: str
     model: str
-    make_peer: Callable[[Any], nn.Module]  # given our module
+    make_reference: Callable[[Any], nn.Module]  # given our module
     chosen: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -70,32 +70,32 @@ class Contest:
         schedule = Schedule(1e-4, steps, 1, weight_decay=0.01)
         return Trainer(method, schedule, OptimizerOptions(self.recipe["optimizer"]), options, World(), bench.compute)
 
-    def peer_step(self, bench: Bench, method: Method, *, compiled: bool = False) -> Callable[..., None]:
-        return peers.plain_step(
-            self.make_peer(method), bench.compute, lamb=self.recipe["optimizer"] == "lamb", compiled=compiled
+    def reference_step(self, bench: Bench, method: Method, *, compiled: bool = False) -> Callable[..., None]:
+        return references.plain_step(
+            self.make_reference(method), bench.compute, lamb=self.recipe["optimizer"] == "lamb", compiled=compiled
         )
 
-    def peer_step_if_installed(
+    def reference_step_if_installed(
         self, bench: Bench, method: Method, *, compiled: bool = False
     ) -> Callable[..., None] | None:
         try:
-            return self.peer_step(bench, method, compiled=compiled)
+            return self.reference_step(bench, method, compiled=compiled)
         except ImportError as error:
-            print(f"The peer needs {error.name or error}, so selfsight is measured alone.")
+            print(f"The reference needs {error.name or error}, so selfsight is measured alone.")
             return None
 
 
 CONTESTS = {
-    "mae": Contest("mae", "vit_b", lambda _: peers.TransformersMAE(), {"norm_pix_loss": True}),
+    "mae": Contest("mae", "vit_b", lambda _: references.TransformersMAE(), {"norm_pix_loss": True}),
     "mae_cross": Contest(
-        "mae", "vit_b", lambda _: peers.TransformersMAE(), {"norm_pix_loss": True, "decoder": "cross"}
+        "mae", "vit_b", lambda _: references.TransformersMAE(), {"norm_pix_loss": True, "decoder": "cross"}
     ),
-    "simmim": Contest("simmim", "vit_b", lambda _: peers.TransformersSimMIM()),
-    "spark": Contest("spark", "convnext_small", peers.DenseSparK),
-    "moco": Contest("moco", "moco_vit_small", lambda _: peers.LightlyMoCo()),
-    "fastmim": Contest("fastmim", "vit_b", lambda _: peers.TransformersMAE()),
-    "dinov2": Contest("dinov2", "vit_s", lambda _: peers.LightlyDINOv2(), {"drop_path": 0.0}),
-    "distill": Contest("distill", "resnet18", peers.PlainDistillation),
+    "simmim": Contest("simmim", "vit_b", lambda _: references.TransformersSimMIM()),
+    "spark": Contest("spark", "convnext_small", references.DenseSparK),
+    "moco": Contest("moco", "moco_vit_small", lambda _: references.LightlyMoCo()),
+    "fastmim": Contest("fastmim", "vit_b", lambda _: references.TransformersMAE()),
+    "dinov2": Contest("dinov2", "vit_s", lambda _: references.LightlyDINOv2(), {"drop_path": 0.0}),
+    "distill": Contest("distill", "resnet18", references.PlainDistillation),
 }
 
 
@@ -105,35 +105,35 @@ def one_batch(bench: Bench, view: Transform) -> Batch:
         return next(stream)
 
 
-def compare_steps(bench: Bench, name: str, *, compiled: bool = False, peer_compiled: bool = False) -> Result:
+def compare_steps(bench: Bench, name: str, *, compiled: bool = False, reference_compiled: bool = False) -> Result:
     contest = CONTESTS[name]
     method = contest.build()
-    peer_step = contest.peer_step_if_installed(bench, method, compiled=peer_compiled)
+    reference_step = contest.reference_step_if_installed(bench, method, compiled=reference_compiled)
     trainer = contest.trainer(bench, method, compiled=compiled)
     batch = one_batch(bench, contest.view(method))
-    # Every peer works at 224 pixels.
+    # Every reference works at 224 pixels.
     inputs = [F.interpolate(method.normalise(batch[key]), 224) for key in ("images", "second_images") if key in batch]
     if "local_images" in batch:
         inputs += method.normalise(batch["local_images"]).split(batch["local_images"].shape[3], dim=2)
     repeats = 5 if bench.compute.device.type == "cuda" else 1  # lets both sides queue ahead, as they do in training
     sides: dict[str, Work] = {"ours": lambda: trainer.step([dict(batch)], 1)}
-    if peer_step:
-        sides["peer"] = partial(peer_step, *inputs)
+    if reference_step:
+        sides["reference"] = partial(reference_step, *inputs)
 
     def repeated(work: Work) -> Work:
         return lambda: [work() for _ in range(repeats)]
 
-    if peer_step:
-        result = bench.compare(repeated(sides["ours"]), repeated(sides["peer"]), repeats * bench.batch_size)
+    if reference_step:
+        result = bench.compare(repeated(sides["ours"]), repeated(sides["reference"]), repeats * bench.batch_size)
     else:
         result = {"ours": bench.alone(repeated(sides["ours"]), repeats * bench.batch_size)}
     rate = bench.matrix_rate()
     for side, work in sides.items():
-        is_compiled = compiled if side == "ours" else peer_compiled
+        is_compiled = compiled if side == "ours" else reference_compiled
         result[f"{side}_memory_mb"] = bench.peak_memory(work) / 2**20
         if not is_compiled:  # the counter cannot see into compiled code
             result[f"{side}_gflop_per_image"] = count_flops(work) / bench.batch_size / 1e9
-            result[f"{side}_share_of_matrix_rate"] = result[side] * result[f"{side}_gflop_per_image"] * 1e9 / rate
+            result[f"{side}_fraction_of_matrix_rate"] = result[side] * result[f"{side}_gflop_per_image"] * 1e9 / rate
     return result | {"matrix_gflop_per_s": rate / 1e9}
 
 
@@ -176,12 +176,12 @@ def loop_overhead(bench: Bench, steps: int = 12) -> Result:
     return {
         "step_ms": 1e3 * total / steps,
         "own_ms": 1e3 * (total - inside[0]) / steps,
-        "own_share": 1 - inside[0] / total,
+        "own_fraction": 1 - inside[0] / total,
     }
 
 
 def profile_step(bench: Bench, name: str) -> Result:
-    """Shares of our step's time, by the kind of kernel."""
+    """Fractions of our step's time, by the kind of kernel."""
     contest = CONTESTS[name]
     method = contest.build()
     trainer, batch = contest.trainer(bench, method), one_batch(bench, contest.view(method))

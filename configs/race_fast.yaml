@@ -1,4 +1,4 @@
-# The winner of benchmarks.race: MAE for a short budget. Add --root and --model.
+# The best recipe of benchmarks.race: MAE for a short budget. Add --root and --model.
 method: mae
 norm_pix_loss: true
 zero_init: true

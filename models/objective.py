@@ -93,8 +93,8 @@ class Method(Objective):
     result_prefix: ClassVar[str] = "encoder."  # of the encoder that is monitored and exported
     calibration_steps: ClassVar[int] = 0  # the most steps' batches that `calibrate` sees
     default_img_size: ClassVar[int] = 224  # where neither the command, the weights nor the data set give one
-    mask_cells = 0  # the number of mask units, whose ids_shuffle each sample brings as "order"
-    rate_factor = 1.0
+    mask_cells = 0  # the number of mask units, of which each sample brings a permutation as "ids_shuffle"
+    lr_factor = 1.0
 
     @staticmethod
     def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:

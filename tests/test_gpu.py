@@ -55,10 +55,10 @@ def test_a_skipped_step_changes_no_weight(optimizer, tiny, tmp_path):
 def test_cuda_itself_finds_no_wait_in_a_step(method, tiny, tmp_path, monkeypatch):
     step = Trainer.step
 
-    def watched_step(self, micro_batches, number, votes):
+    def watched_step(self, micro_batches, number, flags):
         torch.cuda.set_sync_debug_mode("error" if number else "default")  # the first step tries out cuDNN's kernels
         try:
-            return step(self, micro_batches, number, votes)
+            return step(self, micro_batches, number, flags)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

@@ -46,14 +46,14 @@ def predict(settings: Settings) -> None:
     from selfsight.data.readers.layouts import open_everything
     from selfsight.data.readers.table_options import TableOptions
     from selfsight.utils.cluster.device import DeviceOptions, choose_compute
-    from selfsight.utils.cluster.ranks import Place
+    from selfsight.utils.cluster.ranks import RankInfo
     from selfsight.utils.setup.inference import TrainedModel
     from selfsight.utils.setup.inputs import load_for_tool
 
     images = open_everything(
         flags.required(settings, "root"), settings.section(TableOptions, holds="none", forgives=None)
     )
-    model = TrainedModel(load_for_tool(settings), settings, choose_compute(settings.section(DeviceOptions), Place()))
+    model = TrainedModel(load_for_tool(settings), settings, choose_compute(settings.section(DeviceOptions), RankInfo()))
     task = model.objective.task
     if (suffix != ".npz" and task.is_dense == (suffix == ".csv")) or (
         suffix not in (".npz", ".csv") and not task.is_dense

@@ -31,7 +31,7 @@ def visualize(settings: Settings) -> None:
     from selfsight.data.readers.layouts import open_everything
     from selfsight.data.readers.table_options import TableOptions
     from selfsight.utils.cluster.device import DeviceOptions, choose_compute
-    from selfsight.utils.cluster.ranks import Place
+    from selfsight.utils.cluster.ranks import RankInfo
     from selfsight.utils.evaluation.feature_pictures import draw_features, nearest_neighbours
     from selfsight.utils.setup.inference import TrainedModel
     from selfsight.utils.setup.inputs import centre_view, load_for_tool, pixel_format
@@ -40,7 +40,7 @@ def visualize(settings: Settings) -> None:
     images = open_everything(flags.required(settings, "root"), table)
     images = images.select(images.spread(max(settings.knn_images if settings.neighbours else 0, settings.rows)))
     trained = load_for_tool(settings)
-    model = TrainedModel(trained, settings, choose_compute(settings.section(DeviceOptions), Place()))
+    model = TrainedModel(trained, settings, choose_compute(settings.section(DeviceOptions), RankInfo()))
     readable, features = [], []
     with progress_bar(len(images), "encoding") as bar:
         for items, values in model.run(images, embeds=True, workers=settings.num_workers):

@@ -19,7 +19,7 @@ class Transform:
     size: Size
     interpolation: str = "bicubic"
     crop_mode: str = "center"  # or "squash", which keeps the whole image and changes its aspect ratio
-    mask_cells: int = 0  # above 0, each sample gets an "order": the ids_shuffle of that many mask units
+    mask_cells: int = 0  # above 0, each sample gets "ids_shuffle", a permutation of that many mask units
 
     @property
     def enough_side(self) -> int | None:
@@ -36,7 +36,7 @@ class Transform:
     def __call__(self, image: np.ndarray, rng: np.random.Generator) -> Sample:
         sample = self.views(image, rng)
         if self.mask_cells:
-            sample["order"] = rng.permutation(self.mask_cells)
+            sample["ids_shuffle"] = rng.permutation(self.mask_cells)
         return sample
 
     def pair(self, image: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> Sample:

@@ -184,9 +184,9 @@ def blank_image(spec: EncoderSpec) -> Tensor:
 
 def without_memory(module: nn.Module) -> Encoder:
     """A twin on the meta device."""
-    stand_ins: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in module.buffers()}
-    stand_ins |= {id(weight): nn.Parameter(weight.to("meta"), weight.requires_grad) for weight in module.parameters()}
-    return copy.deepcopy(module, stand_ins)
+    on_meta: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in module.buffers()}
+    on_meta |= {id(weight): nn.Parameter(weight.to("meta"), weight.requires_grad) for weight in module.parameters()}
+    return copy.deepcopy(module, on_meta)
 
 
 @torch.no_grad()

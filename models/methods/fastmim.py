@@ -79,8 +79,8 @@ class FastMIM(MaskedMethod):
         self.decoder = HogDecoder(width, decoder_dim, decoder_depth, decoder_heads, values)
         init_xavier(self.decoder)
 
-    def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
-        ids_masked = order[:, self.visible :]
+    def predict(self, images: Tensor, ids_shuffle: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
+        ids_masked = ids_shuffle[:, self.visible :]
         mask = as_mask(ids_masked, self.mask_cells).expand(-1, -1, self.patch**2)
         masked = torch.where(unpatchify(mask, self.patch, self.size), self.mask_token, images)  # (B, C, H, W)
         if self.is_vit:

@@ -127,7 +127,7 @@ class MAE(MaskedMethod):
                 )
             self.predicted = int(patches * predict_ratio)
         if decoder == "cross" and predict_ratio:
-            self.rate_factor = predict_ratio / mask_ratio  # CrossMAE's rule
+            self.lr_factor = predict_ratio / mask_ratio  # CrossMAE's rule
             encoder.norm.requires_grad_(False)  # this decoder reads the blocks' outputs, not the final norm's
         init_xavier(self.decoder)
         if zero_init:
@@ -138,15 +138,15 @@ class MAE(MaskedMethod):
         if not self.decorrelation:
             return super().forward(batch)
         images = self.normalise(batch["images"])
-        ids_keep, ids_masked = self.random_masking(batch["order"])
+        ids_keep, ids_masked = self.random_masking(batch["ids_shuffle"])
         latent = self.forward_encoder(images, ids_keep)
         loss = self.forward_loss(images, self.forward_decoder(latent, ids_keep, ids_masked), ids_masked)
         correlation = squared_correlation(latent[-1][:, -self.visible :].mean(1))
         return {"loss": loss + self.decorrelation * correlation, "correlation": correlation}
 
-    def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
-        """`order` is ids_shuffle, (B, patches)."""
-        ids_keep, ids_masked = self.random_masking(order, every_patch)
+    def predict(self, images: Tensor, ids_shuffle: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
+        """`ids_shuffle` is (B, patches)."""
+        ids_keep, ids_masked = self.random_masking(ids_shuffle, every_patch)
         latent = self.forward_encoder(images, ids_keep)
         return self.forward_decoder(latent, ids_keep, ids_masked), ids_masked
 

@@ -40,7 +40,7 @@ def patch_statistics(patches: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class MaskedMethod(Method):
-    """Predicts masked pixels. A sample's "order" is its ids_shuffle; the first `visible` mask units stay in view."""
+    """Predicts masked pixels. Of the mask units in a sample's "ids_shuffle", the first `visible` stay in view."""
 
     patch: int  # side of the squares that `predict` returns
     visible: int
@@ -56,7 +56,7 @@ class MaskedMethod(Method):
             )
         self.mask_cells, self.visible = cells, visible
 
-    def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
+    def predict(self, images: Tensor, ids_shuffle: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
         """From normalised images to pixels (B, K, patch·patch·C), and the K masked patches that they are for."""
         raise NotImplementedError
 
@@ -73,7 +73,7 @@ class MaskedMethod(Method):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         images = self.normalise(batch["images"])
-        prediction, ids_masked = self.predict(images, batch["order"])
+        prediction, ids_masked = self.predict(images, batch["ids_shuffle"])
         return {"loss": self.forward_loss(images, prediction, ids_masked)}
 
     def forward_loss(self, images: Tensor, prediction: Tensor, ids_masked: Tensor) -> Tensor:

@@ -58,8 +58,8 @@ class SimMIM(MaskedMethod):
     def distance(self, prediction: Tensor, target: Tensor) -> Tensor:
         return F.l1_loss(prediction, target)
 
-    def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
-        ids_masked = self._patches_in(order[:, self.visible :])
+    def predict(self, images: Tensor, ids_shuffle: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
+        ids_masked = self._patches_in(ids_shuffle[:, self.visible :])
         mask = as_mask(ids_masked, self.size[0] * self.size[1] // self.patch**2)  # (B, patches, 1)
         if self.is_vit:
             vit = self.encoder

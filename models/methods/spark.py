@@ -94,8 +94,8 @@ class SparK(MaskedMethod):
         nn.init.trunc_normal_(self.pred.weight, std=0.02)
         nn.init.zeros_(self.pred.bias)  # type: ignore[arg-type]
 
-    def predict(self, images: Tensor, order: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
-        visible, ids_masked = Cells(order[:, : self.visible], self.grid), order[:, self.visible :]
+    def predict(self, images: Tensor, ids_shuffle: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
+        visible, ids_masked = Cells(ids_shuffle[:, : self.visible], self.grid), ids_shuffle[:, self.visible :]
         stages = stage_outputs(self.encoder, images, visible, self.recompute)[::-1]
         maps = [
             project(visible.scatter(norm(tiles), token))  # (B, decoder width at that stage, h, w)

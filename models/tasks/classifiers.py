@@ -196,9 +196,9 @@ class LinearProbe(Supervised):
         logits = F.linear(self.norm(features.float()), weight, bias)
         return logits.unflatten(1, (len(self.heads), -1)).float()  # (B, heads, classes)
 
-    def rate_scales(self, rates: Sequence[float]) -> dict[str, float]:
+    def head_lr_scales(self, lrs: Sequence[float]) -> dict[str, float]:
         """Each head's learning rate as a multiple of the first, by parameter name."""
-        return {f"heads.{name}": rates[int(name.split(".")[0])] / rates[0] for name, _ in self.heads.named_parameters()}
+        return {f"heads.{name}": lrs[int(name.split(".")[0])] / lrs[0] for name, _ in self.heads.named_parameters()}
 
     def encoder_digests(self) -> dict[str, str]:
         """A checksum of each of the encoder's tensors, to show that none has changed."""

@@ -124,9 +124,9 @@ def test_predicting_fewer_patches_is_mae_on_an_image_without_the_others():
     torch.manual_seed(0)
     method = build_method("mae", NANO, {"predict_ratio": 0.25})
     batch = make_batch(method, NANO)
-    some, ids = method.predict(batch["images"], batch["order"])
-    assert torch.equal(ids, batch["order"][:, 6:12]) and method.rate_factor == 1
-    torch.testing.assert_close(some, method.predict(batch["images"], batch["order"][:, :12], every_patch=True)[0])
+    some, ids = method.predict(batch["images"], batch["ids_shuffle"])
+    assert torch.equal(ids, batch["ids_shuffle"][:, 6:12]) and method.lr_factor == 1
+    torch.testing.assert_close(some, method.predict(batch["images"], batch["ids_shuffle"][:, :12], every_patch=True)[0])
 
 
 def test_decorrelation_adds_the_squared_correlation_of_the_pooled_patches():
@@ -134,7 +134,7 @@ def test_decorrelation_adds_the_squared_correlation_of_the_pooled_patches():
     plain, method = build_method("mae", NANO, {}), build_method("mae", NANO, {"decorrelation": 0.5})
     method.load_state_dict(plain.state_dict())
     batch = make_batch(method, NANO, 8)
-    (tokens,) = method.forward_encoder(method.normalise(batch["images"]), batch["order"][:, : method.visible])
+    (tokens,) = method.forward_encoder(method.normalise(batch["images"]), batch["ids_shuffle"][:, : method.visible])
     matrix = np.corrcoef(tokens[:, 1:].mean(1).detach().numpy(), rowvar=False)
     expected = np.mean(matrix[np.triu_indices_from(matrix, 1)] ** 2)
     losses, without = method(batch), plain(batch)

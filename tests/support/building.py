@@ -52,7 +52,7 @@ def make_batch(method, spec, size=4):
         return {"images": images(), "second_images": images(), "local_images": local, "masks": masks}
     if method.views == "two":
         return {"images": images(), "second_images": images()}
-    return {"images": images(), "order": torch.rand(size, method.mask_cells).argsort(1)}
+    return {"images": images(), "ids_shuffle": torch.rand(size, method.mask_cells).argsort(1)}
 
 
 def shake(module):

@@ -1,4 +1,4 @@
-"""Runs scripts under one of pretend_cuda.py's stand-ins. Arguments: its name, a JSON file of runs, a result file."""
+"""Runs scripts under one of pretend_cuda.py's mocks. Arguments: its name, a JSON file of runs, a result file."""
 
 import contextlib
 import json

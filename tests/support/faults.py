@@ -65,7 +65,7 @@ def _inject(stack, faults):
         steps = faults.get(kind, [])
         return number in (steps if isinstance(steps, list) else [steps])
 
-    def faulty_step(self, micro_batches, number, votes=()):
+    def faulty_step(self, micro_batches, number, flags=()):
         if strikes("force_ddp", number):  # which a lone rank otherwise goes without
             self._replica = self._wrap_in_ddp()
         if strikes("nan", number):
@@ -78,10 +78,10 @@ def _inject(stack, faults):
             os.kill(os.getpid(), signal.SIGKILL)
         if strikes("sleep", number):
             time.sleep(3600)  # as a rank does in an NCCL collective whose peer is gone
-        result = step(self, micro_batches, number, votes)
+        result = step(self, micro_batches, number, flags)
         if strikes("spoil_weights", number):
             next(self.objective.parameters()).data.fill_(torch.inf)
-        if strikes("stop", number + 2):  # the next step's vote carries it, so that many steps are done in all
+        if strikes("stop", number + 2):  # the next step's flag carries it, so that many steps are done in all
             asked.append(True)
         asked.extend([False] * strikes("stop_in_evaluation", number + 1))
         return result

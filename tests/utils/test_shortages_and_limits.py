@@ -18,7 +18,7 @@ from selfsight import main_finetune, main_pretrain
 from selfsight.data.readers.layouts import open_splits
 from selfsight.utils.cache import cache_folder
 from selfsight.utils.cluster.distributed import join
-from selfsight.utils.cluster.ranks import Place, find_place
+from selfsight.utils.cluster.ranks import RankInfo, find_rank
 from selfsight.utils.errors import UserError
 from selfsight.utils.evaluation.passes import Passes
 
@@ -182,11 +182,11 @@ def test_a_backend_that_fails_to_start_gives_its_own_cause():
         mock.patch("torch.distributed.init_process_group", side_effect=error),
         pytest.raises(UserError, match=r"nccl failed to start: .*Duplicate GPU detected"),
     ):
-        join(Place(launcher="flags"), torch.device("cuda"), url="env://", backend=None)
+        join(RankInfo(launcher="flags"), torch.device("cuda"), url="env://", backend=None)
 
 
 def test_srun_tells_the_local_rank_where_a_script_exports_only_the_rank(monkeypatch):
     slurm = {"STEP_NUM_TASKS": "20", "LOCALID": "3", "NODEID": "2", "STEP_TASKS_PER_NODE": "8(x2),4"}
     for name, value in ({"RANK": "19", "WORLD_SIZE": "20"} | {f"SLURM_{k}": v for k, v in slurm.items()}).items():
         monkeypatch.setenv(name, value)
-    assert find_place() == Place(19, 20, 3, 4, "srun")
+    assert find_rank() == RankInfo(19, 20, 3, 4, "srun")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from selfsight.utils.cluster.ranks import Place
+from selfsight.utils.cluster.ranks import RankInfo
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 
@@ -37,8 +37,8 @@ class Compute:
         return f"{name}, {self.precision}"
 
 
-def choose_compute(options: DeviceOptions, place: Place) -> Compute:
-    device = _choose_device(options, place)
+def choose_compute(options: DeviceOptions, rank_info: RankInfo) -> Compute:
+    device = _choose_device(options, rank_info)
     if options.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(options.deterministic)
@@ -53,11 +53,11 @@ def choose_compute(options: DeviceOptions, place: Place) -> Compute:
     return Compute(device, ("bf16" if has_bf16 else "fp16") if options.precision == "auto" else options.precision)
 
 
-def _choose_device(options: DeviceOptions, place: Place) -> torch.device:
+def _choose_device(options: DeviceOptions, rank_info: RankInfo) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     kind = options.device
     if kind == "auto":
-        kind = "cuda" if present["cuda"] else "mps" if present["mps"] and place.size == 1 else "cpu"
+        kind = "cuda" if present["cuda"] else "mps" if present["mps"] and rank_info.size == 1 else "cpu"
         if (options.cuda or options.gpu) and kind != "cuda":
             log.warning(f"{'--cuda' if options.cuda else '--gpu'} was given, but PyTorch sees no GPU. Using the CPU.")
             kind = "cpu"
@@ -70,11 +70,11 @@ def _choose_device(options: DeviceOptions, place: Place) -> torch.device:
     if kind != "cuda":
         return torch.device(kind)
     visible = torch.cuda.device_count()
-    if place.launcher == "srun" and visible == 1 and not options.gpu:  # --gpus-per-task shows each task its own
+    if rank_info.launcher == "srun" and visible == 1 and not options.gpu:  # --gpus-per-task shows each task its own
         return torch.device("cuda", 0)
     ids = list(options.gpu or range(visible))
     if max(ids) >= visible:
         raise UserError(f"--gpu {max(ids)} does not exist: this node shows GPUs 0 to {visible - 1}.")
-    if place.local_rank >= len(ids):
+    if rank_info.local_rank >= len(ids):
         raise UserError(f"This node has more ranks than its {len(ids)} usable GPUs. Use --nproc_per_node={len(ids)}.")
-    return torch.device("cuda", ids[place.local_rank])
+    return torch.device("cuda", ids[rank_info.local_rank])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from selfsight.utils.activity import waiting_for
 from selfsight.utils.cluster import rendezvous
-from selfsight.utils.cluster.ranks import Place, export_srun_meeting_point, under_torchrun
+from selfsight.utils.cluster.ranks import RankInfo, export_srun_rendezvous, under_torchrun
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 
@@ -23,7 +23,7 @@ COLLECTIVE_TIMEOUT = timedelta(hours=24)  # a stall is the watchdog's business, 
 
 
 @dataclass(frozen=True)
-class World(Place):
+class World(RankInfo):
     """This rank among the others. With one rank, each collective is a no-op."""
 
     @property
@@ -49,7 +49,7 @@ class World(Place):
             dist.all_reduce(tensor)
         return tensor
 
-    def share_buffers(self, module: nn.Module) -> None:
+    def broadcast_buffers(self, module: nn.Module) -> None:
         """Give every rank the BatchNorm statistics of rank 0, which are the ones that a checkpoint holds."""
         if self.size > 1:
             for buffer in module.buffers():
@@ -64,13 +64,13 @@ class World(Place):
             self.barrier()
         return result
 
-    def share_of(self, total: int) -> range:
+    def shard_of(self, total: int) -> range:
         """This rank's part of `total` items. The parts cover each item exactly once, and may be empty."""
         return range(total * self.rank // self.size, total * (self.rank + 1) // self.size)
 
 
-def join(place: Place, device: torch.device, *, url: str, backend: str | None) -> World:
-    if place.launcher is None:
+def join(rank_info: RankInfo, device: torch.device, *, url: str, backend: str | None) -> World:
+    if rank_info.launcher is None:
         return World()
     if backend == "nccl" and device.type != "cuda":
         log.warning("NCCL needs GPUs. Using gloo.")
@@ -78,12 +78,12 @@ def join(place: Place, device: torch.device, *, url: str, backend: str | None) -
     backend = backend or ("nccl" if device.type == "cuda" else "gloo")
     if under_torchrun():
         url = "env://"
-    elif place.launcher == "srun" and url == "env://":
-        export_srun_meeting_point()
+    elif rank_info.launcher == "srun" and url == "env://":
+        export_srun_rendezvous()
     try:
-        with waiting_for(f"the rendezvous of {place.size} ranks", has_own_end=True):
-            store, _, _ = next(dist.rendezvous(url, place.rank, place.size, timeout=RENDEZVOUS_TIMEOUT))
-            store = dist.PrefixStore(_agree_on_attempt(store, place), store)
+        with waiting_for(f"the rendezvous of {rank_info.size} ranks", has_own_end=True):
+            store, _, _ = next(dist.rendezvous(url, rank_info.rank, rank_info.size, timeout=RENDEZVOUS_TIMEOUT))
+            store = dist.PrefixStore(_agree_on_attempt(store, rank_info), store)
     except (ValueError, RuntimeError) as error:
         reason = str(error).splitlines()[0]
         raise UserError(f"The ranks' rendezvous failed at {url}: {reason}. Check the address and the port.") from None
@@ -91,8 +91,8 @@ def join(place: Place, device: torch.device, *, url: str, backend: str | None) -
         dist.init_process_group(
             backend,
             store=store,
-            rank=place.rank,
-            world_size=place.size,
+            rank=rank_info.rank,
+            world_size=rank_info.size,
             timeout=COLLECTIVE_TIMEOUT,
             device_id=device if backend == "nccl" else None,
         )
@@ -100,20 +100,20 @@ def join(place: Place, device: torch.device, *, url: str, backend: str | None) -
         reason = " ".join(str(error).split())  # NCCL gives its own cause in the last line
         cure = "NCCL_DEBUG=INFO shows more" if backend == "nccl" else "GLOO_SOCKET_IFNAME names the network to use"
         raise UserError(f"The ranks have met, but {backend} failed to start: {reason} ({cure}.)") from None
-    rendezvous.enter(rendezvous.Rendezvous(store, place.size, _wait_for_all, dist.destroy_process_group))
-    return World(**vars(place))
+    rendezvous.enter(rendezvous.Rendezvous(store, rank_info.size, _wait_for_all, dist.destroy_process_group))
+    return World(**vars(rank_info))
 
 
-def _agree_on_attempt(store: dist.Store, place: Place) -> str:
+def _agree_on_attempt(store: dist.Store, rank_info: RankInfo) -> str:
     """A fresh key prefix. torchrun's store outlives a restart, and still holds the dead ranks' addresses."""
     mine = uuid.uuid4().hex
-    if place.rank != 0:
-        store.set(f"hello/{place.rank}", mine)
+    if rank_info.rank != 0:
+        store.set(f"hello/{rank_info.rank}", mine)
         attempt = store.get(f"answer/{mine}").decode()
-        store.set(f"{attempt}/joined/{place.rank}", "")
+        store.set(f"{attempt}/joined/{rank_info.rank}", "")
         return attempt
     deadline = time.monotonic() + RENDEZVOUS_TIMEOUT.total_seconds()
-    waiting = list(range(1, place.size))
+    waiting = list(range(1, rank_info.size))
     while waiting := [rank for rank in waiting if not store.check([f"{mine}/joined/{rank}"])]:
         if time.monotonic() > deadline:
             raise RuntimeError(f"rank {waiting[0]} did not arrive")

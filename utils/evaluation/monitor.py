@@ -29,7 +29,7 @@ from selfsight.utils.runs.file_names import BEST_ENCODER, EXPORT_FILES
 from selfsight.utils.runs.metrics_file import read_metrics
 from selfsight.utils.runs.progress import Progress
 from selfsight.utils.setup.run import Run
-from selfsight.utils.training.dry_run import Extras
+from selfsight.utils.training.dry_run import EvaluationCost
 from selfsight.utils.training.loop import Evaluation
 from selfsight.utils.training.supply import until_stopped
 from selfsight.utils.training.trainer import Trainer
@@ -99,11 +99,11 @@ class Monitor:
                     "Without k-NN, nothing shows whether these weights get worse. A few labels in --val_root do."
                 )
 
-    def extras(self, trainer: Trainer) -> Extras:
+    def extras(self, trainer: Trainer) -> EvaluationCost:
         sets = [images for images in (self.bank, self.queries if self.knn_images else None) if images]
         seconds = sum(self.passes.estimate_seconds(trainer, images) for images in sets)
         export = sum(tensor.nbytes for tensor in trainer.objective.get_submodule("encoder").state_dict().values())
-        return Extras(seconds, seconds_once=seconds, bytes_on_disk=export * (2 if trainer.ema else 1))
+        return EvaluationCost(seconds, seconds_once=seconds, bytes_on_disk=export * (2 if trainer.ema else 1))
 
     def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:
         method: Any = dict(trainer.weights_to_evaluate())["model"]
@@ -178,7 +178,7 @@ class Monitor:
         if not batch:
             return None
         device = self.job.compute.device
-        picture = draw_reconstructions(method, batch["images"].to(device), batch["order"].to(device))
+        picture = draw_reconstructions(method, batch["images"].to(device), batch["ids_shuffle"].to(device))
         return self.job.folder.write_picture(picture, name, epoch=epoch, step=step)
 
     def _draw_features(self, method: Method, name: str, epoch: int, step: int) -> Path | None:

@@ -69,7 +69,7 @@ class Passes:
 
     def over(self, images: ImageSet, label: str, *, replaces_unreadable: bool = False) -> Iterator[Batch]:
         """This rank's shard of the batches. Every rank must run it to its end, where they may agree to stop."""
-        job, items = self.job, self.job.world.share_of(len(images))
+        job, items = self.job, self.job.world.shard_of(len(images))
         maker = BatchMaker(images, self.pixel_format, self.view, replaces_unreadable=replaces_unreadable)
         unreadable: dict[str, str] = {}
         with (

@@ -19,10 +19,10 @@ GLYPH_SIDE = 15  # pixels for the histogram of one cell
 
 
 @torch.no_grad()
-def draw_reconstructions(method: MaskedMethod, images: Tensor, order: Tensor) -> np.ndarray:
+def draw_reconstructions(method: MaskedMethod, images: Tensor, ids_shuffle: Tensor) -> np.ndarray:
     """An RGB picture with a row for each image: masked, original, and what the method predicts."""
     original, size = method.normalise(images), (images.shape[2], images.shape[3])
-    prediction, ids_masked = method.predict(original, order, every_patch=True)
+    prediction, ids_masked = method.predict(original, ids_shuffle, every_patch=True)
     patches = patchify(original, method.patch)
 
     def with_masked_patches(values: Tensor) -> Tensor:

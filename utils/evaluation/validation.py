@@ -1,4 +1,4 @@
-"""Evaluates a model for its task, names the winner, and writes its report."""
+"""Evaluates a model for its task, picks the best weights, and writes its report."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -39,13 +39,13 @@ def percent(part: float | Tensor, total: float | Tensor) -> float:
 
 @dataclass
 class Validation:
-    """Evaluates for any task. The winner is the best head of the best of the models."""
+    """Evaluates for any task. Its score is that of the best head of the best of the models."""
 
     job: Job
     val: ImageSet
     classes: Sequence[str]
     batches: Callable[[], Iterable[Batch]]  # this rank's shard
-    rates: Sequence[float] = ()  # the learning rates of a probe's heads
+    lrs: Sequence[float] = ()  # the learning rates of a probe's heads
     metric: str = "acc1"
     size: tuple[int, int] = (0, 0)  # of a dense model's windows
     report_name: str = "report"
@@ -57,11 +57,11 @@ class Validation:
         val: ImageSet,
         classes: Sequence[str],
         batches: Callable[[], Iterable[Batch]],
-        rates: Sequence[float] = (),
+        lrs: Sequence[float] = (),
     ) -> "Validation":
         settings = run.settings
         name = "report_eval" if settings.eval else "report"
-        return cls(run.job, val, classes, batches, rates, settings.metric, tuple(settings.img_size), name)
+        return cls(run.job, val, classes, batches, lrs, settings.metric, tuple(settings.img_size), name)
 
     def __call__(self, trainer: Trainer, progress: Progress) -> Evaluation:
         return self.of(trainer.weights_to_evaluate(), progress.epoch + 1)
@@ -103,7 +103,7 @@ class Validation:
     def _records(self, model: Any, task: Task) -> list[Records]:
         """For each head, of all ranks' images."""
         shown = set(self.val.spread(PREVIEWS).tolist())
-        rows: list[dict[str, list[Any]]] = [defaultdict(list) for _ in range(max(len(self.rates), 1))]
+        rows: list[dict[str, list[Any]]] = [defaultdict(list) for _ in range(max(len(self.lrs), 1))]
         for batch in self.batches():
             targets = batch["targets"]
             with self.job.compute.autocast():
@@ -144,14 +144,14 @@ class Validation:
         return found | {"val_loss": loss, "val_images": len(records["items"])}
 
     def _compare_learning_rates(self, results: list[dict[str, Any]], best: int) -> dict[str, Any]:
-        if len(self.rates) < 2:
+        if len(self.lrs) < 2:
             return {}
         log.info(f"      lr {'Acc@1' if self.metric == 'acc1' else self.metric:>8}     loss")
-        for head, (lr, result) in enumerate(zip(self.rates, results, strict=True)):
+        for head, (lr, result) in enumerate(zip(self.lrs, results, strict=True)):
             note = "  best, picked on the validation set" if head == best else ""
             log.info(f"{lr:8g} {result[self.metric]:8.3f} {result['val_loss']:8.3f}{note}")
-        by_lr = {f"{lr:g}": result[self.metric] for lr, result in zip(self.rates, results, strict=True)}
-        return {"best_lr": self.rates[best], f"{self.metric}_by_lr": by_lr}
+        by_lr = {f"{lr:g}": result[self.metric] for lr, result in zip(self.lrs, results, strict=True)}
+        return {"best_lr": self.lrs[best], f"{self.metric}_by_lr": by_lr}
 
     def _print(self, found: dict[str, Any], label: str) -> None:
         def show(keys: Iterable[str]) -> str:

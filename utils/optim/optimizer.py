@@ -22,7 +22,7 @@ class OptimizerOptions:
     optimizer: str = "adamw"
     momentum: float = 0.9
     betas: Sequence[float] = (0.9, 0.999)
-    rate_scales: Mapping[str, float] = field(default_factory=dict)  # by parameter name; 1 if absent
+    lr_scales: Mapping[str, float] = field(default_factory=dict)  # by parameter name; 1 if absent
     fine_tuning: bool = False  # that recipe's LAMB always adapts, and has no bias correction
     decay_all: bool = False
 
@@ -44,7 +44,7 @@ def undecayed(module: nn.Module) -> set[str]:
 
 
 def parameter_groups(
-    module: nn.Module, rate_scales: Mapping[str, float], decay_all: bool = False
+    module: nn.Module, lr_scales: Mapping[str, float], decay_all: bool = False
 ) -> list[dict[str, Any]]:
     declared = getattr(module, "undecayed", lambda: None)()
     spared = set() if decay_all else undecayed(module) if declared is None else declared
@@ -53,7 +53,7 @@ def parameter_groups(
     groups: dict[tuple[float, bool, float], dict[str, Any]] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
-            scale, start = rate_scales.get(name, 1.0) * own_scales.get(name, 1.0), frozen_until.get(name, 0.0)
+            scale, start = lr_scales.get(name, 1.0) * own_scales.get(name, 1.0), frozen_until.get(name, 0.0)
             decays = name not in spared
             group = groups.setdefault(
                 (scale, decays, start), {"params": [], "lr_scale": scale, "decays": decays, "frozen_until": start}
@@ -63,14 +63,14 @@ def parameter_groups(
 
 
 def build_optimizer(module: nn.Module, options: OptimizerOptions) -> Optimizer:
-    """Learning rate and weight decay are placeholders here: `set_rates` sets them before every step."""
-    groups = parameter_groups(module, options.rate_scales, options.decay_all)
+    """Learning rate and weight decay are placeholders here: `set_lr_and_decay` sets them before every step."""
+    groups = parameter_groups(module, options.lr_scales, options.decay_all)
     return OPTIMIZERS[options.optimizer].build(module, groups, options)
 
 
-def set_rates(optimizer: Optimizer, rate: float, weight_decay: float, progress: float = 1.0) -> None:
+def set_lr_and_decay(optimizer: Optimizer, lr: float, weight_decay: float, progress: float = 1.0) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate * group["lr_scale"] if progress > group.get("frozen_until", 0) else 0.0
+        group["lr"] = lr * group["lr_scale"] if progress > group.get("frozen_until", 0) else 0.0
         group["weight_decay"] = weight_decay if group["decays"] else 0.0
 
 

@@ -35,7 +35,7 @@ class Schedule:
     def total_steps(self) -> int:
         return self.max_epoch * self.steps_per_epoch
 
-    def rate(self, step: int) -> float:
+    def lr(self, step: int) -> float:
         total, warm_up = self.total_steps, self.wp_epoch * self.steps_per_epoch
         if self.lr_scheduler == "onecycle":
             warm_up = warm_up or 0.3 * total

@@ -37,7 +37,7 @@ class BestEncoder:
                 log.warning(f"{change}, and {BEST_ENCODER} stays that of epoch {best['epoch']}. {ACCEPT}")
                 return
             backup = self.folder.back_up(path for name in EXPORT_FILES if (path := self.path / name).exists())
-            log.warning(f"{change}. That is set aside in {backup}, and the best is chosen anew from here.")
+            log.warning(f"{change}. That is backed up in {backup}, and the best is chosen anew from here.")
             best, start = {}, None
         elif best:
             start = best["knn_start"]

@@ -34,7 +34,7 @@ def go_back_to(folder: RunFolder, resumed: Checkpoint, source: Path) -> Score | 
         backup = folder.back_up(results + later)
         if has_later_epochs:
             shutil.copy(folder.path / METRICS, backup)
-        log.info(f"What came after step {progress.step} is set aside in {backup}")
+        log.info(f"What came after step {progress.step} is backed up in {backup}")
     if last in later:
         _copy(source, last)
     bring_best_encoder(folder, resumed, source)

@@ -206,7 +206,7 @@ class RunFolder:
         return backup
 
     def _back_up_edited(self, files: list[Path]) -> None:
-        log.warning(f"{files[0]} has been edited, so it is set aside in {self.back_up(files)}")
+        log.warning(f"{files[0]} has been edited, so it is backed up in {self.back_up(files)}")
 
 
 def png_writer(picture: np.ndarray) -> Writer:

@@ -16,7 +16,7 @@ from urllib.parse import urlparse
 
 from selfsight.utils.cluster import rendezvous
 from selfsight.utils.cluster.preemption import StopRequest
-from selfsight.utils.cluster.ranks import find_place, under_torchrun
+from selfsight.utils.cluster.ranks import find_rank, under_torchrun
 from selfsight.utils.cluster.watchdog import Watchdog
 from selfsight.utils.errors import Stopped, UserError
 from selfsight.utils.log import log, start_log
@@ -35,7 +35,7 @@ def run_script(parser: Parser, run: Callable[[Settings, StopRequest], None], arg
     try:
         if getattr(settings, "multiprocessing_distributed", False) and not under_torchrun():
             return _start_ranks(run.__code__.co_filename, settings)
-        rank = find_place(world_size=settings.world_size, rank=settings.rank).rank
+        rank = find_rank(world_size=settings.world_size, rank=settings.rank).rank
         start_log(rank, settings.timezone)
         stop_file = None if getattr(settings, "dry_run", False) else settings.stop_file  # a stop would write beside it
         if settings.stop_file:
@@ -85,7 +85,7 @@ def _parse(parser: Parser, argv: Sequence[str] | None) -> Settings:
     with contextlib.suppress(ValueError, OSError):  # each batch in flight holds file descriptors
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    rank = find_place().rank
+    rank = find_rank().rank
     start_log(rank)
     try:
         settings = parser.parse(argv)

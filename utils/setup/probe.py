@@ -30,8 +30,8 @@ from selfsight.utils.runs.progress import Progress
 from selfsight.utils.settings.settings import Settings, Source
 from selfsight.utils.setup.inputs import chosen_pool, dense_options, encoder_spec
 from selfsight.utils.setup.run import Run
-from selfsight.utils.training.dry_run import Extras
-from selfsight.utils.training.loop import MAX_UNREADABLE_SHARE, BatchSource, Evaluation
+from selfsight.utils.training.dry_run import EvaluationCost
+from selfsight.utils.training.loop import MAX_UNREADABLE_FRACTION, BatchSource, Evaluation
 from selfsight.utils.training.trainer import Trainer
 
 
@@ -111,7 +111,7 @@ class Probing:
             )
             self.batches = run.training_batches(data.train, transform, is_8_bit=data.is_8_bit)
         base_lrs = settings.base_lr
-        self.trainer = run.trainer(model, self.batches, base_lrs[0], rate_scales=model.rate_scales(base_lrs))
+        self.trainer = run.trainer(model, self.batches, base_lrs[0], lr_scales=model.head_lr_scales(base_lrs))
         passes = Passes.of(settings, run.job)
         self._whole_images = Passes.of(settings, run.job, is_dense=True) if is_dense else None
         if is_dense:
@@ -136,7 +136,7 @@ class Probing:
             self.frozen.require_unchanged()
         return self._validation(trainer, progress)
 
-    def extras(self) -> Extras:
+    def extras(self) -> EvaluationCost:
         return self.frozen.extras(self.trainer, caches=self.settings.cache_features, knn=self.settings.knn)
 
 
@@ -225,23 +225,23 @@ class FrozenEncoder:
         encoded = list(self.passes.encode(self.probe.eval(), some, "encoding", replaces_unreadable=True))
         return RepeatedFeatures(*(self.passes.collect(encoded, name) for name in ("features", "targets")))
 
-    def extras(self, trainer: Trainer, *, caches: bool, knn: bool) -> Extras:
+    def extras(self, trainer: Trainer, *, caches: bool, knn: bool) -> EvaluationCost:
         train, val = self.data.train, self.passes.estimate_seconds(trainer, self.data.val)
         if not (caches or knn):
-            return Extras(val, keeps_best=True)
+            return EvaluationCost(val, keeps_best=True)
         once = val + self.passes.estimate_seconds(trainer, train)
-        return Extras(0 if caches else val, once, self._file(Path()).bytes_for(len(train)), keeps_best=True)
+        return EvaluationCost(0 if caches else val, once, self._file(Path()).bytes_for(len(train)), keeps_best=True)
 
     def _encode(self, file: FeatureFile) -> None:
         train, known = self.data.train, len(self.passes.unreadable)
-        row = self.job.world.share_of(len(train)).start
+        row = self.job.world.shard_of(len(train)).start
         for batch in self.passes.encode(self.probe, train, "encoding", replaces_unreadable=True):
             file.write(row, batch["features"], batch["targets"])
             row += len(batch["items"])
-        if (unreadable := len(self.passes.unreadable) - known) > MAX_UNREADABLE_SHARE * len(train):
+        if (unreadable := len(self.passes.unreadable) - known) > MAX_UNREADABLE_FRACTION * len(train):
             raise UserError(
                 f"{unreadable} of {len(train)} training images are unreadable, which is more than "
-                f"{MAX_UNREADABLE_SHARE:.0%}. Restore or remove the files named above."
+                f"{MAX_UNREADABLE_FRACTION:.0%}. Restore or remove the files named above."
             )
         file.sync()
         self.job.world.barrier()

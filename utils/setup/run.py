@@ -32,7 +32,7 @@ from selfsight.utils.cluster.cores import default_workers
 from selfsight.utils.cluster.device import DeviceOptions, choose_compute
 from selfsight.utils.cluster.distributed import World, join
 from selfsight.utils.cluster.preemption import StopRequest
-from selfsight.utils.cluster.ranks import find_place
+from selfsight.utils.cluster.ranks import find_rank
 from selfsight.utils.errors import Stopped, UserError
 from selfsight.utils.log import copy_log_to, log, optional_output
 from selfsight.utils.optim.optimizer import OptimizerOptions
@@ -59,7 +59,7 @@ from selfsight.utils.setup.inputs import (
     settle_model,
 )
 from selfsight.utils.training.compiling import keep_compiled_code_in
-from selfsight.utils.training.dry_run import DryRun, Extras
+from selfsight.utils.training.dry_run import DryRun, EvaluationCost
 from selfsight.utils.training.flops import flop_counter, peak_flops
 from selfsight.utils.training.job import Job
 from selfsight.utils.training.loop import BatchSource, Evaluation, Loop, LoopOptions
@@ -73,9 +73,9 @@ Evaluator = Callable[[Trainer, Progress], Evaluation]
 def start_run(script: str, settings: Settings, stop: StopRequest) -> Iterator["Run"]:
     """Joins the ranks, reads the checkpoint or the weights, and settles the model and its input."""
     settings.guard()
-    place = find_place(world_size=settings.world_size, rank=settings.rank, local_rank=settings.local_rank)
-    compute = choose_compute(settings.section(DeviceOptions), place)
-    world = join(place, compute.device, url=settings.dist_url, backend=settings.dist_backend)
+    rank_info = find_rank(world_size=settings.world_size, rank=settings.rank, local_rank=settings.local_rank)
+    compute = choose_compute(settings.section(DeviceOptions), rank_info)
+    world = join(rank_info, compute.device, url=settings.dist_url, backend=settings.dist_backend)
     if settings.distributed and world.launcher is None:
         log.warning("-dist was given, but no launcher started this process, so it runs alone. Use torchrun or srun.")
 
@@ -299,7 +299,7 @@ class Run:
         batches: BatchSource,
         base_lr: float,
         *,
-        rate_scales: Mapping[str, float] | None = None,
+        lr_scales: Mapping[str, float] | None = None,
         augment: Callable[[Batch], Batch] | None = None,
     ) -> Trainer:
         self._require(_Stage.RECIPE_APPLIED)
@@ -333,9 +333,7 @@ class Run:
                 f"After all {schedule.total_steps} steps, --ema {settings.ema:g} still keeps {kept:.0%} of the "
                 "starting weights, so the EMA weights will score poorly. Lower it, or use --ema 0."
             )
-        optimizer = settings.section(
-            OptimizerOptions, rate_scales=rate_scales or {}, fine_tuning=self.script == "finetune"
-        )
+        optimizer = settings.section(OptimizerOptions, lr_scales=lr_scales or {}, fine_tuning=self.script == "finetune")
         options = settings.section(TrainerOptions)
         return Trainer(
             objective,
@@ -378,7 +376,7 @@ class Run:
         evaluate: Evaluator,
         baseline: Evaluator | None = None,
         *,
-        extras: Callable[[], Extras] = Extras,
+        extras: Callable[[], EvaluationCost] = EvaluationCost,
     ) -> Progress:
         """Train, or with --dry_run only try it out, for which `extras` measures what the script does besides."""
         settings, resumed = self.settings, self.resumed
@@ -434,7 +432,7 @@ class Run:
             self.job.folder.write_optional(IMAGE_LIST, Role.IMAGE_LIST, lambda file: write_record(train, file))
 
     def _dry_run(
-        self, trainer: Trainer, batches: Any, options: LoopOptions, step: int, extras: Callable[[], Extras]
+        self, trainer: Trainer, batches: Any, options: LoopOptions, step: int, extras: Callable[[], EvaluationCost]
     ) -> None:
         self._log_setup()
         batches.epochs = sys.maxsize

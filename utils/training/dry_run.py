@@ -23,7 +23,7 @@ WARM_UP_STEPS, TIMED_STEPS = 2, 4
 
 
 @dataclass(frozen=True)
-class Extras:
+class EvaluationCost:
     """What a script does besides its steps."""
 
     seconds_per_evaluation: float = 0.0
@@ -85,7 +85,7 @@ class DryRun:
             times.append(time.perf_counter())
         return (times[1] - times[0]) / self.batches_in_flight * self.options.grad_accumulate
 
-    def report(self, model_seconds: float, loader_seconds: float, extras: Extras) -> None:
+    def report(self, model_seconds: float, loader_seconds: float, extras: EvaluationCost) -> None:
         options, schedule, world, device = self.options, self.trainer.schedule, self.job.world, self.job.compute.device
         effective, step_seconds = options.batch_size * options.grad_accumulate, max(model_seconds, loader_seconds)
         steps = max(schedule.total_steps - self.first_step, 0)

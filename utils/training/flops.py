@@ -57,9 +57,9 @@ def flop_counter(objective: nn.Module) -> Callable[..., float]:
 
     It counts on a twin without values, which costs no memory and leaves the real one as it is.
     """
-    stand_ins = {id(buffer): buffer.to("meta") for buffer in objective.buffers()}
-    stand_ins |= {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in objective.parameters()}
-    twin: Any = copy.deepcopy(objective, stand_ins).train()
+    on_meta = {id(buffer): buffer.to("meta") for buffer in objective.buffers()}
+    on_meta |= {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in objective.parameters()}
+    twin: Any = copy.deepcopy(objective, on_meta).train()
 
     def flops_per_image(batch: Mapping[str, Tensor], augment: Callable[[Any], Any] | None = None) -> float:
         shapes = {name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in batch.items()}

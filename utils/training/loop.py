@@ -26,7 +26,7 @@ from selfsight.utils.training.supply import StepSupply, until_stopped
 from selfsight.utils.training.trainer import StepResult, Trainer
 
 MAX_SKIPS_IN_A_ROW = 5
-MAX_UNREADABLE_SHARE = 0.01
+MAX_UNREADABLE_FRACTION = 0.01
 DIVERGENCE_CURE = (
     "Resume from a checkpoint before them with a lower --base_lr, a longer --wp_epoch, --max_grad_norm 1, or "
     "--precision bf16 or fp32; tools.check_data finds bad images."
@@ -186,7 +186,7 @@ class Loop:
                     result, waited = under_way.popleft()
                     with waiting_for(self._name_of(self.progress.step)):
                         self._record(result, waited, label)
-                    due.add(result.votes)
+                    due.add(result.reduced_flags)
                     bar.update()
                 self._writer.check()
                 if any(astuple(due)):
@@ -221,7 +221,7 @@ class Loop:
         self.progress.step += 1
         self._count_skips(result)
         if self.progress.step % self.batches.steps_per_epoch % self.options.print_freq == 0:  # and at an epoch's end
-            self._print(label, result.rate)
+            self._print(label, result.lr)
 
     def _do(self, due: _Due, *, is_epoch_end: bool) -> None:
         if due.warn_of_starving:
@@ -241,7 +241,7 @@ class Loop:
         """Until its save, an epoch stays open: a run stopped before that evaluates it when it resumes."""
         progress, epoch = self.progress, self.progress.epoch + 1
         line: dict[str, Any] = {"epoch": epoch, "step": progress.step}
-        line |= progress.meter.averages(self._images_per_step) | {"lr": self.trainer.schedule.rate(progress.step - 1)}
+        line |= progress.meter.averages(self._images_per_step) | {"lr": self.trainer.schedule.lr(progress.step - 1)}
         if skipped := progress.meter.steps - progress.meter.applied_steps:
             line["skipped_steps"] = skipped
         if self._unreadable:
@@ -276,7 +276,7 @@ class Loop:
         if verdict is Verdict.WORSE:
             return names
         if verdict is Verdict.NOT_COMPARABLE and folder.writes and (folder.path / BEST).exists():
-            log.info(f"The earlier best is set aside in {folder.back_up([folder.path / BEST])}")
+            log.info(f"The earlier best is backed up in {folder.back_up([folder.path / BEST])}")
         evaluation.report()
         progress.best = progress.latest
         return [*names, BEST]
@@ -326,11 +326,11 @@ class Loop:
                 self._unreadable.add(name)
                 log.warning(f"Unreadable image {len(self._unreadable)}, replaced by another: {name}: {found[name]}")
         self.batches.unreadable.clear()
-        if len(self._unreadable) > MAX_UNREADABLE_SHARE * self.batches.images:
+        if len(self._unreadable) > MAX_UNREADABLE_FRACTION * self.batches.images:
             self._save()
             self._finish_writing()
             raise UserError(
                 f"{len(self._unreadable)} of {self.batches.images} training images are unreadable, which is more than "
-                f"{MAX_UNREADABLE_SHARE:.0%}. Step {self.progress.step} is saved. List them all with tools.check_data, "
-                "restore them under the same names, and continue with --resume auto."
+                f"{MAX_UNREADABLE_FRACTION:.0%}. Step {self.progress.step} is saved. List them all with "
+                "tools.check_data, restore them under the same names, and continue with --resume auto."
             )

@@ -16,8 +16,8 @@ class StepResult:
 
     scalars: dict[str, float]  # "loss" and whatever else the objective returned, averaged over the step
     grad_norm: float
-    rate: float  # the learning rate
-    votes: list[bool]  # for each flag passed in: did any rank raise it?
+    lr: float
+    reduced_flags: list[bool]  # for each flag passed in: did any rank raise it?
     applied: bool
     overflowed: bool  # only fp16's loss scale was too large, which is routine
 

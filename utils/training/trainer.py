@@ -25,7 +25,7 @@ from selfsight.utils.optim.optimizer import (
     build_optimizer,
     load_optimizer_state,
     optimizer_state,
-    set_rates,
+    set_lr_and_decay,
 )
 from selfsight.utils.optim.schedule import Schedule
 from selfsight.utils.optim.skipping import Snapshot, step_unless
@@ -114,8 +114,8 @@ class Trainer:
         options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
         return DistributedDataParallel(self.objective, gradient_as_bucket_view=True, **options)
 
-    def step(self, micro_batches: Sequence[Batch], step: int, votes: Sequence[bool] = ()) -> StepResult:
-        """`votes` are flags that ride on the step's one small all-reduce, so that ranks can agree on a stop for free.
+    def step(self, micro_batches: Sequence[Batch], step: int, flags: Sequence[bool] = ()) -> StepResult:
+        """`flags` ride on the step's one small all-reduce, so that ranks can agree on a stop at no extra cost.
 
         On a GPU this only queues work. The first look at the result waits for it.
         """
@@ -127,13 +127,13 @@ class Trainer:
         gradients = [
             [local(parameter.grad) for parameter in part if parameter.grad is not None] for part in self._parts
         ]
-        totals = self._all_reduce(sums, gradients, votes)
+        totals = self._all_reduce(sums, gradients, flags)
         squared_norms, totals = totals[: len(gradients)], totals[len(gradients) :]
         squared_norm, loss = squared_norms.sum(0, keepdim=True), totals[list(sums).index("loss")]
         message = torch.cat([squared_norm, totals, self.scaler.scale(totals.new_ones(1))])
 
-        learning_rate, total_steps = self.schedule.rate(step), self.schedule.total_steps
-        set_rates(self.optimizer, learning_rate, self.schedule.decay(step), (step + 0.5) / total_steps)
+        learning_rate, total_steps = self.schedule.lr(step), self.schedule.total_steps
+        set_lr_and_decay(self.optimizer, learning_rate, self.schedule.decay(step), (step + 0.5) / total_steps)
         self._update(gradients, squared_norms, step / total_steps, skip=~(squared_norm[0].isfinite() & loss.isfinite()))
         report = Report(list(sums), len(micro_batches) * self.world.size, learning_rate)
         return QueuedResult(report, message) if message.is_cuda else report.unpack(message.tolist())
@@ -234,7 +234,7 @@ class Trainer:
         for name, module in (("model", self.objective), ("ema", self.ema)):
             if module is None:
                 continue
-            self.world.share_buffers(module)
+            self.world.broadcast_buffers(module)
             if self._plain is None:
                 yield name, module.eval()
             else:

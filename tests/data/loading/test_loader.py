@@ -58,7 +58,9 @@ def test_batches_are_8_bit_unless_a_file_is_wider_and_cropping_keeps_the_depth(t
     maker = BatchMaker(open_splits(str(tmp_path)).train, PixelFormat(3), RandomView(size=(4, 6), mask_cells=5))
     narrow, mixed = (maker[Request(np.array(items), 0, 0)].batch for items in ([0, 0], [0, 1]))
     assert narrow["images"].dtype == torch.uint8 and narrow["images"].is_contiguous(memory_format=torch.channels_last)
-    assert mixed["images"].shape == (2, 3, 4, 6) and mixed["order"].sort().values.tolist() == [[0, 1, 2, 3, 4]] * 2
+    assert (
+        mixed["images"].shape == (2, 3, 4, 6) and mixed["ids_shuffle"].sort().values.tolist() == [[0, 1, 2, 3, 4]] * 2
+    )
     assert (mixed["images"].mean((1, 2, 3)) * 65535).tolist() == pytest.approx([51 * 257, 1001], abs=0.01)
 
 

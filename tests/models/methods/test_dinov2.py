@@ -24,7 +24,7 @@ from selfsight.models.weights.loading import load_encoder, load_method
 from selfsight.tools.export import build_parser
 from selfsight.utils.cluster.device import Compute
 from selfsight.utils.cluster.distributed import World
-from selfsight.utils.optim.optimizer import OptimizerOptions, build_optimizer, set_rates
+from selfsight.utils.optim.optimizer import OptimizerOptions, build_optimizer, set_lr_and_decay
 from selfsight.utils.optim.schedule import Schedule
 from selfsight.utils.setup.inputs import load_for_tool, read_weights
 from selfsight.utils.training.trainer import Trainer, TrainerOptions
@@ -116,7 +116,7 @@ def test_a_whole_run_through_the_trainer(name, tmp_path):
         result = trainer.step([batch_of(case, step)], step)
         assert result.scalars == pytest.approx({key: expected[key] for key in LOSSES}, rel=1e-4)
         assert result.grad_norm == pytest.approx(expected["grad_norm"], rel=5e-3)
-        assert result.rate == pytest.approx(expected["rate"], rel=1e-6)
+        assert result.lr == pytest.approx(expected["rate"], rel=1e-6)
         for centre in expected.keys() & {"class_centre", "patch_centre"}:
             assert_matches(getattr(method, centre), expected[centre])
     moved = {key: (tensor - before[key]).norm().item() for key, tensor in method.state_dict().items()}
@@ -145,8 +145,8 @@ def test_the_published_schedules(name):
     optimizer, expected = build_optimizer(method, OptimizerOptions()), RECIPE["schedules"][name]
     prototypes = next(group for group in optimizer.param_groups if "class_head.weight_v" in group["param_names"])
     for row, step in enumerate(expected["step"]):
-        set_rates(optimizer, schedule.rate(step), 0, (step + 0.5) / total)
-        found = {"rate": schedule.rate(step), "prototype_rate": prototypes["lr"], "weight_decay": schedule.decay(step)}
+        set_lr_and_decay(optimizer, schedule.lr(step), 0, (step + 0.5) / total)
+        found = {"rate": schedule.lr(step), "prototype_rate": prototypes["lr"], "weight_decay": schedule.decay(step)}
         found |= {"momentum": method.momentum(step / total), "teacher_temperature": method.temperature(step / total)}
         assert found == pytest.approx({key: expected[key][row] for key in found}, rel=1e-6)
 

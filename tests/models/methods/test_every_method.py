@@ -11,7 +11,7 @@ from running import ROOT, on_ranks
 from timm.models import VisionTransformer
 from torch._dynamo.testing import CompileCounter
 
-from selfsight.benchmarks.peers import DenseSparK
+from selfsight.benchmarks.references import DenseSparK
 from selfsight.models.encoders.build import EncoderSpec, build_encoder, count_gflops, features
 from selfsight.models.encoders.partial_block import PartialBlock
 from selfsight.models.encoders.patches import patchify, take, unpatchify
@@ -31,14 +31,14 @@ def test_hidden_pixels_change_no_prediction(case):
     name, spec, chosen = MASKED[case]
     method = shake(build_method(name, spec, chosen))
     batch = make_batch(method, spec)
-    before, hidden = method.predict(batch["images"], batch["order"], every_patch=True)
+    before, hidden = method.predict(batch["images"], batch["ids_shuffle"], every_patch=True)
     patches = patchify(batch["images"], method.patch)
     is_hidden = torch.zeros(*patches.shape[:2], dtype=torch.bool).scatter(1, hidden, True)[..., None]
     assert is_hidden.float().mean() == pytest.approx(1 - method.visible / method.mask_cells)
 
     def predict_with_noise(where):
         images = unpatchify(torch.where(where, torch.rand_like(patches), patches), method.patch, spec.img_size)
-        return method.predict(images, batch["order"], every_patch=True)[0]
+        return method.predict(images, batch["ids_shuffle"], every_patch=True)[0]
 
     assert torch.equal(predict_with_noise(is_hidden), before)
     assert not torch.allclose(predict_with_noise(~is_hidden), before, atol=1e-5)
@@ -146,9 +146,9 @@ def test_moco_momentum_rises_on_a_cosine(progress):
 
 def test_cross_decoder_predicts_each_patch_alone():
     method, batch = objective_and_batch("cross")
-    some, hidden = method.predict(batch["images"], batch["order"])
-    assert hidden.shape == (4, 6) and method.rate_factor == pytest.approx(0.25 / 0.75)
-    torch.testing.assert_close(some, method.predict(batch["images"], batch["order"], every_patch=True)[0][:, :6])
+    some, hidden = method.predict(batch["images"], batch["ids_shuffle"])
+    assert hidden.shape == (4, 6) and method.lr_factor == pytest.approx(0.25 / 0.75)
+    torch.testing.assert_close(some, method.predict(batch["images"], batch["ids_shuffle"], every_patch=True)[0][:, :6])
 
 
 def test_the_short_cut_to_the_class_token_is_timms_forward():
@@ -185,11 +185,11 @@ def test_spread_runs_from_collapsed_to_uniform():
 
 
 def test_spark_on_tiles_is_spark_done_densely():
-    """The dense form is the benchmark's peer, so this also shows that the two compute the same."""
+    """The dense form is the benchmark's reference, so this also shows that the two compute the same."""
     name, spec, chosen = MASKED["spark-convnext"]
     ours = shake(build_method(name, spec, chosen))
     dense, batch = DenseSparK(ours), make_batch(ours, spec)
-    loss, dense_loss = ours(batch)["loss"], dense(batch["images"], batch["order"])
+    loss, dense_loss = ours(batch)["loss"], dense(batch["images"], batch["ids_shuffle"])
     (loss + dense_loss).backward()
     torch.testing.assert_close(loss, dense_loss)
     assert gradient_norm(ours) == pytest.approx(gradient_norm(dense), rel=1e-4)

@@ -81,9 +81,9 @@ def check_training_pass(case, file, images):
     else:
         order = [sorted(set(range(method.mask_cells)) - set(hidden)) + hidden for hidden in case["hidden"]]
         assert method.mask_cells - method.visible == len(case["hidden"][0])
-        batch = {"images": images, "order": torch.tensor(order)}
+        batch = {"images": images, "ids_shuffle": torch.tensor(order)}
         with torch.no_grad():
-            assert_matches(method.predict(images, batch["order"])[0], expected["prediction"])
+            assert_matches(method.predict(images, batch["ids_shuffle"])[0], expected["prediction"])
     method.to(memory_format=torch.channels_last).before_step([batch], 0.0)
     loss = method(batch)["loss"]
     loss.backward()
@@ -109,7 +109,7 @@ def test_published_mae_has_the_loss_of_transformers(hub, sample, unset_weights):
     images = torch.nn.functional.interpolate(small, 224, mode="bicubic").expand(-1, 3, -1, -1)
     noise = torch.rand(2, 196, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
-        loss = method.eval()({"images": images, "order": noise.argsort(1)})["loss"]
+        loss = method.eval()({"images": images, "ids_shuffle": noise.argsort(1)})["loss"]
         assert loss.item() == pytest.approx(peer(images, noise=noise).loss.item(), rel=1e-5)
     torch.testing.assert_close(build_encoder(EncoderSpec("vit_b")).pos_embed, method.encoder.pos_embed)
 
@@ -132,7 +132,7 @@ def test_simmim_matches_transformers(tmp_path):
     peer = transformers.ViTForMaskedImageModeling.from_pretrained(tmp_path)
 
     batch = make_batch(ours, spec)
-    squares = torch.zeros(4, 49, dtype=torch.bool).scatter(1, batch["order"][:, 19:], True).view(4, 7, 7)
+    squares = torch.zeros(4, 49, dtype=torch.bool).scatter(1, batch["ids_shuffle"][:, 19:], True).view(4, 7, 7)
     hidden = squares.repeat_interleave(2, 1).repeat_interleave(2, 2).flatten(1)
     loss, peer_loss = ours(batch)["loss"], peer(batch["images"], bool_masked_pos=hidden).loss
     (loss + peer_loss).backward()

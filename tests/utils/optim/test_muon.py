@@ -16,7 +16,7 @@ from selfsight.utils.optim.optimizer import (
     build_optimizer,
     load_optimizer_state,
     optimizer_state,
-    set_rates,
+    set_lr_and_decay,
 )
 
 
@@ -32,7 +32,7 @@ def test_steps_are_those_of_torchs_muon_and_adamw_under_layer_decay(monkeypatch)
     ours = build_encoder(EncoderSpec("vit_nano", (16, 16), 1, 8, "avg", 5))
     plain, scales = copy.deepcopy(ours), lr_scales(ours, 0.7)
     optimizer = build_optimizer(ours, OptimizerOptions("muon", 0.95, (0.9, 0.95), scales))
-    set_rates(optimizer, 0.01, 0.1)
+    set_lr_and_decay(optimizer, 0.01, 0.1)
     peers = []
     for name, parameter in plain.named_parameters():
         options = {"lr": 0.01 * scales[name], "weight_decay": 0.1 * (name.endswith("weight") and parameter.ndim > 1)}
@@ -57,7 +57,7 @@ def test_a_channels_last_convolution_moves_as_timms_muon_moves_it():
     weight.grad = torch.randn_like(weight)
     plain.grad = weight.grad.contiguous()
     optimizer = build_optimizer(net, OptimizerOptions("muon", 0.95))
-    set_rates(optimizer, 0.01, 0.0)
+    set_lr_and_decay(optimizer, 0.01, 0.0)
     optimizer.step()
     timm.optim.Muon([plain], 0.01, nesterov=True, ns_coefficients="original").step()
     assert (weight - plain).norm() < 0.05 * (plain - before).norm()  # timm's is in bf16

@@ -15,7 +15,7 @@ from selfsight.models.objective import Normalise, Objective
 from selfsight.models.tasks.classifiers import Classifier, fine_tuning_recipe
 from selfsight.utils.cluster.device import Compute
 from selfsight.utils.cluster.distributed import World
-from selfsight.utils.optim.optimizer import OptimizerOptions, build_optimizer, set_rates, undecayed
+from selfsight.utils.optim.optimizer import OptimizerOptions, build_optimizer, set_lr_and_decay, undecayed
 from selfsight.utils.optim.schedule import Schedule
 from selfsight.utils.training.trainer import Trainer, TrainerOptions
 
@@ -30,7 +30,7 @@ from selfsight.utils.training.trainer import Trainer, TrainerOptions
 )
 def test_rates_rise_to_the_peak_and_then_only_fall(kind, update, per_epoch, epochs, warm_share, floor):
     schedule = Schedule(2.0, per_epoch, epochs, warm_share * epochs, floor, kind, update)
-    rates = [schedule.rate(step) for step in range(per_epoch * epochs)]
+    rates = [schedule.lr(step) for step in range(per_epoch * epochs)]
     top = rates.index(max(rates))
     assert all(a <= b for a, b in pairwise(rates[: top + 1])) and all(a >= b >= floor for a, b in pairwise(rates[top:]))
     assert 0 <= min(rates) <= max(rates) <= 2.0
@@ -47,7 +47,7 @@ def test_schedules_are_torchs():
         return rates
 
     def ours(**options):
-        return [Schedule(2.0, 100, 6, **options).rate(step) for step in range(600)]
+        return [Schedule(2.0, 100, 6, **options).lr(step) for step in range(600)]
 
     kinds = torch.optim.lr_scheduler
     warm_up = [2.0 * step / 100 for step in range(100)]
@@ -83,8 +83,8 @@ def test_each_parameter_gets_the_recipes_rate_and_decay(model, decay):
     with torch.device("meta"):
         encoder = build_encoder(EncoderSpec(model, pool="avg", num_classes=10))
     assert fine_tuning_recipe(model)["layer_decay"] == decay
-    optimizer = build_optimizer(encoder, OptimizerOptions("lamb", rate_scales=lr_scales(encoder, decay)))
-    set_rates(optimizer, 2.0, 0.05)
+    optimizer = build_optimizer(encoder, OptimizerOptions("lamb", lr_scales=lr_scales(encoder, decay)))
+    set_lr_and_decay(optimizer, 2.0, 0.05)
     groups = {name: group for group in optimizer.param_groups for name in group["param_names"]}
     assert groups.keys() == dict(encoder.named_parameters()).keys()
     for name, level in LEVELS[model].items():
@@ -104,7 +104,7 @@ def test_the_layer_wise_optimisers_follow_the_recipes(name):
     torch.manual_seed(0)
     layer = torch.nn.Linear(6, 4)
     optimizer = build_optimizer(layer, OptimizerOptions(name, fine_tuning=True))
-    set_rates(optimizer, 0.5, 0.0)
+    set_lr_and_decay(optimizer, 0.5, 0.0)
     for parameter in layer.parameters():
         parameter.grad = 100 * torch.randn_like(parameter)  # far above any clipping of its own
     before = [(parameter.detach().clone(), parameter.grad.clone()) for parameter in layer.parameters()]
@@ -141,7 +141,7 @@ def test_the_step_is_a_plain_pytorch_loop(clipping, name):
         norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), clipping.get("max_grad_norm", 1e9))
         torch.nn.utils.clip_grad_value_(plain.parameters(), clipping.get("max_grad_value", 1e9))
         for group in optimizer.param_groups:
-            group["lr"] = schedule.rate(step)
+            group["lr"] = schedule.lr(step)
         optimizer.step()
         average = 0.75 * average + 0.25 * plain.weight.detach()
         assert (result.scalars["loss"], result.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
@@ -183,6 +183,6 @@ def test_milestones_are_torchs_multi_step_schedule():
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 2.0)
     theirs = torch.optim.lr_scheduler.MultiStepLR(optimizer, [400, 700])
     for step in range(800):
-        assert ours.rate(step) == pytest.approx(theirs.get_last_lr()[0])
+        assert ours.lr(step) == pytest.approx(theirs.get_last_lr()[0])
         optimizer.step()
         theirs.step()

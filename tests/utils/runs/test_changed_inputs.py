@@ -56,10 +56,10 @@ def test_a_score_on_other_validation_images_does_not_compete(tiny, data, tmp_pat
 def during_step(monkeypatch, number, action):
     step = Trainer.step
 
-    def step_and_act(self, micro_batches, now, votes=()):
+    def step_and_act(self, micro_batches, now, flags=()):
         if now == number:
             action()
-        return step(self, micro_batches, now, votes)
+        return step(self, micro_batches, now, flags)
 
     monkeypatch.setattr(Trainer, "step", step_and_act)
 

@@ -14,8 +14,8 @@ from selfsight.utils.training.trainer import Trainer
 def test_training_goes_on_during_a_write_and_does_not_change_what_is_written(tiny, pretrained, tmp_path, monkeypatch):
     step, trained_on = Trainer.step, threading.Event()
 
-    def watched_step(self, micro_batches, number, votes):
-        result = step(self, micro_batches, number, votes)
+    def watched_step(self, micro_batches, number, flags):
+        result = step(self, micro_batches, number, flags)
         if number == 6:
             trained_on.set()
         return result
@@ -53,11 +53,11 @@ def test_a_failed_write_ends_the_run_before_the_next_save(tiny, tmp_path, monkey
     def fail(*_):
         raise UserError("The disk is full.")
 
-    def counted_step(self, micro_batches, number, votes):
+    def counted_step(self, micro_batches, number, flags):
         steps.append(number)
         while any(thread.name.startswith("writer") for thread in threading.enumerate()):
             time.sleep(0.01)
-        return step(self, micro_batches, number, votes)
+        return step(self, micro_batches, number, flags)
 
     monkeypatch.setattr("selfsight.utils.runs.checkpoint_writer.save_checkpoint", fail)
     monkeypatch.setattr(Trainer, "step", counted_step)

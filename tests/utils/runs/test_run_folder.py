@@ -87,7 +87,7 @@ def test_going_back_sets_the_later_files_aside(finetuned, tmp_path):
     folder = shutil.copytree(finetuned, tmp_path / "run")
     before = {path.name: content for path, content in digest(folder).items() if path.suffix == ".pth"}
     printed = run("finetune", f"--resume {folder}/checkpoint_0001.pth --base_lr 0 --num_workers 0", stop=6)
-    assert f"set aside in {folder}/set_aside/1" in printed
+    assert f"backed up in {folder}/set_aside/1" in printed
     kept = {path.name: content for path, content in digest(folder / "set_aside" / "1").items()}
     assert before["checkpoint_best.pth"] in [*kept.values(), digest(folder)[folder / "checkpoint_best.pth"]]
     assert (
@@ -240,7 +240,7 @@ def test_an_edited_report_is_set_aside(tiny, finetuned, tmp_path):
     run("finetune", flags)
     table = tmp_path / "report_eval" / "predictions.csv"
     written = table.read_bytes()
-    assert "set aside" not in run("finetune", flags)
+    assert "backed up" not in run("finetune", flags)
     table.write_bytes(written + b"reviewed\r\n")
     assert "has been edited" in run("finetune", flags) and table.read_bytes() == written
     assert (tmp_path / "set_aside" / "1" / "report_eval" / table.name).read_bytes() == written + b"reviewed\r\n"

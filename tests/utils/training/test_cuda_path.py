@@ -1,4 +1,4 @@
-"""The code that only runs on CUDA, under the stand-ins of pretend_cuda.py. None of this is a run on a GPU."""
+"""The code that only runs on CUDA, under the mocks of pretend_cuda.py. None of this is a run on a GPU."""
 
 import json
 import math
@@ -21,7 +21,7 @@ from running import (
 )
 
 from selfsight.utils.cluster.sharding import shard, whole
-from selfsight.utils.optim.optimizer import OptimizerOptions, build_optimizer, set_rates
+from selfsight.utils.optim.optimizer import OptimizerOptions, build_optimizer, set_lr_and_decay
 from selfsight.utils.optim.skipping import step_and_undo
 
 pytestmark = pytest.mark.xdist_group("cuda_path")
@@ -176,7 +176,7 @@ def test_a_skipped_step_of_sgd_is_undone_on_shards(request):
     layer = torch.nn.Linear(3, 2)
     shard(layer, torch.device("cpu"))
     optimizer, start = build_optimizer(layer, OptimizerOptions("sgd")), whole(layer.weight).clone()
-    set_rates(optimizer, 0.5, 0)
+    set_lr_and_decay(optimizer, 0.5, 0)
     for value in (math.nan, 1.0):
         optimizer.zero_grad()
         layer(torch.full((1, 3), value)).sum().backward()

@@ -83,7 +83,7 @@ def test_a_starved_run_says_so_once_and_a_fed_one_never(tiny, tmp_path, monkeypa
     )
     monkeypatch.setattr(BatchMaker, "__getitem__", slow_load)
     monkeypatch.setattr(
-        "selfsight.utils.training.trainer.set_rates", lambda *_: now.__setitem__(0, now[0] + 1)
+        "selfsight.utils.training.trainer.set_lr_and_decay", lambda *_: now.__setitem__(0, now[0] + 1)
     )  # a step takes a second
     seconds = 1
     printed = run("pretrain", f"{flags}/starved")

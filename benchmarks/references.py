@@ -93,11 +93,13 @@ class DenseSparK(nn.Module):
         super().__init__()
         self.parts: Any = copy.deepcopy(parts)
 
-    def forward(self, images: Tensor, order: Tensor | None = None) -> Tensor:
+    def forward(self, images: Tensor, ids_shuffle: Tensor | None = None) -> Tensor:
         parts, batch = self.parts, len(images)
-        if order is None:
-            order = torch.rand(batch, parts.mask_cells, device=images.device).argsort(1)
-        shown = torch.zeros_like(order, dtype=images.dtype).scatter_(1, order[:, : parts.visible], 1)  # (B, cells)
+        if ids_shuffle is None:
+            ids_shuffle = torch.rand(batch, parts.mask_cells, device=images.device).argsort(1)
+        shown = torch.zeros_like(ids_shuffle, dtype=images.dtype).scatter_(
+            1, ids_shuffle[:, : parts.visible], 1
+        )  # (B, cells)
 
         def mask_for(maps: Tensor) -> Tensor:
             return F.interpolate(shown.view(batch, 1, *parts.grid), maps.shape[2:]).to(maps.dtype)
