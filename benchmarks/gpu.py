@@ -39,7 +39,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def make_photos(folder: Path, count: int = 128) -> Path:
     """Generated images with the size of ImageNet's files, 500 × 375 and about 110 kB, for when there is no --root."""
-    pixels, rng = open_built_in("sample").train.source.pixels, np.random.default_rng(0)  # type: ignore[union-attr]
+    pixels, rng = open_built_in("sample").train.source.pixels, np.random.default_rng(0)  # type: ignore[attr-defined]
     folder.mkdir()
     for number in range(count):
         tiles = pixels[rng.integers(len(pixels), size=(3, 6, 8)), :, :, 0]  # (colour, rows, columns, 28, 28)

@@ -41,10 +41,10 @@ def packed(bench: Bench, folder: Path, encoding: str) -> Path:
 
 
 def training_batches(
-    root: Path, view: Transform, batch_size: int, device: torch.device, *, workers: int = 0, epochs: int = 1
+    root: Path, view: Transform, batch_size: int, device: torch.device, *, workers: int = 0
 ) -> TrainingBatches:
     maker = BatchMaker(open_everything(str(root)), PixelFormat(), view, replaces_unreadable=True)
-    return TrainingBatches(maker, Sampler(len(maker.images), batch_size), epochs=epochs, workers=workers, device=device)
+    return TrainingBatches(maker, Sampler(len(maker.images), batch_size), workers=workers, device=device)
 
 
 def _compare(bench: Bench, view: Transform, reference_transform: Any, encoding: str | None = None) -> Result:
@@ -54,7 +54,7 @@ def _compare(bench: Bench, view: Transform, reference_transform: Any, encoding: 
     loader = references.image_folder_loader(folder, reference_transform, BATCH_SIZE)
 
     def ours() -> int:
-        with batches.open(0) as stream:
+        with batches.open(range(batches.steps_per_epoch)) as stream:
             return sum(1 for _ in stream)
 
     threads = torch.get_num_threads()

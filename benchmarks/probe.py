@@ -44,7 +44,7 @@ def probe(bench: Bench) -> Result:
         return file
 
     def ours() -> None:
-        with FeatureBatches(encode, sampler, epochs=EPOCHS, device=device).open(0) as stream:
+        with FeatureBatches(encode, sampler, device=device).open(range(EPOCHS * sampler.steps_per_epoch)) as stream:
             for step, batch in enumerate(stream):
                 trainer.step([batch], step)
 

@@ -101,7 +101,7 @@ CONTESTS = {
 
 def one_batch(bench: Bench, view: Transform) -> Batch:
     root = as_class_folders(bench, bench.batch_size)
-    with training_batches(root, view, bench.batch_size, bench.compute.device).open(0) as stream:
+    with training_batches(root, view, bench.batch_size, bench.compute.device).open(range(1)) as stream:
         return next(stream)
 
 

@@ -40,6 +40,7 @@ class Objective(nn.Module):
     clipped_apart: ClassVar[tuple[str, ...]] = ()  # prefixes of parameters whose gradients have a norm of their own
     scales_lr_by_root: ClassVar[bool] = False  # the peak is base_lr × √(batch / 1024), not base_lr × batch / 256
     warm_up_reaches_peak: ClassVar[bool] = False  # in its last step, not in the one after
+    calibration_steps: ClassVar[int] = 0  # the most steps' batches that `calibrate` sees
     total_steps = 1  # of the run; the trainer sets it
 
     def __init__(self, encoder: Encoder, normalise: Normalise) -> None:
@@ -47,6 +48,9 @@ class Objective(nn.Module):
         self.encoder = encoder
         self.normalise = normalise
         self.recompute = False
+
+    def calibrate(self, micro_batches: Iterable[Batch]) -> None:
+        """Measures something on the first batches, once, before training. Its buffers keep the result."""
 
     def before_step(self, micro_batches: Sequence[Batch], progress: float) -> None:
         """Sees a step's batches before the first is trained on, and may add to them. `progress` is from 0 to 1."""
@@ -91,7 +95,6 @@ class Method(Objective):
     views: ClassVar[str] = "one"  # a key of data.views.VIEWS
     model_args: ClassVar[str | None] = None  # for a ViT that starts without weights
     result_prefix: ClassVar[str] = "encoder."  # of the encoder that is monitored and exported
-    calibration_steps: ClassVar[int] = 0  # the most steps' batches that `calibrate` sees
     default_img_size: ClassVar[int] = 224  # where neither the command, the weights nor the data set give one
     mask_cells = 0  # the number of mask units, of which each sample brings a permutation as "ids_shuffle"
     lr_factor = 1.0
@@ -115,9 +118,6 @@ class Method(Objective):
     def view_options(self) -> dict[str, Any]:
         """Keywords for its `views`."""
         return {"mask_cells": self.mask_cells}
-
-    def calibrate(self, micro_batches: Iterable[Batch]) -> None:
-        """Measures something on the first batches, once, before training. Its buffers keep the result."""
 
     @classmethod
     def create(cls, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, chosen: Mapping[str, Any]) -> "Method":

@@ -65,13 +65,15 @@ Features = FeatureFile | RepeatedFeatures
 class FeatureBatches:
     """Training batches of features, in the order in which the images would have come."""
 
-    def __init__(self, load: Callable[[], Features], sampler: Sampler, *, epochs: int, device: torch.device) -> None:
-        self.load, self.sampler, self.epochs, self.device = load, sampler, epochs, device
+    in_flight = 0
+
+    def __init__(self, load: Callable[[], Features], sampler: Sampler, *, device: torch.device) -> None:
+        self.load, self.sampler, self.device = load, sampler, device
         self.steps_per_epoch, self.images = sampler.steps_per_epoch, sampler.images
         self.unreadable: dict[str, str] = {}  # stays empty: those were replaced while encoding
 
     @contextlib.contextmanager
-    def open(self, start_step: int) -> Iterator[Iterator[dict[str, Tensor]]]:
+    def open(self, steps: range) -> Iterator[Iterator[dict[str, Tensor]]]:
         features, labels = self.load().read()
         on_device: dict[str, Any] = {"device": self.device, "non_blocking": self.device.type == "cuda"}
         dtype = np.int64 if labels.ndim == 1 else labels.dtype
@@ -80,5 +82,5 @@ class FeatureBatches:
                 "features": torch.from_numpy(features[request.items % len(labels)]).to(**on_device).float(),
                 "targets": torch.from_numpy(labels[request.items % len(labels)].astype(dtype)).to(**on_device),
             }
-            for request in self.sampler.requests(start_step, self.epochs * self.steps_per_epoch)
+            for request in self.sampler.requests(steps.start, steps.stop)
         )

@@ -124,8 +124,8 @@ def on_device(results: Iterator[Loaded], device: torch.device, ahead: int = 1) -
 class TrainingBatches:
     """The same workers serve every epoch, so there is no pause between two."""
 
-    def __init__(self, maker: BatchMaker, sampler: Sampler, *, epochs: int, workers: int, device: torch.device) -> None:
-        self.maker, self.sampler, self.epochs, self.workers, self.device = maker, sampler, epochs, workers, device
+    def __init__(self, maker: BatchMaker, sampler: Sampler, *, workers: int, device: torch.device) -> None:
+        self.maker, self.sampler, self.workers, self.device = maker, sampler, workers, device
         self.steps_per_epoch, self.images = sampler.steps_per_epoch, sampler.images
         self.unreadable: dict[str, str] = {}
 
@@ -152,8 +152,8 @@ class TrainingBatches:
         require_shared_memory(self._shared_bytes(is_8_bit, ranks_on_node))
 
     @contextlib.contextmanager
-    def open(self, start_step: int) -> Iterator[Iterator[Batch]]:
-        requests = self.sampler.requests(start_step, self.epochs * self.steps_per_epoch)
+    def open(self, steps: range) -> Iterator[Iterator[Batch]]:
+        requests = self.sampler.requests(steps.start, steps.stop)
         pin = self.device.type == "cuda"
         with map_in_workers(self.maker, requests, workers=self.workers, prefetch=self._prefetch, pin=pin) as results:
             yield map(self._unpack, on_device(results, self.device, ahead=self.sampler.grad_accumulate))

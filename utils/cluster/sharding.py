@@ -1,5 +1,7 @@
 """FSDP2, and helpers that treat sharded and plain tensors alike."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -8,7 +10,9 @@ from selfsight.utils.blocks import find_blocks
 from selfsight.utils.cluster.sync_batch_norm import has_batch_norm
 
 
-def shard(module: nn.Module, device: torch.device, precision: str = "fp32") -> None:
+def shard(
+    module: nn.Module, device: torch.device, precision: str = "fp32", forward_methods: Sequence[str] = ()
+) -> None:
     """Each block becomes a unit that is gathered only while it runs, and in bf16 if that is what it computes in."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
@@ -20,7 +24,7 @@ def shard(module: nn.Module, device: torch.device, precision: str = "fp32") -> N
         is_half = precision == "bf16" and not has_batch_norm(block)  # whose weights must match its fp32 statistics
         fully_shard(block, mesh=mesh, mp_policy=half if is_half else MixedPrecisionPolicy())
     fully_shard(module, mesh=mesh)
-    for name in getattr(module, "forward_methods", ()):
+    for name in forward_methods:
         register_fsdp_forward_method(module, name)
 
 

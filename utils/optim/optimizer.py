@@ -1,7 +1,7 @@
 """An optimiser's parameter groups, and its state by parameter name."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -25,6 +25,8 @@ class OptimizerOptions:
     lr_scales: Mapping[str, float] = field(default_factory=dict)  # by parameter name; 1 if absent
     fine_tuning: bool = False  # that recipe's LAMB always adapts, and has no bias correction
     decay_all: bool = False
+    undecayed: Collection[str] | None = None  # the parameters that weight decay spares; None for the usual ones
+    frozen_until: Mapping[str, float] = field(default_factory=dict)  # by name, a fraction of the run
 
 
 def undecayed(module: nn.Module) -> set[str]:
@@ -43,17 +45,12 @@ def undecayed(module: nn.Module) -> set[str]:
     }
 
 
-def parameter_groups(
-    module: nn.Module, lr_scales: Mapping[str, float], decay_all: bool = False
-) -> list[dict[str, Any]]:
-    declared = getattr(module, "undecayed", lambda: None)()
-    spared = set() if decay_all else undecayed(module) if declared is None else declared
-    own_scales: dict[str, float] = getattr(module, "lr_scales", dict)()
-    frozen_until: dict[str, float] = getattr(module, "frozen_until", dict)()
+def parameter_groups(module: nn.Module, options: OptimizerOptions) -> list[dict[str, Any]]:
+    spared = () if options.decay_all else undecayed(module) if options.undecayed is None else options.undecayed
     groups: dict[tuple[float, bool, float], dict[str, Any]] = {}
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:
-            scale, start = lr_scales.get(name, 1.0) * own_scales.get(name, 1.0), frozen_until.get(name, 0.0)
+            scale, start = options.lr_scales.get(name, 1.0), options.frozen_until.get(name, 0.0)
             decays = name not in spared
             group = groups.setdefault(
                 (scale, decays, start), {"params": [], "lr_scale": scale, "decays": decays, "frozen_until": start}
@@ -64,8 +61,7 @@ def parameter_groups(
 
 def build_optimizer(module: nn.Module, options: OptimizerOptions) -> Optimizer:
     """Learning rate and weight decay are placeholders here: `set_lr_and_decay` sets them before every step."""
-    groups = parameter_groups(module, options.lr_scales, options.decay_all)
-    return OPTIMIZERS[options.optimizer].build(module, groups, options)
+    return OPTIMIZERS[options.optimizer].build(module, parameter_groups(module, options), options)
 
 
 def set_lr_and_decay(optimizer: Optimizer, lr: float, weight_decay: float, progress: float = 1.0) -> None:

@@ -48,7 +48,11 @@ class TensorBoard:
                 self._writer = writer
 
     def add_scalars(self, values: Mapping[str, float], step: int) -> None:
-        self._use(lambda writer: [writer.add_scalar(name, value, step) for name, value in values.items()])
+        def add(writer: "SummaryWriter") -> None:
+            for name, value in values.items():
+                writer.add_scalar(name, value, step)
+
+        self._use(add)
 
     def add_picture(self, picture: np.ndarray, step: int) -> None:
         self._use(lambda writer: writer.add_image("reconstructions", picture, step, dataformats="HWC"))

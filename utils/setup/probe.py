@@ -100,7 +100,6 @@ class Probing:
             self.batches = FeatureBatches(
                 lambda: self.frozen.features_to_train_on(),
                 run.sampler(data.train),
-                epochs=settings.max_epoch,
                 device=run.job.compute.device,
             )
         else:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import math
-import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -241,7 +240,6 @@ class Run:
         batches = TrainingBatches(
             maker,
             self.sampler(train),
-            epochs=settings.max_epoch,
             workers=settings.num_workers,
             device=self.job.compute.device,
         )
@@ -432,11 +430,15 @@ class Run:
             self.job.folder.write_optional(IMAGE_LIST, Role.IMAGE_LIST, lambda file: write_record(train, file))
 
     def _dry_run(
-        self, trainer: Trainer, batches: Any, options: LoopOptions, step: int, extras: Callable[[], EvaluationCost]
+        self,
+        trainer: Trainer,
+        batches: BatchSource,
+        options: LoopOptions,
+        step: int,
+        extras: Callable[[], EvaluationCost],
     ) -> None:
         self._log_setup()
-        batches.epochs = sys.maxsize
-        dry_run = DryRun(self.job, trainer, batches, options, step, getattr(batches, "in_flight", 0))
+        dry_run = DryRun(self.job, trainer, batches, options, step)
         seconds = dry_run.measure()
         with trainer.uncompiled():
             dry_run.report(*seconds, extras())

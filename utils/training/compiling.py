@@ -5,17 +5,16 @@ import tempfile
 from pathlib import Path
 
 import torch
-from torch import nn
 
+from selfsight.models.objective import Objective
 from selfsight.utils.blocks import find_blocks
 
 
-def compile_objective(objective: nn.Module) -> None:
+def compile_objective(objective: Objective) -> None:
     """Block by block where that covers the model: equal blocks then share one graph, which compiles far sooner."""
-    blocks = find_blocks(objective) if getattr(objective, "calls_blocks", True) else []
-    blocks += [
-        block for network in getattr(objective, "frozen_networks", tuple)() for block in find_blocks(network) if blocks
-    ]
+    blocks = find_blocks(objective) if objective.calls_blocks else []
+    if blocks:
+        blocks += [block for network in objective.frozen_networks() for block in find_blocks(network)]
     # Blocks of one class that differ in shape or drop path count as recompilations, and past the limit run uncompiled.
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, 4 * len(blocks))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -36,15 +37,15 @@ class EvaluationCost:
 class DryRun:
     job: Job
     trainer: Trainer
-    batches: BatchSource  # must not end with the run's last epoch, which may be shorter than this trial
+    batches: BatchSource
     options: LoopOptions
     first_step: int
-    batches_in_flight: int = 0  # that loader workers make ahead
 
     def measure(self) -> tuple[float, float]:
         """The seconds of a step on the slowest rank: for the model, and for the loader."""
         try:
-            with self.batches.open(self.first_step) as stream:
+            # The run itself may be shorter than this trial.
+            with self.batches.open(range(self.first_step, sys.maxsize)) as stream:
                 self._time_steps(stream, WARM_UP_STEPS)
                 seconds = self._time_steps(stream, TIMED_STEPS), self._time_loader(stream)
         except (RuntimeError, MemoryError) as error:
@@ -72,18 +73,18 @@ class DryRun:
             )
         if self.job.compute.device.type == "cuda":
             torch.cuda.synchronize()
-        return (time.perf_counter() - began - (waited if self.batches_in_flight else 0)) / count
+        return (time.perf_counter() - began - (waited if self.batches.in_flight else 0)) / count
 
     def _time_loader(self, stream: Iterator[Batch]) -> float:
         """A few steps live off what the workers made ahead, so those batches go first, and as many again are timed."""
-        if not self.batches_in_flight:
+        if not self.batches.in_flight:
             return 0.0
         times = []
         for _ in range(2):
-            for _ in itertools.islice(stream, self.batches_in_flight):
+            for _ in itertools.islice(stream, self.batches.in_flight):
                 self.job.stop_if_asked()
             times.append(time.perf_counter())
-        return (times[1] - times[0]) / self.batches_in_flight * self.options.grad_accumulate
+        return (times[1] - times[0]) / self.batches.in_flight * self.options.grad_accumulate
 
     def report(self, model_seconds: float, loader_seconds: float, extras: EvaluationCost) -> None:
         options, schedule, world, device = self.options, self.trainer.schedule, self.job.world, self.job.compute.device

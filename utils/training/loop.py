@@ -38,7 +38,12 @@ class BatchSource(Protocol):
     images: int
     unreadable: dict[str, str]  # file: reason, for those that this rank has met and the loop has not yet taken
 
-    def open(self, start_step: int) -> AbstractContextManager[Iterator[Batch]]: ...
+    @property
+    def in_flight(self) -> int:
+        """The batches that workers may have made ahead."""
+
+    def open(self, steps: range) -> AbstractContextManager[Iterator[Batch]]:
+        """This rank's micro-batches for these steps."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +124,7 @@ class Loop:
                 if metrics:
                     self._add_metrics({"epoch": progress.epoch, "step": progress.step, **metrics})
             progress.has_baseline = True
-            with self.batches.open(progress.step) as stream:
+            with self.batches.open(self._steps_left) as stream:
                 supply = self._start_supply(stream)
                 while progress.epoch < self.trainer.schedule.max_epoch:
                     self._train_epoch(supply)
@@ -140,12 +145,16 @@ class Loop:
         finally:
             self._writer.wait()
 
+    @property
+    def _steps_left(self) -> range:
+        return range(self.progress.step, self.trainer.schedule.total_steps)
+
     def _calibrate(self) -> None:
         """A method may measure something on the first batches: of an epoch at most, and of a tenth of the run."""
         most = min(self.batches.steps_per_epoch, math.ceil(self.trainer.schedule.total_steps / 10))
-        if steps := min(getattr(self.trainer.objective, "calibration_steps", 0), most):
+        if steps := min(self.trainer.objective.calibration_steps, most):
             log.info(f"Measuring the teacher's statistics on {steps * self._images_per_step} images")
-            with self.batches.open(self.progress.step) as stream:
+            with self.batches.open(self._steps_left) as stream:
                 batches = islice(
                     until_stopped(stream, self.job.stop, "training data"), steps * self.options.grad_accumulate
                 )
@@ -153,9 +162,8 @@ class Loop:
             self.job.stop_if_asked()
 
     def _start_supply(self, stream: Iterator[Batch]) -> StepSupply:
-        steps = self.trainer.schedule.total_steps - self.progress.step
         per_step, reserve = self.options.grad_accumulate, 1 + self._steps_ahead
-        supply = StepSupply(stream, self.job.stop, per_step=per_step, steps=steps, reserve=reserve)
+        supply = StepSupply(stream, self.job.stop, per_step=per_step, steps=len(self._steps_left), reserve=reserve)
         supply.fill()
         self.job.stop_if_asked()
         return supply

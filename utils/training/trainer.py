@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from selfsight.models.objective import Objective
 from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.device import Compute
 from selfsight.utils.cluster.distributed import World
@@ -46,11 +47,9 @@ class TrainerOptions:
 
 
 class Trainer:
-    """Steps an objective: a module that maps a batch to a dict with "loss", and has a `before_step` hook."""
-
     def __init__(
         self,
-        objective: nn.Module,
+        objective: Objective,
         schedule: Schedule,
         optimizer: OptimizerOptions,
         options: TrainerOptions,
@@ -63,7 +62,7 @@ class Trainer:
         self.schedule, self.options, self.world, self.compute, self.augment = schedule, options, world, compute, augment
         if options.fsdp:
             _require_shardable(objective, optimizer, world, compute)
-        objective.total_steps = schedule.total_steps  # type: ignore[assignment]
+        objective.total_steps = schedule.total_steps
         if resumed:
             objective.load_state_dict(resumed.model)
         objective.train()  # its own way: some of its parts stay in eval mode
@@ -82,16 +81,16 @@ class Trainer:
         self._replica = self._replicate()
         self._buckets_are_final = world.size <= 2 or options.fsdp
 
-        self.optimizer = build_optimizer(self.objective, optimizer)
+        self.optimizer = build_optimizer(self.objective, as_declared_by(objective, optimizer))
         self.scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.precision == "fp16")
         if resumed:
             load_optimizer_state(self.optimizer, resumed.optimizer)
             if resumed.scaler:
                 self.scaler.load_state_dict(resumed.scaler)
-        self._parts = _clipped_together(self.optimizer, getattr(objective, "clipped_apart", ()))
+        self._parts = _clipped_together(self.optimizer, objective.clipped_apart)
         self._statistics = Snapshot(self.objective.buffers())
 
-    def _sync_batch_norm(self, objective: nn.Module) -> None:
+    def _sync_batch_norm(self, objective: Objective) -> None:
         if not (self.options.sbn and self.world.size > 1 and has_batch_norm(objective)):
             return
         if self._syncs_on_cpu or self.compute.device.type == "cuda":
@@ -99,9 +98,9 @@ class Trainer:
         else:
             log.info("This run began without SyncBatchNorm on the CPU, so each rank still normalises its own images.")
 
-    def _place(self, module: nn.Module) -> nn.Module:
+    def _place(self, module: Objective) -> Objective:
         if self.options.fsdp:
-            shard(module, self.compute.device, self.compute.precision)
+            shard(module, self.compute.device, self.compute.precision, module.forward_methods)
             return module
         return module.to(self.compute.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -144,8 +143,7 @@ class Trainer:
             self._clip(part, squared_norm)
         step_unless(self.optimizer, skip)
         self._statistics.restore_if(skip)  # the forward pass may have written NaN into BatchNorm's averages
-        if after_step := getattr(self.objective, "after_step", None):
-            after_step(progress, skip)
+        self.objective.after_step(progress, skip)
         self._update_ema(skip)
         self.scaler.update()
         self.optimizer.zero_grad()
@@ -153,7 +151,7 @@ class Trainer:
     def _accumulate(self, micro_batches: Sequence[Batch], step: int) -> dict[str, Tensor]:
         self._seed(step, len(micro_batches))
         with self.compute.autocast():
-            self.objective.before_step(micro_batches, step / self.schedule.total_steps)  # type: ignore[operator]
+            self.objective.before_step(micro_batches, step / self.schedule.total_steps)
         if not self._buckets_are_final:
             self._rehearse(micro_batches[0])
         sums: dict[str, Tensor] = {}
@@ -223,13 +221,13 @@ class Trainer:
     def calibrate(self, micro_batches: Iterable[Batch]) -> None:
         self._seed(self.schedule.total_steps, 0)  # a step that is never taken
         with self.compute.autocast():
-            self.objective.calibrate(micro_batches)  # type: ignore[operator]
+            self.objective.calibrate(micro_batches)
 
     def uncompiled(self) -> contextlib.AbstractContextManager[Any]:
         """For evaluation, which would compile the blocks again for each of its batch sizes."""
         return torch.compiler.set_stance("force_eager") if self.options.compile else contextlib.nullcontext()
 
-    def weights_to_evaluate(self) -> Iterator[tuple[str, nn.Module]]:
+    def weights_to_evaluate(self) -> Iterator[tuple[str, Objective]]:
         """("model", the objective) and perhaps ("ema", its average): unsharded, in eval mode, alike on all ranks."""
         for name, module in (("model", self.objective), ("ema", self.ema)):
             if module is None:
@@ -258,6 +256,13 @@ class Trainer:
         )
 
 
+def as_declared_by(objective: Objective, options: OptimizerOptions) -> OptimizerOptions:
+    """With what the objective says about its own parameters."""
+    own, given = objective.lr_scales(), options.lr_scales
+    lr_scales = {name: given.get(name, 1.0) * own.get(name, 1.0) for name in {*own, *given}}
+    return replace(options, lr_scales=lr_scales, undecayed=objective.undecayed(), frozen_until=objective.frozen_until())
+
+
 def _clipped_together(optimizer: torch.optim.Optimizer, prefixes: Sequence[str]) -> list[list[Tensor]]:
     parts: dict[str | None, list[Tensor]] = {}
     for group in optimizer.param_groups:
@@ -270,7 +275,7 @@ def _whole_state(module: nn.Module) -> dict[str, Tensor]:
     return {name: whole(tensor).contiguous() for name, tensor in module.state_dict().items()}
 
 
-def _require_shardable(objective: nn.Module, optimizer: OptimizerOptions, world: World, compute: Compute) -> None:
+def _require_shardable(objective: Objective, optimizer: OptimizerOptions, world: World, compute: Compute) -> None:
     if reason := objective.fsdp_obstacle:
         raise UserError(f"--fsdp cannot serve this run: {reason}. Leave it out; --grad_checkpoint also saves memory.")
     if needed := OPTIMIZERS[optimizer.optimizer].fsdp_obstacle:

@@ -27,7 +27,7 @@ from selfsight.utils.cluster.distributed import World
 from selfsight.utils.optim.optimizer import OptimizerOptions, build_optimizer, set_lr_and_decay
 from selfsight.utils.optim.schedule import Schedule
 from selfsight.utils.setup.inputs import load_for_tool, read_weights
-from selfsight.utils.training.trainer import Trainer, TrainerOptions
+from selfsight.utils.training.trainer import Trainer, TrainerOptions, as_declared_by
 
 RECIPE = json.loads((REFERENCE / "dinov2_recipe.json").read_text())
 LOSSES = ("loss", "global", "local", "patch", "koleo")
@@ -142,7 +142,7 @@ def test_the_published_schedules(name):
         peak, per_epoch, chosen["max_epoch"], chosen["wp_epoch"], 1e-6, warm_up_reaches_peak=True, **decay
     )
     method.total_steps = total = schedule.total_steps
-    optimizer, expected = build_optimizer(method, OptimizerOptions()), RECIPE["schedules"][name]
+    optimizer, expected = build_optimizer(method, as_declared_by(method, OptimizerOptions())), RECIPE["schedules"][name]
     prototypes = next(group for group in optimizer.param_groups if "class_head.weight_v" in group["param_names"])
     for row, step in enumerate(expected["step"]):
         set_lr_and_decay(optimizer, schedule.lr(step), 0, (step + 0.5) / total)
