@@ -20,14 +20,13 @@ from selfsight.data.sets.split_checks import (
     warn_about_unnamed_groups,
 )
 from selfsight.data.views.auto_augment import parse_policy
-from selfsight.data.views.dense import DenseView
 from selfsight.data.views.transforms import AugmentedView, Transform
 from selfsight.models.encoders.build import EncoderSpec, build_encoder, family
 from selfsight.models.encoders.lr_decay import lr_scales
 from selfsight.models.objective import Normalise
 from selfsight.models.tasks import TASKS, find_task
-from selfsight.models.tasks.classifiers import Classifier, Supervised, fine_tuning_recipe
-from selfsight.models.tasks.headed import HeadedModel, build_head
+from selfsight.models.tasks.heads import build_head
+from selfsight.models.tasks.supervised import Classifier, HeadedModel, Supervised
 from selfsight.models.tasks.task import Task
 from selfsight.models.weights.loading import load_encoder
 from selfsight.models.weights.weights import Weights
@@ -39,8 +38,9 @@ from selfsight.utils.runs.file_names import BEST
 from selfsight.utils.runs.manifest import Role
 from selfsight.utils.runs.progress import Progress
 from selfsight.utils.runs.run_folder import RunFolder
+from selfsight.utils.settings.declaration import field_names
 from selfsight.utils.settings.settings import Settings, Source
-from selfsight.utils.setup.inputs import chosen_pool, dense_options, encoder_spec, load_trained, open_data
+from selfsight.utils.setup.inputs import chosen_pool, encoder_spec, load_trained, open_data
 from selfsight.utils.setup.run import Run
 from selfsight.utils.spreadsheet import write_csv
 
@@ -55,9 +55,9 @@ def settle_task(run: Run) -> type[Task]:
         settings.offer(Source.WEIGHTS, task=own["name"], **own["flags"])
     settings.offer(Source.DEFAULT, task="classify")
     kind = find_task(settings.task)
-    others = {flag for other in TASKS.values() for flag in other.flags if flag in settings} - set(kind.flags)
-    if kind.is_dense:
-        others |= {flag for flag in ("aa", "reprob", "pool") if flag in settings}
+    others = {flag for other in TASKS.values() for flag in field_names(other.Options)} - {*field_names(kind.Options)}
+    others = {flag for flag in {*others, *kind.refuses} if flag in settings}
+    if kind.fine_tuning_head:
         if settings.source("crop_pct") >= Source.CONFIG and settings.peek("crop_pct") != 1:
             log.warning(f"--task {settings.task} evaluates the whole image, so --crop_pct has no effect.")
         settings.replace(crop_pct=1.0)  # which exports pass on
@@ -85,10 +85,8 @@ def own_flags(settings: Settings, recipe: Mapping[str, Any]) -> dict[str, Any]:
 def settle_recipe(run: Run) -> None:
     """Of fine-tuning. The way of pooling waits for `build_model`."""
     settings, task = run.settings, settle_task(run)
-    recipe = fine_tuning_recipe(settings.model) | own_flags(settings, task.recipe)
+    recipe = own_flags(settings, task.fine_tuning_recipe(settings.model))
     recipe.pop("pool", None)
-    if task.is_dense:
-        recipe |= {"base_lr": 8e-3, "encoder_lr": 0.1, "weight_decay": 0.05, "max_epoch": 50, "wp_epoch": 2}
     if not (run.weights or run.resumed or settings.eval):
         log.warning("No --pretrained weights: training from scratch.")
         recipe |= {"layer_decay": 1.0, "encoder_lr": None}  # they protect what the early layers have learnt
@@ -110,7 +108,7 @@ class LabelledData:
     val: ImageSet
     is_8_bit: bool
     description: dict[str, Any]  # for the checkpoint
-    task: Task | None = None
+    task: Task
 
     @property
     def classes(self) -> list[str]:
@@ -124,19 +122,20 @@ class LabelledData:
 
 def build_model(run: Run, data: LabelledData) -> tuple[Supervised, EncoderSpec]:
     settings, weights, task, classes = run.settings, run.weights, data.task, data.classes
-    assert task is not None
-    default = None if task.is_dense else fine_tuning_recipe(settings.model).get("pool")
+    default = None if task.fine_tuning_head else task.fine_tuning_recipe(settings.model).get("pool")
     pool = (
         "token"
-        if task.is_dense and family(settings.model) == "vit"
+        if task.fine_tuning_head and family(settings.model) == "vit"
         else chosen_pool(settings, weights, default=default, average="avg")
     )
     spec = encoder_spec(
-        settings, pool=run.resumed.run.pool if run.resumed else pool, num_classes=0 if task.is_dense else len(classes)
+        settings,
+        pool=run.resumed.run.pool if run.resumed else pool,
+        num_classes=0 if task.fine_tuning_head else len(classes),
     )
     encoder, normalise = build_encoder(spec, settings.drop_path), Normalise(settings.mean, settings.std)
     if weights:
-        is_same_task = (weights.task["name"] if weights.task else "classify") == settings.task != "regress"
+        is_same_task = weights.task_name == settings.task and task.reuses_head
         with_head = (
             weights.with_classes(classes, spec.model) if is_same_task and weights.head_size(spec.model) else None
         )
@@ -144,12 +143,13 @@ def build_model(run: Run, data: LabelledData) -> tuple[Supervised, EncoderSpec]:
         if not with_head and weights.head_size(spec.model) == len(classes):
             log.info("  Its classifier has the right size, but does not name the data's classes, so it starts fresh.")
     model: Supervised
-    if task.is_dense:
+    if task.fine_tuning_head:
         model = HeadedModel(
-            encoder, normalise, head=build_head("pyramid", encoder, spec, len(classes)), task=task, spec=spec
+            encoder, normalise, task, head=build_head(task.fine_tuning_head, encoder, spec, len(classes)), spec=spec
         )
     else:
-        model = Classifier(encoder, normalise, loss=settings.loss, task=task)
+        model = Classifier(encoder, normalise, task)
+    model.mixer = task.mixer(settings.rep_aug)
     model.encoder_frozen_until = settings.freeze_encoder
     model.freezes_norm = bool(settings.freeze_norm) and settings.pretrained not in (None, "random")
     return model, spec
@@ -161,9 +161,13 @@ def lr_factors(model: Supervised, settings: Settings) -> dict[str, float]:
 
 
 def training_view(settings: Settings, data: LabelledData) -> Transform:
-    if bool(data.train.pixel_targets):
-        return settings.section(DenseView, **dense_options(settings))
-    return settings.section(AugmentedView, size=tuple(settings.img_size), policy=parse_policy(settings.aa))
+    view = settings.section(
+        AugmentedView,
+        size=tuple(settings.img_size),
+        policy=parse_policy(settings.aa or ""),
+        reprob=settings.reprob or 0,
+    )
+    return data.task.training_view(view, settings.img_dim)
 
 
 def open_labelled(run: Run) -> LabelledData:
@@ -192,12 +196,18 @@ def open_labelled(run: Run) -> LabelledData:
         )
     description["classes"] += _spare_classes(train, settings)
     is_8_bit = run.inspect(train, val)
-    task = kind(description["classes"], _task_state(run, kind, train))
+    task = kind(
+        description["classes"], _task_state(run, kind, train, description["classes"]), settings.section(kind.Options)
+    )
     flags = {
         flag: value
         for flag in TARGET_FLAGS
         if (value := settings.as_dict().get(flag)) is not None
-        and (flag in kind.flags or flag == "group_column" or (kind.kind != "class" and flag == "label_column"))
+        and (
+            flag in field_names(kind.Options)
+            or flag == "group_column"
+            or (kind.kind != "class" and flag == "label_column")
+        )
     }
     assert train.targets
     flags |= train.targets.inferred_flags()
@@ -215,11 +225,11 @@ def _spare_classes(train: ImageSet, settings: Settings) -> list[str]:
     return [f"unused_{name}" for name in names] if set(names) & set(train.classes) else names
 
 
-def _task_state(run: Run, kind: type[Task], train: ImageSet) -> dict[str, Any]:
-    if run.resumed and run.resumed.run.task and kind.kind in ("numbers", "depth"):
+def _task_state(run: Run, kind: type[Task], train: ImageSet, names: list[str]) -> dict[str, Any]:
+    if run.resumed and run.resumed.run.task and kind.learns_in_state:
         return run.resumed.run.task["state"]  # its head has learnt in these units
     assert train.targets
-    return kind.study(train.targets.sample(), run.settings.as_dict())
+    return kind.study(train.targets.sample(), names, run.settings.section(kind.Options))
 
 
 def _check_classes(train: ImageSet, *, is_meant: bool) -> None:
@@ -306,13 +316,15 @@ def evaluate_only(run: Run) -> None:
         require_same_classes(val, weights.classes or (), "the model")
     run.inspect(val)
     pool = weights.pool if bool(val.pixel_targets) else chosen_pool(settings, weights, default=None, average="avg")
-    model = load_trained(settings, weights, pool=pool).objective()
+    trained = load_trained(settings, weights, pool=pool)
+    model = (replace(trained, classes=val.classes) if val.labels is not None else trained).objective()
     height, width = settings.img_size
     log.info(f"Data: {settings.root or settings.dataset}, {len(val)} images to evaluate at {height} × {width}")
     run.claim_folder()
-    passes = Passes.of(settings, job, is_dense=bool(val.pixel_targets))
-    names = val.classes if val.labels is not None else weights.classes
-    validation = Validation.of_run(run, val, names or (), lambda: passes.over(val, "evaluation"))
+    passes = Passes.of(settings, job, model.task)
+    validation = Validation(
+        job, val, lambda: passes.over(val, "evaluation"), settings.metric, settings.img_size, (), "report_eval"
+    )
     evaluation = validation.of([("model", model.to(job.compute.device))])
     evaluation.report()
     run.record_evaluation(evaluation.metrics)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from selfsight.utils.cluster.preemption import StopRequest
-from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings import cli, flags, types
 from selfsight.utils.settings.settings import Settings
 from selfsight.utils.setup.launch import run_script
 
@@ -18,20 +18,20 @@ def build_parser() -> cli.Parser:
     add(
         "--layer_decay",
         "--lr_scale",
-        type=cli.positive_fraction,
+        type=types.positive_fraction,
         metavar="X",
         help="each layer's learning rate, as a fraction of the next one's; 1 without --pretrained",
     )
     add(
         "--encoder_lr",
-        type=cli.fraction,
+        type=types.fraction,
         default=1.0,
         metavar="X",
         help="the encoder's learning rate, as a fraction of the head's",
     )
     add(
         "--freeze_encoder",
-        type=cli.fraction,
+        type=types.fraction,
         default=0.0,
         metavar="X",
         help="fraction of the run in which only the head learns",
@@ -39,14 +39,14 @@ def build_parser() -> cli.Parser:
     group.switch(
         "--freeze_norm", default=None, help="keep the BatchNorm statistics of --pretrained, as few images need"
     )
-    add("--mixup", type=cli.amount, metavar="ALPHA", help="blend pairs of images; 0 for off")
-    add("--cutmix", type=cli.amount, default=1.0, metavar="ALPHA", help="paste a box from another image; 0 for off")
-    add("--smoothing", type=cli.below_one, default=0.1, metavar="X", help="label smoothing")
+    add("--mixup", type=types.amount, metavar="ALPHA", help="blend pairs of images; 0 for off")
+    add("--cutmix", type=types.amount, default=1.0, metavar="ALPHA", help="paste a box from another image; 0 for off")
+    add("--smoothing", type=types.below_one, default=0.1, metavar="X", help="label smoothing")
     add("--aa", metavar="POLICY", help="automatic augmentation: rand-m9-mstd0.5-inc1 and the like, trivial, or none")
-    add("--reprob", type=cli.fraction, default=0.25, metavar="X", help="chance of random erasing")
+    add("--reprob", type=types.fraction, default=0.25, metavar="X", help="chance of random erasing")
     add(
         "--rep_aug",
-        type=cli.up_to(1000, least=0),
+        type=types.up_to(1000, least=0),
         fallback=1,
         metavar="N",
         help="augmented copies of an image in a batch",
@@ -65,7 +65,6 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
         settle_recipe,
         training_view,
     )
-    from selfsight.models.tasks.mixup import Mixer
     from selfsight.utils.evaluation.passes import Passes
     from selfsight.utils.evaluation.validation import Validation
     from selfsight.utils.setup.run import start_run
@@ -82,15 +81,16 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
         run.check_model(model, spec, "fine-tuning")
 
         batches = run.training_batches(data.train, training_view(settings, data), is_8_bit=data.is_8_bit)
-        mixer = settings.section(Mixer, num_classes=spec.num_classes) if model.classifies else None
-        trainer = run.trainer(model, batches, settings.base_lr, lr_scales=lr_factors(model, settings), augment=mixer)
-        passes = Passes.of(settings, run.job, is_dense=bool(data.val.pixel_targets))
-        validation = Validation.of_run(run, data.val, data.classes, lambda: passes.over(data.val, "evaluation"))
+        trainer = run.trainer(model, batches, settings.base_lr, lr_scales=lr_factors(model, settings))
+        passes = Passes.of(settings, run.job, data.task)
+        validation = Validation(
+            run.job, data.val, lambda: passes.over(data.val, "evaluation"), settings.metric, spec.img_size
+        )
 
         def extras() -> EvaluationCost:
             return EvaluationCost(passes.estimate_seconds(trainer, data.val), keeps_best=True)
 
-        description = data.describe(spec, "pyramid" if bool(data.val.pixel_targets) else None)
+        description = data.describe(spec, data.task.fine_tuning_head)
         report_best(run, run.fit(trainer, batches, description, validation, extras=extras))
 
 

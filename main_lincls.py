@@ -48,8 +48,7 @@ def build_parser() -> cli.Parser:
 
 def probe(settings: Settings, stop: StopRequest) -> None:
     from selfsight.engine_finetune import evaluate_only, open_labelled, own_flags, report_best, settle_task
-    from selfsight.models.tasks.classifiers import probing_recipe
-    from selfsight.utils.setup.probe import Probing, build_probe, check_flags, head_of, knn_only, map_head
+    from selfsight.utils.setup.probe import Probing, build_probe, check_flags, knn_only, map_head
     from selfsight.utils.setup.run import start_run
 
     with start_run("lincls", settings, stop) as run:
@@ -57,7 +56,7 @@ def probe(settings: Settings, stop: StopRequest) -> None:
             raise UserError("A probe needs an encoder. Give --pretrained WEIGHTS, --resume, or --pretrained random.")
         task = settle_task(run)
         run.apply_recipe(
-            RECIPE | probing_recipe(settings.model, head_of(settings)) | own_flags(settings, task.recipe),
+            RECIPE | own_flags(settings, task.probing_recipe(settings.model, settings.peek("head"))),
             accumulate_to=1,
         )
         if settings.eval and not (settings.knn and "knn" in settings.given):  # a checkpoint's --knn does not count

@@ -7,7 +7,7 @@ from typing import Any
 from selfsight.utils.cluster.preemption import StopRequest
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
-from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings import cli, flags, types
 from selfsight.utils.settings.settings import Scope, Settings, Source
 from selfsight.utils.setup.launch import run_script
 
@@ -28,34 +28,34 @@ def build_parser() -> cli.Parser:
         help="mae, dinov2, distill, spark, moco, simmim or fastmim",
     )
     add("--loss_type", choices=["mae", "sim_mae"], help="another spelling of --method mae and --method simmim")
-    add("--mask_ratio", type=cli.fraction, metavar="X", help="fraction of each image that is masked")
+    add("--mask_ratio", type=types.fraction, metavar="X", help="fraction of each image that is masked")
     group.switch("--norm_pix_loss", default=None, help="predict each patch with its mean and std removed")
     add("--decoder", choices=["self", "cross"], scope=Scope.FIXED, help="self-attention, or CrossMAE's cheaper decoder")
-    add("--decoder_dim", type=cli.up_to(8192), help="the decoder's width", **size)
-    add("--decoder_depth", type=cli.up_to(128), help="the decoder's blocks", **size)
-    add("--decoder_heads", type=cli.up_to(256), help="the decoder's attention heads", **size)
+    add("--decoder_dim", type=types.up_to(8192), help="the decoder's width", **size)
+    add("--decoder_depth", type=types.up_to(128), help="the decoder's blocks", **size)
+    add("--decoder_heads", type=types.up_to(256), help="the decoder's attention heads", **size)
     add(
         "--predict_ratio",
-        type=cli.positive_fraction,
+        type=types.positive_fraction,
         metavar="X",
         help="MAE: predict only this fraction of the patches (default: all masked ones; 0.25 with --decoder cross)",
     )
     group.switch("--zero_init", default=None, help="MAE: start every block as the identity, which learns sooner")
     add(
         "--decorrelation",
-        type=cli.amount,
+        type=types.amount,
         metavar="X",
         help="MAE: weight of a loss that keeps the pooled features' channels from repeating each other",
     )
-    add("--moco_dim", type=cli.up_to(32768), help="width of queries and keys", **size)
-    add("--moco_mlp_dim", type=cli.up_to(32768), help="hidden width of the projector and the predictor", **size)
-    add("--moco_m", type=cli.fraction, metavar="X", help="the key encoder's first momentum; it rises to 1")
-    add("--moco_t", type=cli.positive, metavar="X", help="temperature of the contrastive loss")
+    add("--moco_dim", type=types.up_to(32768), help="width of queries and keys", **size)
+    add("--moco_mlp_dim", type=types.up_to(32768), help="hidden width of the projector and the predictor", **size)
+    add("--moco_m", type=types.fraction, metavar="X", help="the key encoder's first momentum; it rises to 1")
+    add("--moco_t", type=types.positive, metavar="X", help="temperature of the contrastive loss")
     _add_dinov2(parser)
     group = parser.group("distillation")
     group.add(
         "--teacher",
-        type=cli.path,
+        type=types.path,
         metavar="SOURCE",
         scope=Scope.INPUT_PATH,
         help="any weights, as for --pretrained; this alone selects --method distill",
@@ -63,38 +63,38 @@ def build_parser() -> cli.Parser:
     group.add("--teacher_model", metavar="NAME", help="as --model, for a teacher's file that does not name it")
     group.add(
         "--teacher_size",
-        type=cli.up_to(16384),
+        type=types.up_to(16384),
         help="the short side that it sees (default: its own; 224 for DINOv2)",
         **size,
     )
     group = parser.group("monitor")
-    group.add("--knn_images", type=cli.count, default=10000, metavar="N", help="size of the k-NN bank; 0 for off")
+    group.add("--knn_images", type=types.count, default=10000, metavar="N", help="size of the k-NN bank; 0 for off")
     group.switch("--show", scope=Scope.LAUNCH, help="with --eval, also open the pictures in a window")
     return parser
 
 
 def _add_dinov2(parser: cli.Parser) -> None:
     group = parser.group("DINOv2 (with --pretrained its defaults are gentler: see docs/dinov2.md)")
-    add, fraction = group.add, partial(group.add, type=cli.fraction, metavar="X")
-    size = partial(group.add, type=cli.up_to(2**20), metavar="N", scope=Scope.FIXED)
+    add, fraction = group.add, partial(group.add, type=types.fraction, metavar="X")
+    size = partial(group.add, type=types.up_to(2**20), metavar="N", scope=Scope.FIXED)
     add(
         "--local_crops",
-        type=cli.up_to(64, least=0),
+        type=types.up_to(64, least=0),
         metavar="N",
         help="small crops of each image, beside the two global ones",
     )
-    add("--local_size", type=cli.up_to(16384), metavar="N", help="their side: 3/7 of --img_size, in whole patches")
+    add("--local_size", type=types.up_to(16384), metavar="N", help="their side: 3/7 of --img_size, in whole patches")
     add("--targets", choices=["centring", "sinkhorn"], help="how the teacher is kept from using only a few prototypes")
     size("--prototypes", help="outputs of the head")
-    size("--head_dim", type=cli.up_to(32768), help="hidden width of the head")
-    size("--bottleneck_dim", type=cli.up_to(8192), help="width of a prototype")
+    size("--head_dim", type=types.up_to(32768), help="hidden width of the head")
+    size("--bottleneck_dim", type=types.up_to(8192), help="width of a prototype")
     group.switch("--separate_heads", default=None, scope=Scope.FIXED, help="give the patches a head of their own")
     size("--patch_prototypes", help="outputs of that head (default: --prototypes)")
-    size("--patch_bottleneck_dim", type=cli.up_to(8192), help="width of its prototypes (default: --bottleneck_dim)")
+    size("--patch_bottleneck_dim", type=types.up_to(8192), help="width of its prototypes (default: --bottleneck_dim)")
     fraction("--teacher_momentum", help="the teacher's first momentum; it rises to 1")
     add(
         "--teacher_temperature",
-        type=cli.number(float, "a number of 0.02 or more", lambda value: value >= 0.02),
+        type=types.number(float, "a number of 0.02 or more", lambda value: value >= 0.02),
         metavar="X",
         help="reached from 0.04",
     )
@@ -103,7 +103,7 @@ def _add_dinov2(parser: cli.Parser) -> None:
     fraction("--freeze_encoder", help="fraction of the run in which only the heads learn")
     add(
         "--layer_decay",
-        type=cli.positive_fraction,
+        type=types.positive_fraction,
         metavar="X",
         help="each layer's learning rate, as a fraction of the next one's",
     )

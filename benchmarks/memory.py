@@ -16,7 +16,8 @@ from selfsight.data.readers.builtin import open_built_in
 from selfsight.data.views.transforms import CentreView
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.objective import Normalise
-from selfsight.models.tasks.classifiers import LinearProbe
+from selfsight.models.tasks.classify import Classify
+from selfsight.models.tasks.probes import LinearProbe
 from selfsight.utils.cluster.device import Compute
 from selfsight.utils.cluster.distributed import World
 from selfsight.utils.cluster.preemption import StopRequest
@@ -57,7 +58,7 @@ def probe(images: int) -> str:
     val = open_built_in("sample").val
     assert val is not None
     model = LinearProbe(
-        build_encoder(EncoderSpec("vit_b")), Normalise([0.5], [0.5]), classes=10, heads=1, batch_norm=False
+        build_encoder(EncoderSpec("vit_b")), Normalise([0.5], [0.5]), Classify(val.classes), heads=1, batch_norm=False
     )
     job = Job(World(), Compute(torch.device("cpu")), RunFolder(Path(), writes=False), StopRequest())
     passes = Passes(job, PixelFormat(3), CentreView(size=(224, 224)), batch_size=4, workers=0)

@@ -15,7 +15,8 @@ from selfsight.data.readers.layouts import open_everything
 from selfsight.data.views.transforms import CentreView
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.objective import Normalise
-from selfsight.models.tasks.classifiers import LinearProbe
+from selfsight.models.tasks.classify import Classify
+from selfsight.models.tasks.probes import LinearProbe
 from selfsight.utils.cluster.distributed import World
 from selfsight.utils.optim.optimizer import OptimizerOptions
 from selfsight.utils.optim.schedule import Schedule
@@ -28,7 +29,9 @@ def probe(bench: Bench) -> Result:
     """Ours is timed whole. The reference is timed for one epoch of one learning rate, and multiplied by 240."""
     folder, device = as_class_folders(bench, IMAGES), bench.compute.device
     encoder = build_encoder(EncoderSpec("moco_vit_small"))
-    model = LinearProbe(encoder, Normalise(MEAN, STD), classes=CLASSES, heads=HEADS, batch_norm=False)
+    model = LinearProbe(
+        encoder, Normalise(MEAN, STD), Classify(list(map(str, range(CLASSES)))), heads=HEADS, batch_norm=False
+    )
     maker = BatchMaker(open_everything(str(folder)), PixelFormat(), CentreView(size=(224, 224)))
     sampler = Sampler(IMAGES, BATCH_SIZE)
     options = OptimizerOptions("sgd", lr_scales=model.head_lr_scales([2.0**head for head in range(HEADS)]))
@@ -37,7 +40,7 @@ def probe(bench: Bench) -> Result:
     )
 
     def encode() -> FeatureFile:
-        file = FeatureFile(bench.scratch / "features.bin", model.width)
+        file = FeatureFile(bench.scratch / "features.bin", encoder.num_features)
         with single_pass(maker, range(IMAGES), batch_size=BATCH_SIZE, workers=0, device=device) as results:
             for number, (batch, _) in enumerate(results):
                 file.write(number * BATCH_SIZE, model.embed(batch["images"]), batch["items"] % CLASSES)

@@ -23,7 +23,7 @@ from selfsight import main_pretrain
 from selfsight.benchmarks.race_runs import Entry, Runner
 from selfsight.data.readers.layouts import open_splits
 from selfsight.utils.errors import UserError
-from selfsight.utils.settings import cli
+from selfsight.utils.settings import types
 
 BASELINE = "--method mae --norm_pix_loss --optimizer adamw --grad_accumulate 1 --crop_min 1"
 BASELINE_BATCH, BASELINE_EPOCHS = 128, 20
@@ -171,13 +171,20 @@ def build_parser() -> argparse.ArgumentParser:
     add("--recipe", default="race_fast", help="the --config that runs against the baseline (default: %(default)s)")
     add("--device", choices=list(MODELS), help="(default: cuda if there is a GPU)")
     add("--model_flags", help=f"in quotes (default: {MODELS['cpu']}; on a GPU, {MODELS['cuda']})")
-    add("--learning_rates", type=cli.positive, nargs="+", help=f"the baseline's --base_lr (default: {LEARNING_RATES})")
-    add("--budgets", type=cli.positive, nargs="+", default=[0.3, 1], help="parts of each side's epochs (%(default)s)")
-    add("--seeds", type=cli.count, nargs="+", default=[0, 1, 2], help="(default: %(default)s)")
-    add("--labels", type=cli.positive_count, default=500, help="labelled images for fine-tuning (default: %(default)s)")
+    add(
+        "--learning_rates", type=types.positive, nargs="+", help=f"the baseline's --base_lr (default: {LEARNING_RATES})"
+    )
+    add("--budgets", type=types.positive, nargs="+", default=[0.3, 1], help="parts of each side's epochs (%(default)s)")
+    add("--seeds", type=types.count, nargs="+", default=[0, 1, 2], help="(default: %(default)s)")
+    add(
+        "--labels",
+        type=types.positive_count,
+        default=500,
+        help="labelled images for fine-tuning (default: %(default)s)",
+    )
     add(
         "--jobs",
-        type=cli.positive_count,
+        type=types.positive_count,
         help="untimed runs at once; above 1, only the first seed is timed (default: the cores)",
     )
     add("--output_dir", type=Path, help="keep the runs here, so that the same command goes on after a stop")

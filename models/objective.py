@@ -52,6 +52,10 @@ class Objective(nn.Module):
     def calibrate(self, micro_batches: Iterable[Batch]) -> None:
         """Measures something on the first batches, once, before training. Its buffers keep the result."""
 
+    def augment(self, batch: Batch) -> Batch:
+        """Changes a training batch on the device, before `forward`."""
+        return batch
+
     def before_step(self, micro_batches: Sequence[Batch], progress: float) -> None:
         """Sees a step's batches before the first is trained on, and may add to them. `progress` is from 0 to 1."""
 

@@ -9,7 +9,7 @@ from typing import Any
 from selfsight import main_lincls, main_pretrain
 from selfsight.models.encoders.build import EncoderSpec
 from selfsight.models.methods import METHODS
-from selfsight.models.tasks.classifiers import fine_tuning_recipe, probing_recipe
+from selfsight.models.tasks.classify import Classify
 from selfsight.utils.settings.cli import RECIPE_DEFAULTS, Parser
 from selfsight.utils.settings.recipe import apply_recipe
 from selfsight.utils.settings.settings import Source, show
@@ -49,8 +49,10 @@ def built_in_recipes() -> dict[str, dict[str, dict[str, Any]]]:
             name: main_pretrain.RECIPE | kind.recipe(EncoderSpec("resnet50" if name == "spark" else "vit_b"), {})
             for name, kind in METHODS.items()
         },
-        "finetune": {name: {"batch_size": 256} | fine_tuning_recipe(model) for name, model in families.items()},
-        "lincls": {name: main_lincls.RECIPE | probing_recipe(*case) for name, case in probes.items()},
+        "finetune": {
+            name: {"batch_size": 256} | Classify.fine_tuning_recipe(model) for name, model in families.items()
+        },
+        "lincls": {name: main_lincls.RECIPE | Classify.probing_recipe(*case) for name, case in probes.items()},
     }
 
 

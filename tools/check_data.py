@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log, progress_bar
-from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings import cli, flags, types
 from selfsight.utils.settings.settings import Settings, Source
 from selfsight.utils.setup.launch import run_tool
 
@@ -23,14 +23,14 @@ def build_parser() -> cli.Parser:
     flags.add_root(parser)
     flags.add_val_root(parser)
     parser.group("data").add(
-        "--plugin", type=cli.path, action="append", metavar="FILE.py", help="import this file first, for its reader"
+        "--plugin", type=types.path, action="append", metavar="FILE.py", help="import this file first, for its reader"
     )
     flags.add_pixel_format(parser)
     flags.add_targets(parser)
     group = parser.group("a sheet of what a model will see")
-    group.add("--sheet", type=cli.path, metavar="FILE.png", help="draw some images after decoding and augmentation")
+    group.add("--sheet", type=types.path, metavar="FILE.png", help="draw some images after decoding and augmentation")
     group.switch("--overwrite", help="replace an earlier sheet")
-    group.add("--img_size", type=cli.up_to(2048), nargs="+", default=[224], metavar="N", help="one side, or both")
+    group.add("--img_size", type=types.up_to(2048), nargs="+", default=[224], metavar="N", help="one side, or both")
     flags.add_evaluation_view(parser)
     flags.add_random_view(parser)
     return parser
@@ -161,17 +161,20 @@ def draw_dense_sheet(images: "ImageSet", pixel_format: "PixelFormat", settings: 
 
     from selfsight.data.loading.loader import BatchMaker
     from selfsight.data.loading.sampler import Request
-    from selfsight.data.views.dense import DenseView
+    from selfsight.data.views.transforms import RandomView
+    from selfsight.models.tasks import find_task
+    from selfsight.models.tasks.dense import DenseTask
     from selfsight.utils.evaluation.report import preview_row
-    from selfsight.utils.setup.inputs import dense_options, height_and_width
+    from selfsight.utils.setup.inputs import height_and_width
 
-    options = dense_options(settings, {"name": settings.task, "flags": {"scale_to": "fit"}})
-    options["size"] = tuple(height_and_width(settings.img_size))
-    maker = BatchMaker(images, pixel_format, settings.section(DenseView, **options), 0)
-    batch = maker[Request(images.spread(SHEET_ROWS), 0, 0)].batch
+    task = find_task(settings.task)(images.classes)
+    assert isinstance(task, DenseTask)
+    view = task.training_view(
+        settings.section(RandomView, size=tuple(height_and_width(settings.img_size))), pixel_format.channels
+    )
+    batch = BatchMaker(images, pixel_format, view, 0)[Request(images.spread(SHEET_ROWS), 0, 0)].batch
     pairs = zip(batch["images"].permute(0, 2, 3, 1).numpy(), batch["targets"].numpy(), strict=True)
-    sheet = np.vstack([preview_row(image, target, target, len(images.classes)) for image, target in pairs])
-    return sheet[:, : sheet.shape[1] * 2 // 3]  # there is no prediction
+    return np.vstack([preview_row(image, task.colours(target, target)) for image, target in pairs])
 
 
 def main(argv: Sequence[str] | None = None) -> None:

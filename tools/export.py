@@ -29,6 +29,7 @@ def export(settings: Settings) -> None:
     result = flags.free_output(settings)
     output = result.path
     result.require_own([output / name for name in EXPORT_FILES])
+    from selfsight.data.sets.targets import ClassLabels
     from selfsight.models.encoders.build import has_conv_stem
     from selfsight.models.weights.export import export_checked, ignores_pretrained
     from selfsight.models.weights.transformers_format import processor_must_squash
@@ -48,7 +49,7 @@ def export(settings: Settings) -> None:
     with result.writing_file() if is_file else result.writing_folder(Role.TOOL_EXPORT) as staged:
         difference = export_checked(model, settings.format, staged)
     what = f"classifier of {model.spec.num_classes} classes" if model.spec.num_classes else "encoder"
-    if model.task and model.task["name"] != "classify":
+    if model.task and model.build_task().kind != ClassLabels.kind:
         what = f"for --task {model.task['name']}"
     log.info(
         f"Wrote the {model.spec.model} {what} to {output}. Read back, it is within {difference:.1e} of its source."

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from selfsight.utils.errors import UserError
-from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings import cli, flags, types
 from selfsight.utils.settings.settings import Settings
 from selfsight.utils.setup.launch import run_tool
 
@@ -14,15 +14,15 @@ def build_parser() -> cli.Parser:
     flags.add_root(parser)
     flags.add_val_root(parser)
     parser.group("data").add(
-        "--plugin", type=cli.path, action="append", metavar="FILE.py", help="import this file first, for its reader"
+        "--plugin", type=types.path, action="append", metavar="FILE.py", help="import this file first, for its reader"
     )
     flags.add_output(parser, "a new folder")
     add = parser.group("output").add
-    add("--short_side", type=cli.positive_count, metavar="N", help="shrink larger images to this short side")
+    add("--short_side", type=types.positive_count, metavar="N", help="shrink larger images to this short side")
     add("--encoding", choices=["keep", "jpeg", "raw"], default="keep", help="raw needs no decoding, and most space")
-    add("--img_dim", type=cli.up_to(4096), metavar="N", help="channels, where an array's shape does not tell")
+    add("--img_dim", type=types.up_to(4096), metavar="N", help="channels, where an array's shape does not tell")
     group = parser.group("large scenes and slides")
-    group.add("--tile", type=cli.up_to(8192, least=8), metavar="N", help="cut images and targets into N × N tiles")
+    group.add("--tile", type=types.up_to(8192, least=8), metavar="N", help="cut images and targets into N × N tiles")
     group.switch("--skip_empty", help="leave out tiles of one colour, nodata, black or a slide's glass")
     return parser
 

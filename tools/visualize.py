@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log, progress_bar
-from selfsight.utils.settings import cli, flags
+from selfsight.utils.settings import cli, flags, types
 from selfsight.utils.settings.settings import Settings
 from selfsight.utils.setup.launch import run_tool
 
@@ -14,9 +14,9 @@ def build_parser() -> cli.Parser:
     flags.add_root(parser)
     flags.add_output(parser, "FILE.png")
     add = parser.group("output").add
-    add("--rows", type=cli.up_to(64), default=8, metavar="N", help="images to show, evenly spaced over the set")
-    add("--neighbours", type=cli.up_to(16, least=0), default=5, metavar="N", help="for each of them")
-    add("--knn_images", type=cli.positive_count, default=2000, metavar="N", help="search at most so many images")
+    add("--rows", type=types.up_to(64), default=8, metavar="N", help="images to show, evenly spaced over the set")
+    add("--neighbours", type=types.up_to(16, least=0), default=5, metavar="N", help="for each of them")
+    add("--knn_images", type=types.positive_count, default=2000, metavar="N", help="search at most so many images")
     flags.add_inference(parser)
     flags.add_device(parser)
     return parser

@@ -78,7 +78,9 @@ def _cut(array: np.ndarray, window: Window) -> np.ndarray:
 
 @dataclass(frozen=True, kw_only=True)
 class WholeView(DenseTransform):
-    """For evaluation: all of the image, at the scale of training, and its target as it is. A batch has one."""
+    """For evaluation: all of the image, at the scale of training, and its target as it is."""
+
+    keeps_shape = True
 
     def pair(self, image: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> Sample:
         scale = self.pixels_per_pixel(image.shape)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -20,6 +21,14 @@ class Transform:
     interpolation: str = "bicubic"
     crop_mode: str = "center"  # or "squash", which keeps the whole image and changes its aspect ratio
     mask_cells: int = 0  # above 0, each sample gets "ids_shuffle", a permutation of that many mask units
+
+    keeps_shape: ClassVar[bool] = False  # its images differ in size, so a batch holds only one
+
+    @classmethod
+    def like(cls, other: "Transform", **own: Any) -> Self:
+        """With the fields that it has in common with `other`."""
+        names = {field.name for field in fields(cls)}
+        return cls(**{name: value for name, value in vars(other).items() if name in names} | own)
 
     @property
     def enough_side(self) -> int | None:

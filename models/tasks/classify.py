@@ -1,35 +1,100 @@
 """One class for each image."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from selfsight.models.tasks.task import HIGHER, Records, Table, Task
+from selfsight.data.sets.targets import ClassLabels
+from selfsight.models.tasks import recipes
+from selfsight.models.tasks.mixup import Mixer
+from selfsight.models.tasks.task import HIGHER, BalancedOptions, Records, State, Table, Task
+from selfsight.utils.batch import Batch
+from selfsight.utils.settings import types
+from selfsight.utils.settings.declaration import Scope, flag
 
 MAX_CONFUSION_CLASSES = 1000
+TOP_CLASSES = 5
 
 
-class Classify(Task):
-    kind = "class"
+@dataclass(frozen=True)
+class ClassifyOptions(BalancedOptions):
+    mixup: float = flag(
+        "classify: blend pairs of images; 0 for off", 0.0, type=types.amount, metavar="ALPHA", scope=Scope.FINE_TUNING
+    )
+    cutmix: float = flag(
+        "classify: paste a box from another image; 0 for off",
+        1.0,
+        type=types.amount,
+        metavar="ALPHA",
+        scope=Scope.FINE_TUNING,
+    )
+    smoothing: float = flag(
+        "classify: label smoothing", 0.1, type=types.below_one, metavar="X", scope=Scope.FINE_TUNING
+    )
+    loss: str = flag(
+        "classify: soft or binary cross-entropy (default: bce with lamb, else ce)",
+        "ce",
+        choices=["ce", "bce"],
+        scope=Scope.FINE_TUNING,
+    )
+
+
+class Classify(Task[ClassifyOptions]):
+    kind = ClassLabels.kind
     directions: ClassVar = {"acc1": HIGHER, "balanced_acc1": HIGHER, "f1": HIGHER, "auroc": HIGHER}
-    flags = ("balance_classes", "mixup", "cutmix", "smoothing", "loss")
+    Options = ClassifyOptions
 
     @classmethod
-    def study(cls, targets: np.ndarray, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        if not chosen.get("balance_classes"):
+    def study(cls, targets: np.ndarray, names: Sequence[str], options: ClassifyOptions) -> State:
+        if not options.balance_classes:
             return {}
-        counts = np.bincount(targets, minlength=chosen["num_classes"])
+        counts = np.bincount(targets, minlength=len(names))
         # Each class weighs the same in all, and the mean image 1.
         return {"class_weights": np.where(counts, len(targets) / np.count_nonzero(counts) / counts.clip(1), 0).tolist()}
+
+    @classmethod
+    def probing_recipe(cls, model: str, head: str) -> dict[str, Any]:
+        return {**recipes.probing(model, head), **cls.recipe}
+
+    def mixer(self, rep_aug: int) -> Mixer:
+        own = self.options
+        return Mixer(len(self.names), mixup=own.mixup, cutmix=own.cutmix, smoothing=own.smoothing, rep_aug=rep_aug)
+
+    def before_step(self, micro_batches: Sequence[Batch]) -> None:
+        """Every target is known, so the ranks need not count them."""
+
+    def training_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        if batch["targets"].is_floating_point():
+            return self._soft_loss(logits[:, 0], batch["targets"])
+        heads = logits.shape[1]
+        logits, labels = logits.flatten(0, 1), batch["targets"].repeat_interleave(heads)
+        if "class_weights" in self.state:
+            return heads * (self.losses(logits, labels) * self.class_weights[labels]).mean()
+        return heads * F.cross_entropy(logits, labels)
+
+    def _soft_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Both are (B, K), as the mixer has blended the targets."""
+        criterion = F.binary_cross_entropy_with_logits if self.options.loss == "bce" else F.cross_entropy
+        if "class_weights" in self.state:
+            losses = criterion(logits, targets, reduction="none").reshape(len(logits), -1).mean(1)
+            return (losses * (targets * self.class_weights).sum(1)).mean()
+        return criterion(logits, targets)
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(outputs, targets, reduction="none")
 
     def predict(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(1)
+
+    def prediction_table(self, predicted: Tensor) -> Table:
+        top = predicted.topk(min(TOP_CLASSES, len(self.names)))
+        header = [f"{word}_{place + 1}" for place in range(top.values.shape[1]) for word in ("class", "probability")]
+        ranked = (zip(*row, strict=True) for row in zip(top.indices.tolist(), top.values.tolist(), strict=True))
+        return header, ([cell for label, p in row for cell in (self.names[label], round(p, 6))] for row in ranked)
 
     def record(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         top, probabilities = outputs.topk(min(5, outputs.shape[1])).indices, self.predict(outputs)

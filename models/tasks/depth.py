@@ -1,31 +1,60 @@
 """A depth for each pixel, in metres. The head learns its logarithm; a target of 0 is not valid."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
 
-from selfsight.models.tasks.segment import DENSE_RECIPE
-from selfsight.models.tasks.task import HIGHER, LOWER, Records, Table, Task
+from selfsight.data.sets.pixel_targets import Depths
+from selfsight.data.sets.targets import TargetOptions
+from selfsight.models.tasks.dense import DenseOptions, DenseTask
+from selfsight.models.tasks.task import HIGHER, LOWER, Records, State, Table
 from selfsight.utils.errors import UserError
+from selfsight.utils.settings import types
+from selfsight.utils.settings.declaration import Scope, flag
 
 
-class Depth(Task):
-    kind = "depth"
+@dataclass(frozen=True)
+class DepthOptions(DenseOptions):
+    depth_scale: float | None = flag(
+        "depth: stored units in a metre (default: 1000 for integers, 1 for floats)",
+        type=types.positive,
+        metavar="X",
+        scope=Scope.TARGETS,
+    )
+    depth_range: Sequence[float] = flag(
+        "depth: what is valid, in metres",
+        TargetOptions.depth_range,
+        type=types.amount,
+        nargs=2,
+        metavar=("LO", "HI"),
+        scope=Scope.TARGETS,
+    )
+
+    def for_reading(self) -> TargetOptions:
+        return TargetOptions(depth_scale=self.depth_scale, depth_range=self.depth_range)
+
+
+class Depth(DenseTask[DepthOptions]):
+    kind = Depths.kind
     directions: ClassVar = {"rmse": LOWER, "abs_rel": LOWER, "delta1": HIGHER}
-    flags = ("depth_scale", "depth_range", "scale_to")
-    recipe: ClassVar = DENSE_RECIPE | {"crop_min": 1.0}  # a zoom would change how far things look, and not their depth
-    is_dense = True
+    Options = DepthOptions
+    # A zoom would change how far things look, and not their depth.
+    recipe: ClassVar = DenseTask.recipe | {"crop_min": 1.0}
+    sparse_inputs = (2, 4)  # grey or RGB, and measured depth
+    learns_in_state = True
     output_name = "depth"
 
     @classmethod
-    def study(cls, targets: np.ndarray, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    def study(cls, targets: np.ndarray, names: Sequence[str], options: DepthOptions) -> State:
         if not (targets > 0).any():
             raise UserError("No depth lies within --depth_range. Check it, and --depth_scale.")
-        return {"mean_log": float(np.log(targets[targets > 0]).mean()), "range": list(chosen["depth_range"])}
+        return {"mean_log": float(np.log(targets[targets > 0]).mean()), "range": list(options.depth_range)}
 
     def is_known(self, targets: Tensor) -> Tensor:
         return targets > 0
@@ -56,3 +85,7 @@ class Depth(Task):
     def per_image(self, records: Records) -> Table:
         scores = np.stack([records[name] for name in self.directions], axis=1).astype(float)
         return tuple(self.directions), scores.round(4).tolist()
+
+    def colours(self, values: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        shades = (255 * (values / max(float(truth.max()), 1e-6)).clip(0, 1)).astype(np.uint8)
+        return cv2.applyColorMap(shades, cv2.COLORMAP_TURBO)[..., ::-1] * (values > 0)[..., None]

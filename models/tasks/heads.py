@@ -1,13 +1,12 @@
 """Heads that read an encoder's maps, and so lie outside timm's model."""
 
-from collections.abc import Callable, Sequence
-from itertools import product
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from selfsight.models.encoders.build import Encoder
+from selfsight.models.encoders.build import Encoder, EncoderSpec, blank_image
 from selfsight.models.encoders.feature_maps import summary_and_map
 from selfsight.models.encoders.vit import forward_vit, is_vit
 
@@ -15,7 +14,9 @@ PYRAMID_WIDTH = 128
 
 
 class MapHead(nn.Module):
-    """Its constructor takes what `read` gives for a sample image, and the number of outputs."""
+    def __init__(self, sample: Tensor | Sequence[Tensor], outputs: int) -> None:
+        """`sample` is what `read` gives for some image."""
+        super().__init__()
 
     @staticmethod
     def read(encoder: Encoder, images: Tensor) -> Tensor | list[Tensor]:
@@ -24,7 +25,7 @@ class MapHead(nn.Module):
 
 class LinearMapHead(MapHead):
     def __init__(self, sample: Tensor, outputs: int) -> None:
-        super().__init__()
+        super().__init__(sample, outputs)
         self.norm, self.conv = nn.BatchNorm2d(sample.shape[1]), nn.Conv2d(sample.shape[1], outputs, 1)
         nn.init.normal_(self.conv.weight, std=0.01)
         nn.init.zeros_(self.conv.bias)  # type: ignore[arg-type]
@@ -37,7 +38,7 @@ class AttentiveHead(MapHead):
     """One learned query attends to the patches (CAPI, Darcet et al. 2025)."""
 
     def __init__(self, sample: Tensor, outputs: int) -> None:
-        super().__init__()
+        super().__init__(sample, outputs)
         width = sample.shape[1]
         self.heads = width // 64 if width % 64 == 0 else 1
         self.query = nn.Parameter(torch.empty(width))
@@ -70,7 +71,7 @@ class PyramidHead(MapHead):
         return [summary_and_map(encoder, images)[1]]
 
     def __init__(self, sample: Sequence[Tensor], outputs: int) -> None:
-        super().__init__()
+        super().__init__(sample, outputs)
         self.lateral = nn.ModuleList(
             nn.Sequential(nn.Conv2d(maps.shape[1], PYRAMID_WIDTH, 1), nn.GroupNorm(8, PYRAMID_WIDTH)) for maps in sample
         )
@@ -93,23 +94,14 @@ class PyramidHead(MapHead):
 HEADS: dict[str, type[MapHead]] = {"linear_map": LinearMapHead, "attentive": AttentiveHead, "pyramid": PyramidHead}
 
 
+def build_head(name: str, encoder: Encoder, spec: EncoderSpec, outputs: int) -> MapHead:
+    kind = HEADS[name]
+    was_training = encoder.training
+    with torch.no_grad():
+        sample = kind.read(encoder.eval(), blank_image(spec))
+    encoder.train(was_training)
+    return kind(sample, outputs)
+
+
 def enlarged(maps: Tensor, size: Sequence[int]) -> Tensor:
     return maps if tuple(maps.shape[2:]) == tuple(size) else F.interpolate(maps, tuple(size), mode="bilinear")
-
-
-def in_windows(outputs_of: Callable[[Tensor], Tensor], image: Tensor, size: Sequence[int], at_once: int = 8) -> Tensor:
-    """(1, C, H, W) to (1, K, H, W). Windows of `size` overlap by a third or more, and their outputs are averaged."""
-    starts = [
-        sorted({*range(0, whole - side, max(2 * side // 3, 1)), whole - side})
-        for whole, side in zip(image.shape[2:], size, strict=True)
-    ]
-    windows = [(..., slice(top, top + size[0]), slice(left, left + size[1])) for top, left in product(*starts)]
-    total, counts = None, image.new_zeros(image.shape[2:], dtype=torch.float32)
-    for first in range(0, len(windows), at_once):
-        some = windows[first : first + at_once]
-        for window, outputs in zip(some, enlarged(outputs_of(torch.cat([image[w] for w in some])), size), strict=True):
-            total = outputs.new_zeros(1, len(outputs), *image.shape[2:]) if total is None else total
-            total[window] += outputs
-            counts[window] += 1
-    assert total is not None
-    return total / counts

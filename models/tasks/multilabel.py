@@ -1,27 +1,42 @@
 """Any number of labels for each image. A target is 1, 0, or -1 for unknown."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from selfsight.models.tasks.task import HIGHER, Records, Table, Task, mean_percent
+from selfsight.data.sets.table_targets import MultiLabels
+from selfsight.data.sets.targets import TargetOptions
+from selfsight.models.tasks.task import HIGHER, BalancedOptions, Records, State, Table, Task, mean_percent
+from selfsight.utils.settings.declaration import Scope, flag
 
 # A crop may cut away the very thing that a label or a number is about.
 WHOLE_IMAGE = {"crop_min": 1.0, "crop_pct": 1.0, "crop_mode": "squash", "reprob": 0.0}
 
 
-class MultiLabel(Task):
-    kind = "labels"
+@dataclass(frozen=True)
+class MultiLabelOptions(BalancedOptions):
+    label_separator: str | None = flag(
+        "multilabel: between the labels in a cell (default: |, ; or a comma)", metavar="MARK", scope=Scope.TARGETS
+    )
+
+    def for_reading(self) -> TargetOptions:
+        return TargetOptions(label_separator=self.label_separator)
+
+
+class MultiLabel(Task[MultiLabelOptions]):
+    kind = MultiLabels.kind
     directions: ClassVar = {"map": HIGHER, "auroc": HIGHER, "f1": HIGHER}
-    flags = ("balance_classes", "label_separator")
+    Options = MultiLabelOptions
+    problem_type = "multi_label_classification"
     recipe: ClassVar = WHOLE_IMAGE
 
     @classmethod
-    def study(cls, targets: np.ndarray, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        if not chosen.get("balance_classes"):
+    def study(cls, targets: np.ndarray, names: Sequence[str], options: MultiLabelOptions) -> State:
+        if not options.balance_classes:
             return {}
         return {"class_weights": ((targets == 0).sum(0).clip(1) / (targets == 1).sum(0).clip(1)).tolist()}
 

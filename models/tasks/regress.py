@@ -1,35 +1,39 @@
 """One or more numbers for each image. The head learns them standardised; NaN is unknown."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from selfsight.data.sets.table_targets import Numbers
 from selfsight.models.tasks.multilabel import WHOLE_IMAGE
-from selfsight.models.tasks.task import HIGHER, LOWER, Records, Table, Task
+from selfsight.models.tasks.task import HIGHER, LOWER, Records, State, Table, Task, TaskOptions
 from selfsight.utils.errors import UserError
 
 
-class Regress(Task):
-    kind = "numbers"
+class Regress(Task[TaskOptions]):
+    kind = Numbers.kind
     directions: ClassVar = {"rmse": LOWER, "mae": LOWER, "r2": HIGHER}
     recipe: ClassVar = WHOLE_IMAGE | {"aa": "none"}
+    reuses_head = False  # its outputs are in the units of other data
+    learns_in_state = True
     output_name = "values"
+    problem_type = "regression"
     mean: Tensor
     std: Tensor
     loss_unit: Tensor
 
-    def __init__(self, names: Sequence[str], state: Mapping[str, Any] | None = None) -> None:
-        super().__init__(names, state)
+    def __init__(self, names: Sequence[str], state: State | None = None, options: TaskOptions | None = None) -> None:
+        super().__init__(names, state, options)
         self.register_buffer("mean", torch.tensor(self.state.get("mean", [0.0])), persistent=False)
         self.register_buffer("std", torch.tensor(self.state.get("std", [1.0])), persistent=False)
         # Where the mean and std are folded into the head, this keeps the loss what it was in training.
         self.register_buffer("loss_unit", torch.tensor(self.state.get("loss_unit", [1.0])), persistent=False)
 
     @classmethod
-    def study(cls, targets: np.ndarray, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    def study(cls, targets: np.ndarray, names: Sequence[str], options: TaskOptions) -> State:
         if np.isnan(targets).all(0).any():
             raise UserError("A label column has no number for any training image. Leave it out of --label_column.")
         mean, std = np.nanmean(targets, 0, np.float64), np.nanstd(targets, 0, np.float64)
@@ -39,6 +43,14 @@ class Regress(Task):
                 "model's seven digits. Subtract an offset from them."
             )
         return {"mean": mean.tolist(), "std": np.where(std > 0, std, 1).tolist()}
+
+    @classmethod
+    def fold_state(cls, weight: Tensor, bias: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
+        """So that every export gives numbers in their own units."""
+        if cls is not Regress:  # a subclass may read the outputs in another way
+            return weight, bias, state
+        mean, std = torch.tensor(state["mean"]), torch.tensor(state["std"])
+        return weight * std.view(-1, *[1] * (weight.ndim - 1)), bias * std + mean, {"loss_unit": std.tolist()}
 
     def is_known(self, targets: Tensor) -> Tensor:
         return ~targets.isnan()

@@ -1,30 +1,40 @@
 """A class for each pixel. A target of -1 is ignored."""
 
+from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
+import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
-from selfsight.models.tasks.task import HIGHER, Records, Table, Task, mean_percent
-
-DENSE_RECIPE = {
-    "optimizer": "adamw",
-    "batch_size": 16,
-    "grad_accumulate": 1,
-    "crop_min": 0.25,
-    "ema": 0.0,
-    "rep_aug": 1,
-}
+from selfsight.data.sets.pixel_targets import Masks
+from selfsight.data.sets.targets import TargetOptions
+from selfsight.models.tasks.dense import DenseOptions, DenseTask
+from selfsight.models.tasks.task import HIGHER, Records, Table, mean_percent
+from selfsight.utils.settings import types
+from selfsight.utils.settings.declaration import flag
 
 
-class Segment(Task):
-    kind = "mask"
+@dataclass(frozen=True)
+class SegmentOptions(DenseOptions):
+    ignore_index: int | None = flag(
+        "segment: a mask's value for no class (default: 255, unless masks are of 0 and 255)",
+        type=types.integer,
+        metavar="N",
+    )
+
+    def for_reading(self) -> TargetOptions:
+        return TargetOptions(ignore_index=self.ignore_index)
+
+
+class Segment(DenseTask[SegmentOptions]):
+    kind = Masks.kind
     directions: ClassVar = {"miou": HIGHER, "pixel_acc": HIGHER}
-    flags = ("ignore_index", "scale_to")
-    recipe: ClassVar = DENSE_RECIPE
-    is_dense = True
+    Options = SegmentOptions
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(outputs, targets.long(), ignore_index=-1, reduction="none")
@@ -69,3 +79,23 @@ class Segment(Task):
 
     def confusion(self, records: Records) -> np.ndarray:
         return records["total_confusion"]
+
+    def colours(self, values: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        return np.vstack([class_colours(len(self.names)), np.zeros((1, 3), np.uint8)])[values]  # -1 takes the last
+
+    def save_prediction(self, predicted: np.ndarray, folder: Path, stem: str) -> Path:
+        """A PNG of class indices, with a palette if they fit one."""
+        fits_palette = len(self.names) <= 256
+        mask = Image.fromarray(predicted.astype(np.uint8 if fits_palette else np.uint16))
+        if fits_palette:
+            mask.putpalette(class_colours(len(self.names)).tobytes())
+        mask.save(file := folder / f"{stem}.png")
+        return file
+
+
+def class_colours(count: int) -> np.ndarray:
+    """(count, 3). Neighbours differ widely in hue."""
+    hues = (np.arange(count) * 0.618034 % 1 * 255).astype(np.uint8)
+    values = (255 - np.arange(count) % 3 * 50).astype(np.uint8)
+    hsv = np.stack([hues, np.full_like(hues, 190), values], axis=1)
+    return cv2.cvtColor(hsv[None], cv2.COLOR_HSV2RGB_FULL)[0]

@@ -1,37 +1,129 @@
-"""What a supervised task declares: its targets, its loss, its predictions and its metrics."""
+"""What a supervised task declares: its targets, its views, its loss, its predictions and its metrics."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from selfsight.data.sets.targets import TargetOptions
+from selfsight.data.views.transforms import CentreView, RandomView, Transform
+from selfsight.models.objective import sum_over_ranks
+from selfsight.models.tasks import recipes
+from selfsight.utils.batch import Batch
+from selfsight.utils.settings.declaration import Section, switch
+
 Records = dict[str, np.ndarray]  # by name, a row for each image. A name that starts with "total_" is summed instead
 Table = tuple[Sequence[str], Iterable[Sequence[Any]]]  # header and rows
+State = dict[str, Any]  # what a task takes from the training targets: plain data, which travels with the weights
 HIGHER, LOWER = 1, -1
 
 
-class Task(nn.Module):
-    """`outputs` are (B, K), or for a dense task (B, K, H, W) at the size of the targets."""
+@dataclass(frozen=True)
+class TaskOptions(Section):
+    """A task's own flags."""
 
-    kind: ClassVar[str]  # of its targets, as data.layouts reads them
+    title = "task (a flag of another task is an error)"
+
+    def for_reading(self) -> TargetOptions:
+        return TargetOptions()
+
+
+@dataclass(frozen=True)
+class BalancedOptions(TaskOptions):
+    balance_classes: bool = switch(
+        "classify, multilabel: weigh the loss so that rare classes or labels count as much as others"
+    )
+
+
+OwnOptions = TypeVar("OwnOptions", bound=TaskOptions)
+
+
+class Task(nn.Module, Generic[OwnOptions]):
+    """A task with K outputs for each image, so that `outputs` are (B, K). `DenseTask` has them for each pixel."""
+
+    kind: ClassVar[str]  # of its targets: ClassLabels.kind, or a key of TARGET_READERS
     directions: ClassVar[Mapping[str, int]]  # of each metric that may decide, the default first
-    flags: ClassVar[tuple[str, ...]] = ()  # that only it takes
-    recipe: ClassVar[Mapping[str, Any]] = {}  # where it departs from classification
-    is_dense: ClassVar[bool] = False
+    Options: ClassVar[type[TaskOptions]] = TaskOptions
+    recipe: ClassVar[Mapping[str, Any]] = {}  # where it departs from classification, in both scripts
+    refuses: ClassVar[tuple[str, ...]] = ()  # flags of the scripts that do not apply to it
+    fine_tuning_head: ClassVar[str | None] = None  # a key of HEADS; None for the classifier within timm's model
+    reuses_head: ClassVar[bool] = True  # fine-tuning may go on from a head that was trained for the same names
+    learns_in_state: ClassVar[bool] = False  # its head's outputs are in units of its state, so a resume keeps that
     output_name: ClassVar[str] = "logits"  # in ONNX. Anything but logits is what `predict` gives
+    problem_type: ClassVar[str | None] = None  # in a config of transformers
     class_weights: Tensor
 
-    def __init__(self, names: Sequence[str], state: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, names: Sequence[str], state: State | None = None, options: OwnOptions | None = None) -> None:
         super().__init__()
-        self.names, self.state = list(names), dict(state or {})  # `state` is plain data, and travels with the weights
+        self.names, self.state = list(names), dict(state or {})
+        self.options = options or cast(OwnOptions, self.Options())
         self.register_buffer("class_weights", torch.tensor(self.state.get("class_weights", [1.0])), persistent=False)
 
     @classmethod
-    def study(cls, targets: np.ndarray, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        """Its `state`, from training targets and the flags."""
+    def study(cls, targets: np.ndarray, names: Sequence[str], options: OwnOptions) -> State:
+        """Its `state`, from the training targets."""
         return {}
+
+    @classmethod
+    def fine_tuning_recipe(cls, model: str) -> dict[str, Any]:
+        return {**recipes.fine_tuning(model), **cls.recipe}
+
+    @classmethod
+    def probing_recipe(cls, model: str, head: str) -> dict[str, Any]:
+        """The published protocols for classes do not suit other targets, which take that for masks."""
+        protocol = recipes.probing(model, "attentive" if head == "attentive" else "linear_map")
+        return {**protocol, "head": "bn_linear", **cls.recipe}
+
+    @classmethod
+    def probing_head(cls, head: str) -> str | None:
+        """The key of HEADS that --head stands for; None for a linear layer on pooled features."""
+        return "attentive" if head == "attentive" else None
+
+    @classmethod
+    def fold_state(cls, weight: Tensor, bias: Tensor, state: State) -> tuple[Tensor, Tensor, State]:
+        """May move its state into the last layer, so that an export is right without it."""
+        return weight, bias, state
+
+    # Each view is made from the one that a classifier would get, for images of `channels`.
+
+    def training_view(self, view: RandomView, channels: int) -> Transform:
+        return view
+
+    def evaluation_view(self, view: CentreView, channels: int) -> Transform:
+        return view
+
+    def cached_view(self, view: CentreView, channels: int) -> Transform:
+        """For --cache_features."""
+        return view
+
+    def mixer(self, rep_aug: int) -> Callable[[Batch], Batch] | None:
+        """What mixes the images of a batch in fine-tuning. `rep_aug` copies of each stand side by side."""
+        return None
+
+    @torch.no_grad()
+    def before_step(self, micro_batches: Sequence[Batch]) -> None:
+        """Each known target of a step weighs the same, in whichever micro-batch and on whichever rank it lies."""
+        counts = torch.stack([self.is_known(batch["targets"]).sum() for batch in micro_batches])
+        known, parts = sum_over_ranks(torch.stack([counts.sum(), counts.new_full((), len(counts))]))
+        for batch in micro_batches:
+            batch["loss_scale"] = parts / known.clamp(min=1)
+
+    def training_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Of `logits` (B, heads, K, ...). It is the sum over the heads, so that each learns as it would alone."""
+        targets = batch["targets"]
+        sums = [self.loss_sums(self.at_size(own, targets.shape[1:]), targets).sum() for own in logits.unbind(1)]
+        return torch.stack(sums).sum() * batch["loss_scale"]
+
+    def at_size(self, outputs: Tensor, size: Sequence[int]) -> Tensor:
+        """One head's outputs for targets, or images, of this size."""
+        return outputs
+
+    def infer(self, logits_of: Callable[[Batch], Tensor], batch: Batch, window: Sequence[int]) -> Tensor:
+        """(B, heads, K, ...) for a batch of `evaluation_view`. `window` is the size that the model takes."""
+        return logits_of(batch)
 
     def is_known(self, targets: Tensor) -> Tensor:
         return targets >= 0
@@ -47,6 +139,11 @@ class Task(nn.Module):
     def predict(self, outputs: Tensor) -> Tensor:
         """What users want: probabilities, values in their own units, class indices or metres."""
         raise NotImplementedError
+
+    def prediction_table(self, predicted: Tensor) -> Table:
+        """For tools.predict: a row for each image, from what `predict` gave."""
+        rows = ([float(f"{value:.7g}") for value in row] for row in predicted.tolist())
+        return [f"{name}_predicted" for name in self.names], rows
 
     def record(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """What `metrics` needs of a batch."""

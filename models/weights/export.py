@@ -7,7 +7,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,15 @@ from selfsight.models.encoders.build import Encoder, EncoderSpec, features, has_
 from selfsight.models.encoders.vit import can_mask_patches, has_linear_patches
 from selfsight.models.objective import Normalise
 from selfsight.models.tasks import find_task
-from selfsight.models.tasks.classifiers import Classifier, Supervised
 from selfsight.models.tasks.classify import Classify
-from selfsight.models.tasks.headed import HeadedModel
-from selfsight.models.tasks.heads import enlarged
+from selfsight.models.tasks.heads import MapHead
+from selfsight.models.tasks.supervised import Classifier, HeadedModel, Supervised
 from selfsight.models.tasks.task import Task
 from selfsight.models.weights.model_io import DEFAULT_CROP_PCT, ModelIO
 from selfsight.models.weights.transformers_format import describe_processor, dinov2_for_transformers, to_transformers
 from selfsight.utils.errors import UserError
+from selfsight.utils.runs.checkpoint import TaskRecord
+from selfsight.utils.settings.declaration import fill
 
 TOLERANCE = 1e-3  # of the output's largest magnitude
 
@@ -54,8 +55,8 @@ class Trained:
     preparation: Preparation
     classes: Sequence[str] | None = None
     held_out_of: str | None = None
-    task: Mapping[str, Any] | None = None  # see ModelIO
-    head: nn.Module | None = None  # if it lies outside the encoder
+    task: TaskRecord | None = None  # None for plain classification
+    head: MapHead | None = None  # if it lies outside the encoder
     pools_as_trained: bool = True  # else its classifier's outputs mean nothing
 
     @property
@@ -64,14 +65,17 @@ class Trained:
 
     def build_task(self) -> Task:
         names = self.classes or [str(number) for number in range(self.spec.num_classes)]
-        return find_task(self.task["name"])(names, self.task["state"]) if self.task else Classify(names)
+        if self.task is None:
+            return Classify(names)
+        kind = find_task(self.task["name"])
+        return kind(names, self.task["state"], fill(kind.Options, self.task["flags"]))
 
     def objective(self) -> Supervised:
         """In eval mode. It takes a loader's batches."""
         normalise, task = Normalise(self.preparation.mean, self.preparation.std), self.build_task()
         if self.head is None:
-            return Classifier(self.encoder, normalise, task=task).eval()
-        return HeadedModel(self.encoder.eval(), normalise, head=self.head, task=task, spec=self.spec).eval()
+            return Classifier(self.encoder, normalise, task).eval()
+        return HeadedModel(self.encoder.eval(), normalise, task, head=self.head, spec=self.spec).eval()
 
     @property
     def io(self) -> ModelIO:
@@ -160,8 +164,8 @@ def write_transformers(model: Trained, folder: Path) -> None:
     }
     if averages:
         config |= {"use_absolute_position_embeddings": True, "use_mean_pooling": True, "layer_scale_init_value": 0.0}
-    if model.task and model.task["name"] != "classify":
-        config["problem_type"] = "regression" if model.task["name"] == "regress" else "multi_label_classification"
+    if problem_type := model.build_task().problem_type:
+        config["problem_type"] = problem_type
     if spec.num_classes:
         names = model.classes or [str(number) for number in range(spec.num_classes)]
         config |= {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
@@ -208,14 +212,13 @@ class Outputs(nn.Module):
     def __init__(self, model: Trained) -> None:
         super().__init__()
         self.encoder, self.classifies, self.task = model.encoder, model.has_head, model.build_task()
-        self.head: Any = model.head
+        self.head = model.head
 
     def forward(self, images: Tensor) -> Tensor:
         if not self.classifies:
             return features(self.encoder, images)
         outputs = self.encoder(images) if self.head is None else self.head(self.head.read(self.encoder, images))
-        if self.task.is_dense:
-            outputs = enlarged(outputs, images.shape[2:])
+        outputs = self.task.at_size(outputs, images.shape[2:])
         return outputs if self.task.output_name == "logits" else self.task.predict(outputs)
 
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from selfsight.utils.runs.checkpoint import TaskRecord
+
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 DEFAULT_CROP_PCT = 0.875
 
@@ -30,8 +32,7 @@ class ModelFlags:
 class ModelIO(ModelFlags):
     pool: str | None = None
     classes: Sequence[str] | None = None
-    # None for plain classification. Else its name, its state, the head outside timm's model, and its data's flags.
-    task: Mapping[str, Any] | None = None
+    task: TaskRecord | None = None  # None for plain classification
     held_out_of: str | None = None  # fingerprint of the data of which training kept a tenth aside
 
     @classmethod

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from selfsight.models.encoders.build import timm_config
+from selfsight.models.tasks import DEFAULT_TASK
 from selfsight.models.weights.model_io import ModelIO
 from selfsight.models.weights.tensor_names import State
+from selfsight.utils.runs.checkpoint import TaskRecord
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Weights:
     trained_for: tuple[int, int] = (0, 0)  # epoch and step, for our own checkpoints
     guessed: set[str] = field(default_factory=set)  # of "model", "mean" and "pool": what the file does not say
     mere_defaults: tuple[str, ...] = ()  # flags whose values nobody chose, so that a recipe's come first
-    task: dict[str, Any] | None = None  # see ModelIO
+    task: TaskRecord | None = None  # None for plain classification
     is_own: bool = False  # selfsight wrote them
     trained_size: list[int] | None = None  # that the position embedding is for, where it is not their img_size
     resizing: str = "size"  # of the position embedding: a rule of models.positions.resize_grid
@@ -36,6 +38,10 @@ class Weights:
             self.settings
             | {"pool": self.pool, "classes": self.classes, "held_out_of": self.held_out_of, "task": self.task}
         )
+
+    @property
+    def task_name(self) -> str:
+        return self.task["name"] if self.task else DEFAULT_TASK
 
     def with_classes(self, classes: Sequence[str], model: str) -> "Weights | None":
         """The same, with the classifier's rows in the order of `classes`. None unless it names just those."""

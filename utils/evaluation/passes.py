@@ -12,15 +12,15 @@ import torch
 from selfsight.data.images.pixels import PixelFormat
 from selfsight.data.loading.loader import BatchMaker, Loaded, repeated_passes, require_batch, single_pass
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.data.views.dense import WholeView
 from selfsight.data.views.transforms import Transform
 from selfsight.models.objective import Objective
+from selfsight.models.tasks.task import Task
 from selfsight.utils.batch import Batch
 from selfsight.utils.evaluation.knn import knn_predict
 from selfsight.utils.evaluation.validation import percent
 from selfsight.utils.log import log, progress_bar
 from selfsight.utils.settings.settings import Settings
-from selfsight.utils.setup.inputs import centre_view, dense_options, pixel_format
+from selfsight.utils.setup.inputs import centre_view, pixel_format
 from selfsight.utils.training.job import Job
 from selfsight.utils.training.supply import until_stopped
 from selfsight.utils.training.trainer import Trainer
@@ -35,17 +35,10 @@ class Passes:
     workers: int
 
     @classmethod
-    def of(cls, settings: Settings, job: Job, *, is_dense: bool = False) -> "Passes":
-        if is_dense:  # whole images differ in size
-            return cls(
-                job,
-                pixel_format(settings),
-                settings.section(WholeView, **dense_options(settings)),
-                1,
-                settings.num_workers,
-            )
-        per_rank = max(settings.batch_size // job.world.size, 1)
-        return cls(job, pixel_format(settings), centre_view(settings), per_rank, settings.num_workers)
+    def of(cls, settings: Settings, job: Job, task: Task | None = None) -> "Passes":
+        view = task.evaluation_view(centre_view(settings), settings.img_dim) if task else centre_view(settings)
+        per_rank = 1 if view.keeps_shape else max(settings.batch_size // job.world.size, 1)
+        return cls(job, pixel_format(settings), view, per_rank, settings.num_workers)
 
     def __post_init__(self) -> None:
         self.unreadable: set[str] = set()  # named so far

@@ -37,27 +37,12 @@ def confusion_picture(confusion: np.ndarray, names: Sequence[str]) -> np.ndarray
     return np.asarray(canvas.buffer_rgba())[..., :3]
 
 
-def class_colours(count: int) -> np.ndarray:
-    """(count, 3). Neighbours differ widely in hue."""
-    hues = (np.arange(count) * 0.618034 % 1 * 255).astype(np.uint8)
-    values = (255 - np.arange(count) % 3 * 50).astype(np.uint8)
-    hsv = np.stack([hues, np.full_like(hues, 190), values], axis=1)
-    return cv2.cvtColor(hsv[None], cv2.COLOR_HSV2RGB_FULL)[0]
-
-
-def preview_row(image: np.ndarray, truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
-    """Image, truth and prediction side by side. `image` is (H, W, C). Unknown pixels are black."""
-    if truth.dtype.kind == "f":
-        farthest = max(float(truth.max()), 1e-6)
-        shades = [(255 * (depth / farthest).clip(0, 1)).astype(np.uint8) for depth in (truth, predicted)]
-        maps = [cv2.applyColorMap(shade, cv2.COLORMAP_TURBO)[..., ::-1] for shade in shades]
-        maps[0] = maps[0] * (truth > 0)[..., None]
-    else:
-        colours = np.vstack([class_colours(classes), np.zeros((1, 3), np.uint8)])  # -1 takes the last
-        maps = [colours[truth], colours[predicted]]
+def preview_row(image: np.ndarray, *maps: np.ndarray) -> np.ndarray:
+    """`image` (H, W, C), and pictures of its target and of a prediction, side by side."""
     shown = image if image.dtype == np.uint8 else (255 * image.clip(0, 1)).astype(np.uint8)
     shown = shown[..., :3] if shown.shape[2] >= 3 else shown[..., [0, 0, 0]]
-    size = (PREVIEW_WIDTH, min(max(PREVIEW_WIDTH * truth.shape[0] // truth.shape[1], 1), 4 * PREVIEW_WIDTH))
+    rows, columns = maps[0].shape[:2]
+    size = (PREVIEW_WIDTH, min(max(PREVIEW_WIDTH * rows // columns, 1), 4 * PREVIEW_WIDTH))
     return np.hstack(
         [cv2.resize(np.ascontiguousarray(part), size, interpolation=cv2.INTER_NEAREST) for part in (shown, *maps)]
     )

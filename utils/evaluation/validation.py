@@ -11,6 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from selfsight.data.sets.image_set import ImageSet
+from selfsight.models.objective import Objective
+from selfsight.models.tasks.dense import DenseTask
+from selfsight.models.tasks.supervised import Supervised
+from selfsight.models.tasks.task import Records, Task
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.evaluation.report import confusion_picture, preview_row
@@ -23,9 +28,6 @@ from selfsight.utils.training.job import Job
 from selfsight.utils.training.loop import Evaluation
 from selfsight.utils.training.trainer import Trainer
 
-ImageSet = Any  # of data.image_set
-Task = Any  # of models.task
-Records = dict[str, np.ndarray]
 PREVIEWS = 6
 TITLES = {"acc1": "Acc@1", "acc5": "Acc@5"}
 NONE_READABLE = "None of the images to evaluate could be read. List the reasons with tools.check_data."
@@ -43,36 +45,22 @@ class Validation:
 
     job: Job
     val: ImageSet
-    classes: Sequence[str]
     batches: Callable[[], Iterable[Batch]]  # this rank's shard
-    lrs: Sequence[float] = ()  # the learning rates of a probe's heads
-    metric: str = "acc1"
-    size: tuple[int, int] = (0, 0)  # of a dense model's windows
+    metric: str
+    window: Sequence[int]  # the size of the images that the model takes
+    lrs: Sequence[float] = ()  # of a probe's heads
     report_name: str = "report"
-
-    @classmethod
-    def of_run(
-        cls,
-        run: Any,
-        val: ImageSet,
-        classes: Sequence[str],
-        batches: Callable[[], Iterable[Batch]],
-        lrs: Sequence[float] = (),
-    ) -> "Validation":
-        settings = run.settings
-        name = "report_eval" if settings.eval else "report"
-        return cls(run.job, val, classes, batches, lrs, settings.metric, tuple(settings.img_size), name)
 
     def __call__(self, trainer: Trainer, progress: Progress) -> Evaluation:
         return self.of(trainer.weights_to_evaluate(), progress.epoch + 1)
 
-    def of(self, models: Iterable[tuple[str, Any]], epoch: int | None = None) -> Evaluation:
+    def of(self, models: Iterable[tuple[str, Objective]], epoch: int | None = None) -> Evaluation:
         metrics: dict[str, Any] = {}
         results = []
         sizes = self.job.world.from_main(self.val.sample_sizes() if self.job.world.is_main else None)
         for name, model in models:
-            task = model.task_for(self.classes)
-            by_head = self._records(model, task)
+            assert isinstance(model, Supervised)
+            task, by_head = model.task, self._records(model)
             scores, direction = [self._metrics(task, records) for records in by_head], task.directions[self.metric]
             head = int(np.argmax([direction * found[self.metric] for found in scores]))
             found = scores[head] | self._compare_learning_rates(scores, head)
@@ -93,30 +81,31 @@ class Validation:
         if falling := [key for key, direction in task.directions.items() if direction < 0]:
             metrics["lower_is_better"] = falling  # for readers that do not have the task, which may be a plugin's
         score, records = max(results, key=lambda result: result[0].value * direction)
-        if self.job.world.is_main and task.kind == "class":
+        if self.job.world.is_main and self.val.labels is not None and (table := task.per_class(records)):
             self.job.folder.write_optional(
-                "per_class.csv", Role.PER_CLASS, lambda path: write_csv(path, *task.per_class(records)), epoch=epoch
+                "per_class.csv", Role.PER_CLASS, lambda path: write_csv(path, *table), epoch=epoch
             )
         return Evaluation(metrics, score, lambda: self._report(task, records))
 
     @torch.no_grad()
-    def _records(self, model: Any, task: Task) -> list[Records]:
+    def _records(self, model: Supervised) -> list[Records]:
         """For each head, of all ranks' images."""
-        shown = set(self.val.spread(PREVIEWS).tolist())
-        rows: list[dict[str, list[Any]]] = [defaultdict(list) for _ in range(max(len(self.lrs), 1))]
+        task, shown = model.task, set(self.val.spread(PREVIEWS).tolist())
+        rows: list[dict[str, list[Tensor]]] = [defaultdict(list) for _ in range(max(len(self.lrs), 1))]
         for batch in self.batches():
             targets = batch["targets"]
             with self.job.compute.autocast():
-                outputs = model.outputs(batch, self.size, targets.shape[1:] if task.is_dense else None)
+                outputs = model.outputs(batch, self.window)
             for own, of_head in zip(rows, outputs.unbind(1), strict=True):
                 known = task.is_known(targets).reshape(len(targets), -1).sum(1)
                 found = {"items": batch["items"], "loss": task.loss_sums(of_head, targets), "known": known}
                 for key, value in (found | task.record(of_head, targets)).items():
                     own[key].append(value + own[key].pop() if key.startswith("total_") and own[key] else value)
-                if task.is_dense and int(batch["items"][0]) in shown:
+                if isinstance(task, DenseTask) and int(batch["items"][0]) in shown:
                     tensors = (batch["images"][0].permute(1, 2, 0), targets[0], task.predict(of_head)[0])
                     image, truth, predicted = (tensor.cpu().numpy() for tensor in tensors)
-                    own["previews"].append(torch.from_numpy(preview_row(image, truth, predicted, len(task.names))))
+                    maps = (task.colours(values, truth) for values in (truth, predicted))
+                    own["previews"].append(torch.from_numpy(preview_row(image, *maps)))
         own_arrays = [{key: [part.cpu().numpy() for part in parts] for key, parts in own.items()} for own in rows]
         by_head = []
         for of_ranks in zip(*self.job.world.gather(own_arrays), strict=True):

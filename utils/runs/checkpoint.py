@@ -48,6 +48,11 @@ class RunRecord:
     teacher: str | None = None  # a digest of its weights
     recipe_edition: int
 
+    @property
+    def method(self) -> str | None:
+        """None for a run that learns from labels."""
+        return self.settings.get("method")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerState:

@@ -3,11 +3,9 @@
 import argparse
 import difflib
 import json
-import math
-import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,36 +14,11 @@ from selfsight.utils.log import log
 from selfsight.utils.settings.config_file import Entry, find_config, read_config
 from selfsight.utils.settings.official_commands import OUR_NAME, translate
 from selfsight.utils.settings.settings import Declared, Scope, Settings, show
+from selfsight.utils.settings.types import is_number
 
 # What each script's built-in recipes give, for --help. scripts.make_flags_page writes it, since they need torch.
 RECIPE_DEFAULTS = Path(__file__).with_name("recipe_defaults.json")
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-
-
-def path(text: str) -> str | None:
-    """Job scripts write an empty string or `None` for a path that they do not give."""
-    return None if text.strip().lower() in ("", "none") else os.path.expanduser(text)
-
-
-def number(kind: type, wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], Any]:
-    def convert(text: str) -> Any:
-        value = float(text) if _is_number(text) else math.nan
-        if not math.isfinite(value) or (kind is int and not value.is_integer()) or not accepts(value):
-            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
-        return int(text) if kind is int and text.isdecimal() else kind(value)
-
-    return convert
-
-
-integer = number(int, "a whole number", lambda value: True)
-count = number(int, "a whole number of 0 or more", lambda value: value >= 0)
-positive_count = number(int, "a whole number of 1 or more", lambda value: value >= 1)
-real = number(float, "a number", lambda value: True)
-amount = number(float, "a number of 0 or more", lambda value: value >= 0)
-positive = number(float, "a number above 0", lambda value: value > 0)
-fraction = number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
-positive_fraction = number(float, "a number above 0 and at most 1", lambda value: 0 < value <= 1)
-below_one = number(float, "a number of at least 0 and below 1", lambda value: 0 <= value < 1)
 
 
 class OpenChoices(list[str]):
@@ -53,26 +26,6 @@ class OpenChoices(list[str]):
 
     def __contains__(self, value: object) -> bool:
         return True
-
-
-def up_to(most: int, *, least: int = 1) -> Callable[[str], int]:
-    """For a count that sizes memory or time. The limit is far above real use, and catches a slip at once."""
-
-    def convert(text: str) -> int:
-        value = (positive_count if least else count)(text)
-        if value > most:
-            raise argparse.ArgumentTypeError(f"{text.strip()[:30]!r} is above the limit of {most:,}")
-        return value
-
-    return convert
-
-
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True
 
 
 class Group:
@@ -181,7 +134,7 @@ class Parser(argparse.ArgumentParser):
         respelled: list[str] = []
         numbers_seen = None  # how many values the current list flag has had
         for word in words:
-            if word.startswith("-") and not _is_number(word):
+            if word.startswith("-") and not is_number(word):
                 name, equals, value = word.partition("=")
                 if name.startswith("--"):
                     name = "--" + name[2:].replace("-", "_")
@@ -189,7 +142,7 @@ class Parser(argparse.ArgumentParser):
                 # A flag whose number is optional is complete as it stands.
                 numbers_seen = {"+": 0, "?": 1}.get(str(flag.nargs)) if flag and flag.type else None
                 respelled.append(name + equals + value)
-            elif numbers_seen and not _is_number(word):
+            elif numbers_seen and not is_number(word):
                 respelled.insert(0, word)
             else:
                 numbers_seen = None if numbers_seen is None else numbers_seen + 1
@@ -253,7 +206,7 @@ def _convert(flag: argparse.Action, entry: Entry) -> Any:
     if flag.nargs in (None, 0, "?"):
         if len(words) != 1:
             raise argparse.ArgumentTypeError("takes one value, not a list")
-        if flag.nargs == "?" and words[0].lower() in TRUTH and not _is_number(words[0]):
+        if flag.nargs == "?" and words[0].lower() in TRUTH and not is_number(words[0]):
             return flag.const if TRUTH[words[0].lower()] else None
     elif flag.type:  # numbers; a text may hold spaces
         words = [part for word in words for part in word.replace(", ", " ").split()]

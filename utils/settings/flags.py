@@ -10,7 +10,7 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.optim import OPTIMIZERS
 from selfsight.utils.runs.tool_output import ToolOutput
 from selfsight.utils.runs.write_checks import inputs_of
-from selfsight.utils.settings import cli
+from selfsight.utils.settings import cli, types
 from selfsight.utils.settings.cli import Parser
 from selfsight.utils.settings.settings import Scope, Settings
 
@@ -58,7 +58,7 @@ def required(settings: Settings, flag: str) -> str:
 
 def add_output(parser: Parser, what: str) -> None:
     """For the tools."""
-    parser.group("output").add("--output", type=cli.path, metavar="PATH", help=what)
+    parser.group("output").add("--output", type=types.path, metavar="PATH", help=what)
     parser.group("output").switch("--overwrite", help="replace an earlier result")
 
 
@@ -68,8 +68,14 @@ def free_output(settings: Settings, flag: str = "output") -> ToolOutput:
 
 def add_root(parser: Parser, *, workers: str = "decoding processes, capped by the cores") -> None:
     add = parser.group("data").add
-    add("--root", type=cli.path, metavar="PATH", scope=INPUT_PATH, help="a folder of images, a list file or tar shards")
-    add("--num_workers", type=cli.count, default=4, metavar="N", scope=MACHINE, help=workers)
+    add(
+        "--root",
+        type=types.path,
+        metavar="PATH",
+        scope=INPUT_PATH,
+        help="a folder of images, a list file or tar shards",
+    )
+    add("--num_workers", type=types.count, default=4, metavar="N", scope=MACHINE, help=workers)
     add = partial(
         parser.group("a table as --root (a column is given by its heading, or by its number from 1)").add,
         metavar="COLUMN",
@@ -84,7 +90,7 @@ def add_root(parser: Parser, *, workers: str = "decoding processes, capped by th
     add("--group_column", help="such as a patient's id: a held-out split keeps each group whole")
     add(
         "--image_root",
-        type=cli.path,
+        type=types.path,
         metavar="DIR",
         scope=INPUT_PATH,
         help="where its paths start (default: beside it, or below)",
@@ -93,15 +99,15 @@ def add_root(parser: Parser, *, workers: str = "decoding processes, capped by th
 
 def add_val_root(parser: Parser) -> None:
     add = parser.group("data").add
-    add("--val_root", type=cli.path, metavar="PATH", scope=INPUT_PATH, help="validation data kept elsewhere")
+    add("--val_root", type=types.path, metavar="PATH", scope=INPUT_PATH, help="validation data kept elsewhere")
 
 
 def add_pixel_format(parser: Parser) -> None:
     add = parser.group(IMAGES).add
-    add("--img_dim", type=cli.up_to(4096), fallback=3, metavar="N", scope=MODEL_SHAPE, help="channels")
+    add("--img_dim", type=types.up_to(4096), fallback=3, metavar="N", scope=MODEL_SHAPE, help="channels")
     add(
         "--value_range",
-        type=cli.real,
+        type=types.real,
         nargs="+",
         metavar="LO HI",
         scope=MODEL_INPUT,
@@ -110,7 +116,7 @@ def add_pixel_format(parser: Parser) -> None:
     )
     add(
         "--bands",
-        type=cli.up_to(65535),
+        type=types.up_to(65535),
         nargs="+",
         metavar="N",
         scope=MODEL_SHAPE,
@@ -121,12 +127,12 @@ def add_pixel_format(parser: Parser) -> None:
 def add_encoder(parser: Parser) -> None:
     add_pixel_format(parser)
     add = parser.group(IMAGES).add
-    size: dict[str, Any] = {"type": cli.up_to(16384), "metavar": "N", "scope": MODEL_SHAPE}
+    size: dict[str, Any] = {"type": types.up_to(16384), "metavar": "N", "scope": MODEL_SHAPE}
     add("--img_size", nargs="+", fallback=[224], help="one side, or height and width", **size)
     add("--patch_size", fallback=16, help="side of a ViT's patches; a timm name has its own", **size)
     each: dict[str, Any] = {"nargs": "+", "metavar": "X", "scope": MODEL_INPUT}
-    add("--mean", type=cli.real, fallback=[0.485, 0.456, 0.406], help="subtracted: one, or one per channel", **each)
-    add("--std", type=cli.positive, fallback=[0.229, 0.224, 0.225], help="divisor: one, or one per channel", **each)
+    add("--mean", type=types.real, fallback=[0.485, 0.456, 0.406], help="subtracted: one, or one per channel", **each)
+    add("--std", type=types.positive, fallback=[0.229, 0.224, 0.225], help="divisor: one, or one per channel", **each)
     add = parser.group("model").add
     add(
         "--model",
@@ -146,7 +152,7 @@ def add_encoder(parser: Parser) -> None:
     )
     add(
         "--pretrained",
-        type=cli.path,
+        type=types.path,
         metavar="SOURCE",
         scope=INPUT_PATH,
         help="weights: a file, an export or hf-hub:OWNER/NAME",
@@ -165,7 +171,7 @@ def add_evaluation_view(parser: Parser) -> None:
     add = partial(parser.group(IMAGES).add, scope=MODEL_INPUT)
     add(
         "--crop_pct",
-        type=cli.positive_fraction,
+        type=types.positive_fraction,
         fallback=0.875,
         metavar="X",
         help="of each side, what evaluation keeps",
@@ -185,7 +191,7 @@ def add_inference(parser: Parser) -> None:
     add_evaluation_view(parser)
     add_pool(parser)
     parser.group("hardware").add(
-        "--batch_size", type=cli.positive_count, default=64, metavar="N", help="images at a time"
+        "--batch_size", type=types.positive_count, default=64, metavar="N", help="images at a time"
     )
 
 
@@ -193,15 +199,15 @@ def add_random_view(parser: Parser) -> None:
     group = parser.group("augmentation")
     group.add(
         "--crop_min",
-        type=cli.positive_fraction,
+        type=types.positive_fraction,
         fallback=0.08,
         metavar="X",
         help="least fraction of the area in a random crop. At 1 no crop is random, and --crop_mode fits the image",
     )
-    group.add("--hflip", type=cli.fraction, default=0.5, metavar="X", help="chance of a left-right flip")
+    group.add("--hflip", type=types.fraction, default=0.5, metavar="X", help="chance of a left-right flip")
     group.add(
         "--vflip",
-        type=cli.fraction,
+        type=types.fraction,
         nargs="?",
         const=0.5,
         metavar="X",
@@ -225,7 +231,7 @@ def add_labels(parser: Parser) -> None:
     """For the two scripts that learn from labels."""
     parser.group("data").add(
         "--label_fraction",
-        type=cli.positive_fraction,
+        type=types.positive_fraction,
         default=1.0,
         metavar="X",
         help="train on a fixed, class-balanced fraction of the labels",
@@ -266,19 +272,19 @@ def add_targets(parser: Parser) -> None:
     add("--label_separator", metavar="MARK", help="multilabel: between the labels in a cell (default: |, ; or a comma)")
     add(
         "--ignore_index",
-        type=cli.integer,
+        type=types.integer,
         metavar="N",
         help="segment: a mask's value for no class (default: 255, unless masks are of 0 and 255)",
     )
     add(
         "--depth_scale",
-        type=cli.positive,
+        type=types.positive,
         metavar="X",
         help="depth: stored units in a metre (default: 1000 for integers, 1 for floats)",
     )
     add(
         "--depth_range",
-        type=cli.amount,
+        type=types.amount,
         nargs=2,
         fallback=[0.001, 1000.0],
         metavar=("LO", "HI"),
@@ -307,12 +313,20 @@ def add_training(parser: Parser, *, several_rates: bool = False) -> None:
     add_root(parser, workers="loader processes for each rank (default: its cores but one, within shared memory)")
     add_val_root(parser)
     add(
-        "--num_classes", type=cli.up_to(1_000_000), metavar="N", scope=FIXED, help="size of the head (default: counted)"
+        "--num_classes",
+        type=types.up_to(1_000_000),
+        metavar="N",
+        scope=FIXED,
+        help="size of the head (default: counted)",
     )
     add_encoder(parser)
     add_evaluation_view(parser)
     parser.group("model").add(
-        "--drop_path", type=cli.below_one, fallback=0.0, metavar="X", help="chance that a block is skipped in training"
+        "--drop_path",
+        type=types.below_one,
+        fallback=0.0,
+        metavar="X",
+        help="chance that a block is skipped in training",
     )
     add_random_view(parser)
     _add_optimisation(parser, several_rates)
@@ -325,42 +339,44 @@ def _add_run(parser: Parser) -> None:
     add, switch = partial(group.add, scope=LAUNCH), partial(group.switch, scope=LAUNCH)
     add(
         "--config",
-        type=cli.path,
+        type=types.path,
         metavar="FILE",
         scope=LAUNCH | INPUT_PATH,
         help="YAML of flag values, or a recipe's name; flags override it",
     )
-    add("--resume", type=cli.path, metavar="FILE", help="continue this checkpoint's run; auto: the run folder's")
+    add("--resume", type=types.path, metavar="FILE", help="continue this checkpoint's run; auto: the run folder's")
     switch("--overwrite", help="replace the run that the folder holds")
     switch(
         "--accept_changed_data", help="let a resumed run go on, though images have been added, removed or relabelled"
     )
     switch("--eval", help="only evaluate --pretrained or --resume")
     switch("--dry_run", help="check everything, take a few steps, print what the run will need, and write nothing")
-    add("--stop_file", type=cli.path, metavar="FILE", help="save and stop once FILE exists, then write FILE.saved")
+    add("--stop_file", type=types.path, metavar="FILE", help="save and stop once FILE exists, then write FILE.saved")
     add = partial(group.add, scope=MACHINE)
-    add("--output_dir", type=cli.path, metavar="DIR", help="the run folder (default: PATH_TO_SAVE/DATASET/MODEL)")
-    add("--path_to_save", type=cli.path, default="weights", metavar="DIR", help="where run folders are made")
-    add("--save_steps", type=cli.count, default=0, metavar="N", help="also save every N steps; 0 for never")
-    add("--save_minutes", type=cli.amount, default=15.0, metavar="X", help="also save this often; 0 for never")
+    add("--output_dir", type=types.path, metavar="DIR", help="the run folder (default: PATH_TO_SAVE/DATASET/MODEL)")
+    add("--path_to_save", type=types.path, default="weights", metavar="DIR", help="where run folders are made")
+    add("--save_steps", type=types.count, default=0, metavar="N", help="also save every N steps; 0 for never")
+    add("--save_minutes", type=types.amount, default=15.0, metavar="X", help="also save this often; 0 for never")
     add(
         "--stall_minutes",
-        type=cli.amount,
+        type=types.amount,
         default=30.0,
         metavar="X",
         help="end a job that gets no further for this long; 0 for never",
     )
-    add("--max_hours", type=cli.positive, metavar="X", help="save and stop after this long")
-    add("--print_freq", type=cli.positive_count, fallback=20, metavar="N", help="steps between printed lines")
+    add("--max_hours", type=types.positive, metavar="X", help="save and stop after this long")
+    add("--print_freq", type=types.positive_count, fallback=20, metavar="N", help="steps between printed lines")
     add("--timezone", type=_time_zone, metavar="ZONE", help="zone of the time stamps (default: local)")
     group.add(
         "--keep_checkpoints",
-        type=cli.count,
+        type=types.count,
         metavar="N",
         help="keep only the newest N numbered checkpoints (default: all)",
     )
-    group.add("--seed", type=cli.up_to(2**64 - 1, least=0), default=42, metavar="N", help="source of all randomness")
-    group.add("--eval_epoch", type=cli.positive_count, metavar="N", help="evaluate every N epochs, and after the last")
+    group.add("--seed", type=types.up_to(2**64 - 1, least=0), default=42, metavar="N", help="source of all randomness")
+    group.add(
+        "--eval_epoch", type=types.positive_count, metavar="N", help="evaluate every N epochs, and after the last"
+    )
     group.switch("--tfboard", help="write TensorBoard events")
     group.switch("--wandb", default=None, help="also log to Weights & Biases, in $WANDB_PROJECT or else selfsight")
 
@@ -368,31 +384,31 @@ def _add_run(parser: Parser) -> None:
 def _add_optimisation(parser: Parser, several_rates: bool) -> None:
     group = parser.group("optimisation")
     add = group.add
-    add("--batch_size", type=cli.up_to(10_000_000), metavar="N", help="images in a micro-batch, over all ranks")
-    add("--grad_accumulate", "-accu", type=cli.up_to(100_000), metavar="N", help="micro-batches in an optimiser step")
+    add("--batch_size", type=types.up_to(10_000_000), metavar="N", help="images in a micro-batch, over all ranks")
+    add("--grad_accumulate", "-accu", type=types.up_to(100_000), metavar="N", help="micro-batches in an optimiser step")
     add(
         "--max_batch_per_gpu",
-        type=cli.positive_count,
+        type=types.positive_count,
         metavar="N",
         help="split the effective batch into the fewest equal micro-batches of at most N images on a rank",
     )
     add(
         "--base_lr",
-        type=cli.positive if several_rates else cli.amount,
+        type=types.positive if several_rates else types.amount,
         nargs="+" if several_rates else None,
         metavar="X",
         help="peak learning rate at an effective batch of 256 (dinov2, distill: 1,024)"
         + ("; each trains a head" if several_rates else ""),
     )
-    add("--min_lr", type=cli.amount, default=0.0, metavar="X", help="final learning rate")
-    add("--max_epoch", type=cli.up_to(1_000_000), metavar="N", help="epochs to train")
+    add("--min_lr", type=types.amount, default=0.0, metavar="X", help="final learning rate")
+    add("--max_epoch", type=types.up_to(1_000_000), metavar="N", help="epochs to train")
     add(
         "--wp_epoch",
-        type=cli.amount,
+        type=types.amount,
         metavar="X",
         help="epochs of warm-up; a default shrinks to a tenth of a shorter run",
     )
-    add("--start_epoch", type=cli.count, default=0, metavar="N", help="begin the schedule at this epoch")
+    add("--start_epoch", type=types.count, default=0, metavar="N", help="begin the schedule at this epoch")
     add(
         "--optimizer",
         "-opt",
@@ -401,10 +417,12 @@ def _add_optimisation(parser: Parser, several_rates: bool) -> None:
         scope=FIXED,
         help="the update rule",
     )
-    add("--momentum", type=cli.below_one, metavar="X", help=f"of sgd, lars and muon (default: {_momentum_defaults()})")
+    add(
+        "--momentum", type=types.below_one, metavar="X", help=f"of sgd, lars and muon (default: {_momentum_defaults()})"
+    )
     add(
         "--betas",
-        type=cli.below_one,
+        type=types.below_one,
         nargs=2,
         metavar=("B1", "B2"),
         help="Adam's two decay rates, in adamw, lamb and muon",
@@ -418,18 +436,18 @@ def _add_optimisation(parser: Parser, several_rates: bool) -> None:
     )
     add(
         "--lr_milestones",
-        type=cli.positive_fraction,
+        type=types.positive_fraction,
         nargs="+",
         metavar="X",
         help="fractions of the run at which -lrs step divides the learning rate by 10 (default: a third, two thirds)",
     )
     add("--lr_update", choices=["step", "epoch"], fallback="step", help="how often the learning rate changes")
-    add("--weight_decay", "-wd", type=cli.amount, metavar="X", help="spares biases, norms, tokens and positions")
-    add("--weight_decay_end", type=cli.amount, metavar="X", help="move the weight decay to this value on a cosine")
+    add("--weight_decay", "-wd", type=types.amount, metavar="X", help="spares biases, norms, tokens and positions")
+    add("--weight_decay_end", type=types.amount, metavar="X", help="move the weight decay to this value on a cosine")
     group.switch("--decay_all", help="let weight decay spare no parameter, as MoCo v3's AdamW does")
-    add("--max_grad_norm", type=cli.amount, fallback=0.0, metavar="X", help="clip the gradient's norm; 0 for off")
-    add("--max_grad_value", type=cli.amount, fallback=0.0, metavar="X", help="clip each gradient value; 0 for off")
-    add("--ema", type=cli.below_one, fallback=0.0, metavar="DECAY", help="also keep EMA weights; 0 for off")
+    add("--max_grad_norm", type=types.amount, fallback=0.0, metavar="X", help="clip the gradient's norm; 0 for off")
+    add("--max_grad_value", type=types.amount, fallback=0.0, metavar="X", help="clip each gradient value; 0 for off")
+    add("--ema", type=types.below_one, fallback=0.0, metavar="DECAY", help="also keep EMA weights; 0 for off")
 
 
 def _add_hardware(parser: Parser) -> None:
@@ -437,7 +455,7 @@ def _add_hardware(parser: Parser) -> None:
     group = parser.group("hardware")
     switch = partial(group.switch, scope=MACHINE)
     switch("--cuda", help="use a GPU; without one, warn and use the CPU")
-    group.add("--gpu", type=cli.count, nargs="+", metavar="ID", scope=MACHINE, help="GPU ids, by local rank")
+    group.add("--gpu", type=types.count, nargs="+", metavar="ID", scope=MACHINE, help="GPU ids, by local rank")
     switch("--compile", help="run the step through torch.compile")
     switch("--grad_checkpoint", help="recompute activations to save memory")
     switch("--fsdp", help="shard weights and optimiser state over the ranks")
@@ -451,6 +469,6 @@ def _add_ranks(parser: Parser) -> None:
     group.switch("--distributed", "-dist", scope=LAUNCH, help="expect several ranks")
     add("--dist_url", default="env://", metavar="URL", help="address of the ranks' rendezvous")
     add("--dist_backend", choices=["nccl", "gloo"], help="library for collectives (default: nccl on GPUs, else gloo)")
-    add("--world_size", type=cli.integer, metavar="N", help="number of ranks, without a launcher")
-    add("--rank", type=cli.integer, metavar="N", help="this rank, without a launcher")
-    add("--local_rank", type=cli.integer, metavar="N", help="this rank on its node, without a launcher")
+    add("--world_size", type=types.integer, metavar="N", help="number of ranks, without a launcher")
+    add("--rank", type=types.integer, metavar="N", help="this rank, without a launcher")
+    add("--local_rank", type=types.integer, metavar="N", help="this rank on its node, without a launcher")

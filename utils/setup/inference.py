@@ -13,20 +13,21 @@ from selfsight.data.images.given import GivenImages
 from selfsight.data.loading.loader import BatchMaker, single_pass
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.inspection import inspect_images
-from selfsight.data.views.dense import WholeView
+from selfsight.models.tasks.dense import DenseTask
 from selfsight.models.weights.export import Outputs, Trained
 from selfsight.utils.cluster.device import Compute
 from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.log import log
 from selfsight.utils.settings import cli, flags
 from selfsight.utils.settings.settings import Settings
-from selfsight.utils.setup.inputs import centre_view, dense_options, load_for_tool, pixel_format
+from selfsight.utils.setup.inputs import centre_view, load_for_tool, pixel_format
 
 
 class TrainedModel:
     def __init__(self, trained: Trained, settings: Settings, compute: Compute) -> None:
         self._trained, self._settings, self._compute = trained, settings, compute
-        self.objective: Any = trained.objective().to(compute.device)
+        self.unreadable = 0  # images that were left out
+        self.objective = trained.objective().to(compute.device)
         # It takes normalised images, (B, C, H, W). timm's own, unless the head has no place in that.
         self.model: nn.Module = trained.encoder if trained.head is None else Outputs(trained).to(compute.device).eval()
         self.classes: list[str] | None = trained.build_task().names if trained.has_head else None
@@ -39,7 +40,11 @@ class TrainedModel:
         """(N, classes) probabilities or values; for masks and depth, a list of arrays of the images' own sizes."""
         self.require_head()
         parts = self._run_given(images, embeds=False)
-        return [part[0].numpy() for part in parts] if self.objective.task.is_dense else torch.cat(parts).numpy()
+        return (
+            [part[0].numpy() for part in parts]
+            if isinstance(self.objective.task, DenseTask)
+            else torch.cat(parts).numpy()
+        )
 
     def require_head(self) -> None:
         source = self._settings.pretrained
@@ -65,13 +70,8 @@ class TrainedModel:
         """Each batch's items, and its features or predictions on the CPU."""
         settings, model = self._settings, self.objective
         inspect_images(images, pixel_format(settings))
-        is_dense = model.task.is_dense and not embeds
-        view = (
-            settings.section(WholeView, **dense_options(settings, self._trained.task))
-            if is_dense
-            else centre_view(settings)
-        )
-        maker, size = BatchMaker(images, pixel_format(settings), view), 1 if is_dense else settings.batch_size
+        view = centre_view(settings) if embeds else model.task.evaluation_view(centre_view(settings), settings.img_dim)
+        maker, size = BatchMaker(images, pixel_format(settings), view), 1 if view.keeps_shape else settings.batch_size
         device = next(self.model.parameters()).device  # its owner may have moved it
         model.to(device)
         with single_pass(maker, range(len(images)), batch_size=size, workers=workers, device=device) as batches:
@@ -79,14 +79,12 @@ class TrainedModel:
                 for name, reason in unreadable.items():
                     if not skips_unreadable:
                         raise UserError(f"{name}: {reason}.")
+                    self.unreadable += 1
                     log.warning(f"Unreadable image, left out: {name}: {reason}")
                 if not batch:
                     continue
                 with torch.no_grad(), self._compute.autocast(), _in_eval_mode(model):
-                    shape = batch["shape"][0].tolist() if is_dense else None
-                    outputs = (
-                        model.embed(batch["images"]).float() if embeds else model.outputs(batch, view.size, shape)[:, 0]
-                    )
+                    outputs = model.embed(batch["images"]).float() if embeds else model.outputs(batch, view.size)[:, 0]
                 if not outputs.isfinite().all():
                     raise UserError(NOT_FINITE)
                 yield batch["items"].tolist(), (outputs if embeds else model.task.predict(outputs)).to("cpu", copy=True)

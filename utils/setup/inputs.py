@@ -1,9 +1,8 @@
 """From settings to what goes into a model: weights, data, and the shape and scale of the images."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import timm
 
@@ -15,7 +14,7 @@ from selfsight.data.sets.image_set import Splits
 from selfsight.data.sets.targets import TargetOptions
 from selfsight.data.views.transforms import CentreView
 from selfsight.models.encoders.build import VITS, EncoderSpec, build_encoder, family, published_means
-from selfsight.models.tasks.headed import build_head
+from selfsight.models.tasks.heads import build_head
 from selfsight.models.weights.export import Preparation, Trained
 from selfsight.models.weights.formats import add_what_the_name_tells, interpret
 from selfsight.models.weights.loading import load_encoder
@@ -181,13 +180,6 @@ def pixel_format(settings: Settings) -> PixelFormat:
 
 def centre_view(settings: Settings, mask_cells: int = 0) -> CentreView:
     return settings.section(CentreView, size=tuple(settings.img_size), mask_cells=mask_cells)
-
-
-def dense_options(settings: Settings, task: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """For a dense view. A tool has no task flags, and gives the weights' `task`."""
-    name, scale_to = (task["name"], task["flags"]["scale_to"]) if task else (settings.task, settings.scale_to)
-    is_sparse = name == "depth" and settings.img_dim in (2, 4)
-    return {"size": tuple(settings.img_size), "scale_to": scale_to, "has_sparse_channel": is_sparse}
 
 
 def open_data(settings: Settings, world: World, known_classes: Collection[str] = (), kind: str | None = None) -> Splits:

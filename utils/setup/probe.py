@@ -10,14 +10,13 @@ from typing import Any
 import torch
 
 from selfsight.data.loading.feature_file import FeatureBatches, FeatureFile, Features, RepeatedFeatures
-from selfsight.data.views.dense import CentreWindow, DenseView
 from selfsight.data.views.transforms import RandomView
 from selfsight.engine_finetune import LabelledData
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.objective import Normalise
 from selfsight.models.tasks import find_task
-from selfsight.models.tasks.classifiers import LinearProbe
-from selfsight.models.tasks.headed import MapProbe, build_head
+from selfsight.models.tasks.heads import build_head
+from selfsight.models.tasks.probes import LinearProbe, MapProbe, Probe
 from selfsight.models.weights.loading import load_encoder
 from selfsight.utils.atomic import PARTIAL
 from selfsight.utils.batch import Batch
@@ -27,8 +26,8 @@ from selfsight.utils.evaluation.validation import Validation
 from selfsight.utils.log import log
 from selfsight.utils.runs.manifest import Entry, Role
 from selfsight.utils.runs.progress import Progress
-from selfsight.utils.settings.settings import Settings, Source
-from selfsight.utils.setup.inputs import chosen_pool, dense_options, encoder_spec
+from selfsight.utils.settings.settings import Settings
+from selfsight.utils.setup.inputs import centre_view, chosen_pool, encoder_spec
 from selfsight.utils.setup.run import Run
 from selfsight.utils.training.dry_run import EvaluationCost
 from selfsight.utils.training.loop import MAX_UNREADABLE_FRACTION, BatchSource, Evaluation
@@ -40,26 +39,16 @@ def check_flags(settings: Settings) -> None:
         raise UserError("--drop_path and --grad_checkpoint do not apply to a frozen encoder. Leave them out.")
     if settings.knn and (settings.task != "classify" or settings.head == "attentive"):
         raise UserError("--knn is for classes and pooled features. Leave it out.")
-    if find_task(settings.task).is_dense and settings.head != "linear":
-        raise UserError(f"--task {settings.task} has a linear head of its own. Leave out --head.")
     if settings.max_grad_norm and len(settings.base_lr) > 1:
         raise UserError("--max_grad_norm would tie the heads of several learning rates together. Give one --lr.")
 
 
 def map_head(settings: Settings) -> str | None:
     """The head, if it reads the encoder's map and not its pooled features."""
-    return "linear_map" if find_task(settings.task).is_dense else "attentive" if settings.head == "attentive" else None
+    return find_task(settings.task).probing_head(settings.head)
 
 
-def head_of(settings: Settings) -> str:
-    """Whose recipe applies. The protocols for classes do not suit other targets, which take that of masks."""
-    if settings.task in ("multilabel", "regress"):
-        settings.offer(Source.RECIPE, head="bn_linear")
-        return "attentive" if settings.head == "attentive" else "linear_map"
-    return map_head(settings) or settings.head
-
-
-def build_probe(run: Run, data: LabelledData) -> tuple[LinearProbe, EncoderSpec]:
+def build_probe(run: Run, data: LabelledData) -> tuple[Probe, EncoderSpec]:
     settings, head = run.settings, map_head(run.settings)
     pool = chosen_pool(settings, run.weights, default=None, average="norm_avg")
     spec = encoder_spec(settings, pool=run.resumed.run.pool if run.resumed else pool)
@@ -67,15 +56,13 @@ def build_probe(run: Run, data: LabelledData) -> tuple[LinearProbe, EncoderSpec]
     if run.weights:
         load_encoder(encoder, spec, run.weights, keep_head=False).print(run.weights)
     normalise, classes, heads = Normalise(settings.mean, settings.std), len(data.classes), len(settings.base_lr)
-    if head and data.task:
-        return MapProbe(
-            encoder, normalise, head=build_head(head, encoder, spec, classes), heads=heads, task=data.task
-        ), spec
+    if head:
+        return MapProbe(encoder, normalise, data.task, head=build_head(head, encoder, spec, classes), heads=heads), spec
     has_norm = settings.head == "bn_linear"
-    return LinearProbe(encoder, normalise, classes=classes, heads=heads, batch_norm=has_norm, task=data.task), spec
+    return LinearProbe(encoder, normalise, data.task, heads=heads, batch_norm=has_norm), spec
 
 
-def knn_only(run: Run, model: LinearProbe, data: LabelledData, spec: EncoderSpec) -> None:
+def knn_only(run: Run, model: Probe, data: LabelledData, spec: EncoderSpec) -> None:
     """--eval --knn."""
     frozen = FrozenEncoder(
         model.to(run.job.compute.device),
@@ -92,7 +79,7 @@ def knn_only(run: Run, model: LinearProbe, data: LabelledData, spec: EncoderSpec
 class Probing:
     """A probe's batches, trainer and evaluation, from images or from cached features."""
 
-    def __init__(self, run: Run, model: LinearProbe, data: LabelledData, spec: EncoderSpec) -> None:
+    def __init__(self, run: Run, model: Probe, data: LabelledData, spec: EncoderSpec) -> None:
         self.settings = settings = run.settings
         is_dense = bool(data.val.pixel_targets)
         self.batches: BatchSource
@@ -103,21 +90,16 @@ class Probing:
                 device=run.job.compute.device,
             )
         else:
-            transform = (
-                settings.section(DenseView, **dense_options(settings))
-                if is_dense
-                else settings.section(RandomView, size=spec.img_size)
-            )
+            transform = data.task.training_view(settings.section(RandomView, size=spec.img_size), settings.img_dim)
             self.batches = run.training_batches(data.train, transform, is_8_bit=data.is_8_bit)
         base_lrs = settings.base_lr
         self.trainer = run.trainer(model, self.batches, base_lrs[0], lr_scales=model.head_lr_scales(base_lrs))
         passes = Passes.of(settings, run.job)
-        self._whole_images = Passes.of(settings, run.job, is_dense=True) if is_dense else None
-        if is_dense:
-            passes.view = settings.section(CentreWindow, **dense_options(settings))
+        self._whole_images = Passes.of(settings, run.job, data.task) if is_dense else None
+        passes.view = data.task.cached_view(centre_view(settings), settings.img_dim)
         # Only now, since the trainer has loaded a resumed run's encoder.
         self.frozen = FrozenEncoder(model, data, passes, is_dry_run=settings.dry_run, made_with=spec)
-        self._validation = Validation.of_run(run, data.val, data.classes, self._val_batches, base_lrs)
+        self._validation = Validation(run.job, data.val, self._val_batches, settings.metric, spec.img_size, base_lrs)
 
     def _val_batches(self) -> Iterable[Batch]:
         frozen = self.frozen
@@ -141,7 +123,7 @@ class Probing:
 
 @dataclass
 class FrozenEncoder:
-    probe: LinearProbe
+    probe: Probe
     data: LabelledData
     passes: Passes
     is_dry_run: bool = False
@@ -206,9 +188,7 @@ class FrozenEncoder:
         train, size = self.data.train, self.passes.view.size
         blank = torch.zeros(1, self.passes.pixel_format.channels, *size, device=self.probe.normalise.mean.device)
         with torch.no_grad():
-            features = (
-                tuple(self.probe.embed(blank).shape[1:]) if isinstance(self.probe, MapProbe) else (self.probe.width,)
-            )
+            features = tuple(self.probe.embed(blank).shape[1:])
         if train.pixel_targets:
             return features, ("<f4" if self.probe.task and self.probe.task.kind == "depth" else "<i2", size)
         return features, "<i4" if train.labels is not None else ("<f4", (len(train.classes),))

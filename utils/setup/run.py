@@ -25,7 +25,6 @@ from selfsight.models.encoders.build import EncoderSpec, count_gflops
 from selfsight.models.objective import Objective
 from selfsight.models.weights.own_format import read_checkpoint
 from selfsight.models.weights.weights import Weights
-from selfsight.utils.batch import Batch
 from selfsight.utils.cache import cache_folder
 from selfsight.utils.cluster.cores import default_workers
 from selfsight.utils.cluster.device import DeviceOptions, choose_compute
@@ -298,7 +297,6 @@ class Run:
         base_lr: float,
         *,
         lr_scales: Mapping[str, float] | None = None,
-        augment: Callable[[Batch], Batch] | None = None,
     ) -> Trainer:
         self._require(_Stage.RECIPE_APPLIED)
         settings, world = self.settings, self.job.world
@@ -312,7 +310,7 @@ class Run:
         # Before checkpointing, whose second forward pass is no progress.
         if world.is_main and (peak := peak_flops(self.job.compute)):
             count = flop_counter(objective)
-            self._utilisation = Utilisation(lambda batch: count(batch, augment), peak * world.size)
+            self._utilisation = Utilisation(count, peak * world.size)
         if settings.grad_checkpoint:
             objective.use_grad_checkpointing()
         is_alone = settings.batch_size == world.size and not (settings.sbn and world.size > 1)
@@ -341,7 +339,6 @@ class Run:
             world,
             self.job.compute,
             resumed=self.resumed.state if self.resumed else None,
-            augment=augment,
         )
 
     def claim_folder(self) -> None:

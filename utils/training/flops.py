@@ -1,14 +1,16 @@
 """Counts a step's arithmetic, and relates it to what a GPU can do."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from selfsight.models.objective import Objective
+from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.device import Compute
 
 # NVIDIA's dense half-precision TFLOP/s, with fp32 sums. The first name that the GPU's contains is taken.
@@ -52,22 +54,22 @@ def count_flops(work: Callable[[], Any]) -> int:
     return counter.get_total_flops()
 
 
-def flop_counter(objective: nn.Module) -> Callable[..., float]:
+def flop_counter(objective: Objective) -> Callable[[Batch], float]:
     """From a batch to the FLOPs of one of its images, forward and backward, as the objective is now.
 
     It counts on a twin without values, which costs no memory and leaves the real one as it is.
     """
     on_meta = {id(buffer): buffer.to("meta") for buffer in objective.buffers()}
     on_meta |= {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in objective.parameters()}
-    twin: Any = copy.deepcopy(objective, on_meta).train()
+    twin = copy.deepcopy(objective, on_meta).train()
 
-    def flops_per_image(batch: Mapping[str, Tensor], augment: Callable[[Any], Any] | None = None) -> float:
+    def flops_per_image(batch: Batch) -> float:
         shapes = {name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in batch.items()}
         images = len(next(iter(shapes.values())))
 
         def step() -> None:
             twin.before_step([shapes], 0.0)
-            twin(augment(shapes) if augment else shapes)["loss"].backward()
+            twin(twin.augment(shapes))["loss"].backward()
 
         return count_flops(step) / images
 

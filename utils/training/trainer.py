@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,9 +57,8 @@ class Trainer:
         compute: Compute,
         *,
         resumed: TrainerState | None = None,
-        augment: Callable[[Batch], Batch] | None = None,
     ) -> None:
-        self.schedule, self.options, self.world, self.compute, self.augment = schedule, options, world, compute, augment
+        self.schedule, self.options, self.world, self.compute = schedule, options, world, compute
         if options.fsdp:
             _require_shardable(objective, optimizer, world, compute)
         objective.total_steps = schedule.total_steps
@@ -166,7 +165,7 @@ class Trainer:
         return sums
 
     def _backward(self, batch: Batch, weight: float) -> dict[str, Tensor]:
-        batch = self.augment(batch) if self.augment else batch
+        batch = self.objective.augment(batch)
         with self.compute.autocast():
             outputs = self._replica(batch)
         self.scaler.scale(outputs["loss"] * weight).backward()

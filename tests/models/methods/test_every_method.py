@@ -17,7 +17,9 @@ from selfsight.models.encoders.partial_block import PartialBlock
 from selfsight.models.encoders.patches import patchify, take, unpatchify
 from selfsight.models.encoders.vit import forward_vit
 from selfsight.models.objective import Normalise
-from selfsight.models.tasks.classifiers import Classifier, LinearProbe
+from selfsight.models.tasks.classify import Classify
+from selfsight.models.tasks.probes import LinearProbe
+from selfsight.models.tasks.supervised import Classifier
 from selfsight.utils.evaluation.knn import feature_spread, knn_predict
 
 
@@ -66,8 +68,10 @@ def supervised(kind):
         "targets": torch.arange(4) if kind == "probe" else torch.eye(4),
     }
     if kind == "probe":
-        return LinearProbe(build_encoder(NANO), normalise, classes=4, heads=2, batch_norm=True), batch
-    return Classifier(build_encoder(EncoderSpec("vit_nano", (32, 48), 2, 8, "avg", 4), 0.1), normalise), batch
+        return LinearProbe(build_encoder(NANO), normalise, Classify("abcd"), heads=2, batch_norm=True), batch
+    return Classifier(
+        build_encoder(EncoderSpec("vit_nano", (32, 48), 2, 8, "avg", 4), 0.1), normalise, Classify("abcd")
+    ), batch
 
 
 def objective_and_batch(case):

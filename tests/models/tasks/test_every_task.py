@@ -24,9 +24,9 @@ from selfsight.data.views.dense import DenseView
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.objective import Normalise
 from selfsight.models.tasks import TASKS
-from selfsight.models.tasks.classifiers import Classifier
-from selfsight.models.tasks.heads import in_windows
-from selfsight.utils.evaluation.report import class_colours
+from selfsight.models.tasks.dense import in_windows
+from selfsight.models.tasks.segment import class_colours
+from selfsight.models.tasks.supervised import Classifier
 
 COMMON = "--img_dim 1 --img_size 32 --batch_size 8 -accu 1 --max_epoch 2 --eval_epoch 1 --num_workers 0"
 ROOTS = {

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.encoders.lr_decay import lr_scales
 from selfsight.models.objective import Normalise, Objective
-from selfsight.models.tasks.classifiers import Classifier, fine_tuning_recipe
+from selfsight.models.tasks.classify import Classify, ClassifyOptions
+from selfsight.models.tasks.supervised import Classifier
 from selfsight.utils.cluster.device import Compute
 from selfsight.utils.cluster.distributed import World
 from selfsight.utils.optim.optimizer import OptimizerOptions, build_optimizer, set_lr_and_decay, undecayed
@@ -82,7 +83,7 @@ LEVELS = {
 def test_each_parameter_gets_the_recipes_rate_and_decay(model, decay):
     with torch.device("meta"):
         encoder = build_encoder(EncoderSpec(model, pool="avg", num_classes=10))
-    assert fine_tuning_recipe(model)["layer_decay"] == decay
+    assert Classify.fine_tuning_recipe(model)["layer_decay"] == decay
     optimizer = build_optimizer(encoder, OptimizerOptions("lamb", lr_scales=lr_scales(encoder, decay)))
     set_lr_and_decay(optimizer, 2.0, 0.05)
     groups = {name: group for group in optimizer.param_groups for name in group["param_names"]}
@@ -155,7 +156,9 @@ def test_the_losses_are_timms(loss):
 
     torch.manual_seed(0)
     logits, targets = torch.randn(3, 1, 1, 7), torch.rand(3, 7).softmax(1)
-    ours = Classifier(torch.nn.Flatten(), Normalise([0], [1]), loss=loss)({"images": logits, "targets": targets})
+    ours = Classifier(torch.nn.Flatten(), Normalise([0], [1]), Classify("abcdefg", options=ClassifyOptions(loss=loss)))(
+        {"images": logits, "targets": targets}
+    )
     theirs = BinaryCrossEntropy(smoothing=0) if loss == "bce" else SoftTargetCrossEntropy()
     torch.testing.assert_close(ours["loss"], theirs(logits.flatten(1), targets))
 

@@ -1,0 +1,79 @@
+"""The objectives that fine-tune an encoder with a head, for any task."""
+
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from selfsight.models.encoders.build import Encoder, EncoderSpec
+from selfsight.models.objective import Normalise, Objective, freeze_unused
+from selfsight.models.tasks.heads import MapHead
+from selfsight.models.tasks.task import Task
+from selfsight.utils.batch import Batch
+
+
+class Supervised(Objective):
+    """An encoder with heads. Its task computes the loss."""
+
+    def __init__(self, encoder: Encoder, normalise: Normalise, task: Task) -> None:
+        super().__init__(encoder, normalise)
+        self.task = task
+        self.encoder_frozen_until = 0.0
+        self.mixer: Callable[[Batch], Batch] | None = None
+        self.freezes_norm = False  # the encoder's BatchNorm keeps the statistics that it came with
+
+    def logits(self, batch: Batch) -> Tensor:
+        """(B, heads, K), or for a dense task (B, heads, K, h, w)."""
+        raise NotImplementedError
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": self.task.training_loss(self.logits(batch), batch)}
+
+    def outputs(self, batch: Batch, window: Sequence[int]) -> Tensor:
+        """The logits for a batch of the task's evaluation view."""
+        return self.task.infer(self.logits, batch, window)
+
+    def augment(self, batch: Batch) -> Batch:
+        return self.mixer(batch) if self.mixer else batch
+
+    def before_step(self, micro_batches: Sequence[Batch], progress: float) -> None:
+        self.task.before_step(micro_batches)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for layer in self.encoder.modules() if self.freezes_norm else ():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.eval()
+        return self
+
+    def frozen_until(self) -> dict[str, float]:
+        return dict.fromkeys(self.body_parameters(), self.encoder_frozen_until)
+
+    def body_parameters(self) -> list[str]:
+        """The names of the encoder's, without timm's head."""
+        head = self.encoder.get_classifier() if getattr(self.encoder, "num_classes", 0) else None
+        of_head = set(head.parameters()) if isinstance(head, nn.Module) else set()
+        return [f"encoder.{name}" for name, weight in self.encoder.named_parameters() if weight not in of_head]
+
+
+class Classifier(Supervised):
+    """A timm model with its own head."""
+
+    def logits(self, batch: Batch) -> Tensor:
+        return self.encoder(self.normalise(batch["images"]))[:, None].float()
+
+
+class HeadedModel(Supervised):
+    """A timm model without a head, and one that reads its maps."""
+
+    def __init__(self, encoder: Encoder, normalise: Normalise, task: Task, *, head: MapHead, spec: EncoderSpec) -> None:
+        super().__init__(encoder, normalise, task)
+        self.head = head
+        if encoder.training:
+            freeze_unused(
+                encoder, spec, lambda images: torch.stack([maps.sum() for maps in head.read(encoder, images)])
+            )
+
+    def logits(self, batch: Batch) -> Tensor:
+        return self.head(self.head.read(self.encoder, self.normalise(batch["images"])))[:, None].float()

@@ -1,0 +1,78 @@
+"""How a flag is declared: as a field of a frozen dataclass, which is called a section.
+
+@dataclass(frozen=True)
+class JigsawOptions(Section):
+    pieces: int = flag("along each side", 3, type=types.positive_count)
+"""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, TypeVar
+
+
+class Scope(enum.Flag):
+    """How a flag's value passes from one command to the next."""
+
+    RUN = 0  # saved with the run, inherited by a resume, and free to change
+    LAUNCH = enum.auto()  # how this process was started: neither saved nor inherited
+    MACHINE = enum.auto()  # where and how fast the run goes: saved, but a resume takes it from its own command
+    FIXED = enum.auto()  # shapes the weights or the optimiser's state, so a resume cannot change it
+    MODEL_INPUT = enum.auto()  # describes the model or its input, and travels with the weights
+    TARGETS = enum.auto()  # a task's flag that says how its targets are read, and travels with the weights
+    THIS_RUN = enum.auto()  # a method's flag that a new run does not take over from its --pretrained checkpoint
+    FINE_TUNING = enum.auto()  # a task's flag that only main_finetune.py has
+    INPUT_PATH = enum.auto()  # names something that is read: saved as an absolute path, and never written to
+
+
+@dataclass(frozen=True)
+class Flag:
+    help: str
+    default: Any
+    scope: Scope
+    aliases: Sequence[str]
+    title: str  # of its part of --help
+    arguments: Mapping[str, Any]  # for argparse's add_argument
+
+
+@dataclass(frozen=True)
+class Section:
+    """The values of some flags. A field without `flag` or `switch` takes a flag that is declared elsewhere."""
+
+    title: ClassVar[str] = ""
+
+
+SomeSection = TypeVar("SomeSection", bound=Section)
+
+
+def flag(
+    help: str,
+    default: Any = None,
+    *,
+    scope: Scope = Scope.RUN,
+    aliases: Sequence[str] = (),
+    title: str = "",
+    **arguments: Any,
+) -> Any:
+    """`arguments` are those of argparse's add_argument, such as `type` and `choices`."""
+    return field(default=default, metadata={Flag: Flag(help, default, scope, aliases, title, arguments)})
+
+
+def switch(help: str, *, scope: Scope = Scope.RUN, aliases: Sequence[str] = (), title: str = "") -> Any:
+    """An on/off flag. Its --no_ form overrides a recipe or a config file."""
+    return flag(help, False, scope=scope, aliases=aliases, title=title, action="store_true")
+
+
+def declared_flags(section: type[Section]) -> dict[str, Flag]:
+    declared: dict[str, Flag] = {each.name: each.metadata[Flag] for each in fields(section) if Flag in each.metadata}
+    return {name: replace(each, title=each.title or section.title) for name, each in declared.items()}
+
+
+def field_names(section: type[Section]) -> list[str]:
+    return [each.name for each in fields(section)]
+
+
+def fill(section: type[SomeSection], values: Mapping[str, Any]) -> SomeSection:
+    """A field keeps its default where `values` has nothing, or None. Lists become tuples."""
+    own = {name: values[name] for name in field_names(section) if values.get(name) is not None}
+    return section(**{name: tuple(value) if isinstance(value, list) else value for name, value in own.items()})
