@@ -31,7 +31,7 @@ from selfsight.models.tasks.task import Task
 from selfsight.models.weights.loading import load_encoder
 from selfsight.models.weights.weights import Weights
 from selfsight.utils.errors import UserError
-from selfsight.utils.evaluation.passes import Passes
+from selfsight.utils.evaluation.loader import EvaluationLoader
 from selfsight.utils.evaluation.validation import Validation
 from selfsight.utils.log import log
 from selfsight.utils.runs.file_names import BEST
@@ -321,9 +321,9 @@ def evaluate_only(run: Run) -> None:
     height, width = settings.img_size
     log.info(f"Data: {settings.root or settings.dataset}, {len(val)} images to evaluate at {height} × {width}")
     run.claim_folder()
-    passes = Passes.of(settings, job, model.task)
+    passes = EvaluationLoader.of(settings, job, model.task)
     validation = Validation(
-        job, val, lambda: passes.over(val, "evaluation"), settings.metric, settings.img_size, (), "report_eval"
+        job, val, lambda: passes.batches(val, "evaluation"), settings.metric, settings.img_size, (), "report_eval"
     )
     evaluation = validation.of([("model", model.to(job.compute.device))])
     evaluation.report()

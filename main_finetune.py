@@ -65,7 +65,8 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
         settle_recipe,
         training_view,
     )
-    from selfsight.utils.evaluation.passes import Passes
+    from selfsight.utils.evaluation.features import seconds_to_extract
+    from selfsight.utils.evaluation.loader import EvaluationLoader
     from selfsight.utils.evaluation.validation import Validation
     from selfsight.utils.setup.run import start_run
     from selfsight.utils.training.dry_run import EvaluationCost
@@ -82,13 +83,13 @@ def finetune(settings: Settings, stop: StopRequest) -> None:
 
         batches = run.training_batches(data.train, training_view(settings, data), is_8_bit=data.is_8_bit)
         trainer = run.trainer(model, batches, settings.base_lr, lr_scales=lr_factors(model, settings))
-        passes = Passes.of(settings, run.job, data.task)
+        passes = EvaluationLoader.of(settings, run.job, data.task)
         validation = Validation(
-            run.job, data.val, lambda: passes.over(data.val, "evaluation"), settings.metric, spec.img_size
+            run.job, data.val, lambda: passes.batches(data.val, "evaluation"), settings.metric, spec.img_size
         )
 
         def extras() -> EvaluationCost:
-            return EvaluationCost(passes.estimate_seconds(trainer, data.val), keeps_best=True)
+            return EvaluationCost(seconds_to_extract(trainer.weights_to_evaluate(), data.val, passes), keeps_best=True)
 
         description = data.describe(spec, data.task.fine_tuning_head)
         report_best(run, run.fit(trainer, batches, description, validation, extras=extras))

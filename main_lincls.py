@@ -77,7 +77,7 @@ def probe(settings: Settings, stop: StopRequest) -> None:
             probing.trainer, probing.batches, description, probing.evaluate, baseline, extras=probing.extras
         )
         report_best(run, progress)
-        probing.frozen.remove_files()
+        probing.frozen.cache.clear()
 
 
 def main(argv: Sequence[str] | None = None) -> None:

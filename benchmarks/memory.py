@@ -21,8 +21,9 @@ from selfsight.models.tasks.probes import LinearProbe
 from selfsight.utils.cluster.device import Compute
 from selfsight.utils.cluster.distributed import World
 from selfsight.utils.cluster.preemption import StopRequest
-from selfsight.utils.evaluation.knn import knn_predict
-from selfsight.utils.evaluation.passes import Passes
+from selfsight.utils.evaluation.features import features_of
+from selfsight.utils.evaluation.loader import EvaluationLoader
+from selfsight.utils.evaluation.neighbours import knn_predict
 from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.training.job import Job
 
@@ -46,7 +47,7 @@ def knn(bank_images: int) -> str:
     labels = np.arange(bank_images) % CLASSES
     before = psutil.Process().memory_info().rss
     cap_growth(KNN_CAP_MB)
-    knn_predict(queries, bank, labels, CLASSES)
+    knn_predict(queries, bank, labels)
     return (
         f"k-NN of {QUERIES:,} queries among {bank_images:,} images of {CLASSES:,} classes: "
         f"{(peak_bytes() - before) / 2**20:.0f} MB beyond the features, under a cap of {KNN_CAP_MB} MB"
@@ -61,9 +62,9 @@ def probe(images: int) -> str:
         build_encoder(EncoderSpec("vit_b")), Normalise([0.5], [0.5]), Classify(val.classes), heads=1, batch_norm=False
     )
     job = Job(World(), Compute(torch.device("cpu")), RunFolder(Path(), writes=False), StopRequest())
-    passes = Passes(job, PixelFormat(3), CentreView(size=(224, 224)), batch_size=4, workers=0)
+    loader = EvaluationLoader(job, PixelFormat(3), CentreView(size=(224, 224)), batch_size=4, workers=0)
     cap_growth(KNN_CAP_MB)
-    held = list(passes.encode(model.eval(), val.select(np.arange(images)), "encoding"))
+    held = features_of(model.eval(), val.select(np.arange(images)), loader, "encoding")
     size = sum(tensor.untyped_storage().nbytes() for batch in held for tensor in batch.values()) / images / 1024
     return f"A ViT-B probe holds {size:.2f} KB for each of {images} validation images; the target is {PROBE_TARGET_KB}"
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from selfsight.utils.errors import UserError
-from selfsight.utils.log import log, progress_bar
+from selfsight.utils.log import log
 from selfsight.utils.settings import cli, flags, types
 from selfsight.utils.settings.settings import Settings
 from selfsight.utils.setup.launch import run_tool
@@ -32,7 +32,8 @@ def visualize(settings: Settings) -> None:
     from selfsight.data.readers.table_options import TableOptions
     from selfsight.utils.cluster.device import DeviceOptions, choose_compute
     from selfsight.utils.cluster.ranks import RankInfo
-    from selfsight.utils.evaluation.feature_pictures import draw_features, nearest_neighbours
+    from selfsight.utils.evaluation.feature_pictures import draw_features
+    from selfsight.utils.evaluation.neighbours import nearest_others
     from selfsight.utils.setup.inference import TrainedModel
     from selfsight.utils.setup.inputs import centre_view, load_for_tool, pixel_format
 
@@ -41,16 +42,11 @@ def visualize(settings: Settings) -> None:
     images = images.select(images.spread(max(settings.knn_images if settings.neighbours else 0, settings.rows)))
     trained = load_for_tool(settings)
     model = TrainedModel(trained, settings, choose_compute(settings.section(DeviceOptions), RankInfo()))
-    readable, features = [], []
-    with progress_bar(len(images), "encoding") as bar:
-        for items, values in model.run(images, embeds=True, workers=settings.num_workers):
-            readable += items
-            features.append(values)
-            bar.update(len(items))
-    images = images.select(np.array(readable))
+    readable, features = zip(*model.run(images, embeds=True, workers=settings.num_workers), strict=True)
+    images = images.select(np.concatenate(readable))
 
     queries = torch.from_numpy(images.spread(settings.rows))
-    shown = torch.column_stack([queries, nearest_neighbours(torch.cat(features), queries, settings.neighbours)])
+    shown = torch.column_stack([queries, nearest_others(torch.cat(features), queries, settings.neighbours)])
     grid = load_grid(BatchMaker(images, pixel_format(settings), centre_view(settings)), shown.numpy())
     if grid is None:
         raise UserError(f"Some images of {settings.root} have changed meanwhile. Run this again.")

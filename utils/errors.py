@@ -4,6 +4,7 @@ NOT_FINITE = (
     "The model's outputs are not finite. Use --precision fp32 or bf16; if that does not help, the weights have "
     "diverged, so use an earlier checkpoint."
 )
+NONE_READABLE = "None of the images to evaluate could be read. List the reasons with tools.check_data."
 
 
 class UserError(Exception):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from selfsight.data.loading.sampler import Sampler
@@ -19,7 +20,7 @@ from selfsight.utils.errors import UserError
 class FeatureFile:
     path: Path
     width: int | tuple[int, ...]  # or the shape of a map
-    label_type: Any = "<i4"  # with its shape, for other targets than a class
+    label_type: DTypeLike = "<i4"  # with its shape, for other targets than a class
 
     @property
     def _record(self) -> np.dtype:
@@ -50,7 +51,7 @@ class FeatureFile:
 
 @dataclass(frozen=True)
 class RepeatedFeatures:
-    """For a dry run: the features of a few images stand in for those of all."""
+    """For a dry run: the features of a few images, repeated for all."""
 
     features: np.ndarray
     labels: np.ndarray

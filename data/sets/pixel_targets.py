@@ -58,6 +58,9 @@ class Masks(PixelTargets):
     ignore_index: int | None = 255
     is_binary: bool = False  # 255 is the class 1
 
+    def stored_type(self, size: tuple[int, int]) -> np.dtype:
+        return np.dtype(("<i2", size))
+
     @property
     def names(self) -> tuple[str, ...]:
         return self.classes
@@ -87,6 +90,9 @@ class Depths(PixelTargets):
 
     scale: float | None
     valid_range: Sequence[float]
+
+    def stored_type(self, size: tuple[int, int]) -> np.dtype:
+        return np.dtype(("<f4", size))
 
     @property
     def names(self) -> tuple[str, ...]:

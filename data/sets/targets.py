@@ -38,6 +38,10 @@ class Targets(Protocol):
     def sample(self) -> np.ndarray:
         """Values for a task to take its statistics from: all of them, or as many as are quick to read."""
 
+    def stored_type(self, size: tuple[int, int]) -> np.dtype:
+        """Of one image's target in a file of cached features, for a view of this size."""
+        return np.dtype(("<f4", (len(self.names),)))
+
     def in_order(self, names: Sequence[str], owner: str) -> Self:
         """With their columns in the order of `names`, which are the training data's or a model's."""
         return self
@@ -75,6 +79,9 @@ class ClassLabels(Targets):
 
     def sample(self) -> np.ndarray:
         return self.indices
+
+    def stored_type(self, size: tuple[int, int]) -> np.dtype:
+        return np.dtype("<i4")
 
     def describe(self) -> str:
         return f"{len(self.classes)} classes"

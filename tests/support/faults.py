@@ -56,10 +56,10 @@ def _inject(stack, faults):
     import torch
 
     from selfsight.utils.cluster.preemption import StopRequest
-    from selfsight.utils.evaluation.passes import Passes
+    from selfsight.utils.evaluation.loader import EvaluationLoader
     from selfsight.utils.training.trainer import Trainer
 
-    step, over, requested, asked = Trainer.step, Passes.over, StopRequest.requested, []
+    step, batches, requested, asked = Trainer.step, EvaluationLoader.batches, StopRequest.requested, []
 
     def strikes(kind, number):
         steps = faults.get(kind, [])
@@ -86,13 +86,13 @@ def _inject(stack, faults):
         asked.extend([False] * strikes("stop_in_evaluation", number + 1))
         return result
 
-    def faulty_over(self, *args, **kwargs):
-        for batch in over(self, *args, **kwargs):
+    def faulty_batches(self, *args, **kwargs):
+        for batch in batches(self, *args, **kwargs):
             yield batch
             asked.extend([True] * bool(asked))
 
     stack.enter_context(mock.patch.object(Trainer, "step", faulty_step))
-    stack.enter_context(mock.patch.object(Passes, "over", faulty_over))
+    stack.enter_context(mock.patch.object(EvaluationLoader, "batches", faulty_batches))
     stack.enter_context(mock.patch.object(StopRequest, "requested", lambda self: any(asked) or requested(self)))
 
 

@@ -20,7 +20,7 @@ from selfsight.utils.cache import cache_folder
 from selfsight.utils.cluster.distributed import join
 from selfsight.utils.cluster.ranks import RankInfo, find_rank
 from selfsight.utils.errors import UserError
-from selfsight.utils.evaluation.passes import Passes
+from selfsight.utils.evaluation import features
 
 
 def full_disk(*_, **__):
@@ -93,14 +93,14 @@ def test_a_user_without_a_home_gets_a_cache(monkeypatch):
 
 
 def test_features_do_not_keep_their_images_tokens(tiny, pretrained, tmp_path, monkeypatch):
-    encode, sizes = Passes.encode, []
+    encode, sizes = features.extract_features, []
 
     def measured(*arguments, **options):
         for batch in encode(*arguments, **options):
             sizes.append(batch["features"].untyped_storage().nbytes() / len(batch["features"]))
             yield batch
 
-    monkeypatch.setattr(Passes, "encode", measured)
+    monkeypatch.setattr(features, "extract_features", measured)
     run("lincls", f"{tiny} --pretrained {pretrained}/encoder --eval --knn --output_dir {tmp_path}")
     assert set(sizes) == {96 * 4} and metrics(tmp_path)[0]["knn_acc1"] > 20
 

@@ -14,14 +14,6 @@ from selfsight.utils.evaluation.pictures import lay_out, note_on_channels
 OUTLIERS = 0.02  # at each end of a component, so that a few patches of high norm do not take all the colour
 
 
-def nearest_neighbours(features: Tensor, queries: Tensor, count: int) -> Tensor:
-    """(queries, count) rows of `features`, by cosine. A query is not its own neighbour."""
-    unit = F.normalize(features.float(), dim=1)
-    similarity = unit[queries] @ unit.T
-    similarity[torch.arange(len(queries)), queries] = -torch.inf
-    return similarity.topk(min(count, len(features) - 1)).indices
-
-
 def pca_colours(maps: Tensor) -> Tensor:
     """(B, D, h, w) to (B, 3, h, w) from 0 to 1. All images share the components, so like parts get like colours."""
     from sklearn.decomposition import PCA

@@ -17,9 +17,10 @@ from selfsight.models.methods.masking import MaskedMethod
 from selfsight.models.objective import Method
 from selfsight.models.weights.export import Preparation, Trained, write_timm
 from selfsight.utils.errors import NOT_FINITE, UserError
-from selfsight.utils.evaluation.feature_pictures import draw_features, nearest_neighbours
-from selfsight.utils.evaluation.knn import feature_spread
-from selfsight.utils.evaluation.passes import Passes
+from selfsight.utils.evaluation.feature_pictures import draw_features
+from selfsight.utils.evaluation.features import feature_spread, features_of, gather, seconds_to_extract
+from selfsight.utils.evaluation.loader import EvaluationLoader
+from selfsight.utils.evaluation.neighbours import knn_accuracy, nearest_others
 from selfsight.utils.evaluation.pictures import draw_reconstructions
 from selfsight.utils.log import log
 from selfsight.utils.runs.adoption import export_config
@@ -49,7 +50,7 @@ FEW_QUERIES = 200
 class Monitor:
     """Shows whether pre-training works: by k-NN where there are labels, else by the spread of the features."""
 
-    passes: Passes
+    loader: EvaluationLoader
     splits: Splits
     knn_images: int
     spec: EncoderSpec
@@ -61,7 +62,7 @@ class Monitor:
     def of(cls, run: Run, splits: Splits, spec: EncoderSpec) -> "Monitor":
         settings = run.settings
         return cls(
-            Passes.of(settings, run.job),
+            EvaluationLoader.of(settings, run.job),
             splits,
             settings.knn_images,
             spec,
@@ -71,7 +72,7 @@ class Monitor:
         )
 
     def __post_init__(self) -> None:
-        self.job = self.passes.job
+        self.job = self.loader.job
         self.bank: ImageSet | None = None
         self._encoded: tuple[ImageSet, torch.Tensor] | None = None  # by the latest `measure`, for the pictures
         train, val = self.splits.train, self.splits.val
@@ -101,7 +102,7 @@ class Monitor:
 
     def extras(self, trainer: Trainer) -> EvaluationCost:
         sets = [images for images in (self.bank, self.queries if self.knn_images else None) if images]
-        seconds = sum(self.passes.estimate_seconds(trainer, images) for images in sets)
+        seconds = sum(seconds_to_extract(trainer.weights_to_evaluate(), images, self.loader) for images in sets)
         export = sum(tensor.nbytes for tensor in trainer.objective.get_submodule("encoder").state_dict().values())
         return EvaluationCost(seconds, seconds_once=seconds, bytes_on_disk=export * (2 if trainer.ema else 1))
 
@@ -131,20 +132,20 @@ class Monitor:
         """Untrained BatchNorm nets give all images much the same features, which deserves no warning."""
         if not self.knn_images:
             return {}
-        passes = self.passes
-        queries = list(passes.encode(method, self.queries, "monitor"))
-        features = passes.collect(queries, "features")
+        world = self.job.world
+        queries = features_of(method, self.queries, self.loader, "monitor")
+        features = gather(queries, "features", world)
         if len(features) < 2:
             return {}
         if not np.isfinite(features).all():
             raise UserError(NOT_FINITE)
-        self._encoded = self.queries.select(passes.collect(queries, "items")), torch.from_numpy(features)
+        self._encoded = self.queries.select(gather(queries, "items", world)), torch.from_numpy(features)
         metrics = {"feature_spread": feature_spread(torch.from_numpy(features))}
         line = f"feature spread {metrics['feature_spread']:.4f} {when}"
         if self.bank:
-            batches = list(passes.encode(method, self.bank, "monitor"))
-            bank, labels = passes.collect(batches, "features"), passes.collect(batches, "targets")
-            metrics["knn_acc1"] = passes.knn_accuracy(queries, bank, labels, len(self.bank.classes))
+            batches = features_of(method, self.bank, self.loader, "monitor")
+            bank, labels = gather(batches, "features", world), gather(batches, "targets", world)
+            metrics["knn_acc1"] = knn_accuracy(queries, bank, labels, world)
             line = f"k-NN Acc@1 {metrics['knn_acc1']:.3f}, {line}"
         log.info(f" * {line}")
         if may_warn and not metrics["feature_spread"] >= COLLAPSED_SPREAD:
@@ -172,7 +173,7 @@ class Monitor:
         if not isinstance(method, MaskedMethod):
             return self._draw_features(method, name, epoch, step)
         images = self.splits.val or self.splits.train
-        maker = BatchMaker(images, self.passes.pixel_format, replace(self.passes.view, mask_cells=method.mask_cells))
+        maker = BatchMaker(images, self.loader.pixel_format, replace(self.loader.view, mask_cells=method.mask_cells))
         loading = (maker[request].batch for request in [Request(images.spread(PICTURE_ROWS), 0, 0)])
         batch = next(until_stopped(loading, self.job.stop, "the images of the pictures"), None)
         if not batch:
@@ -185,9 +186,9 @@ class Monitor:
         images, features = self._encoded or (self.splits.val or self.splits.train, None)
         items = torch.from_numpy(images.spread(PICTURE_ROWS))[:, None]
         if features is not None:
-            items = torch.hstack([items, nearest_neighbours(features, items[:, 0], NEIGHBOURS)])
+            items = torch.hstack([items, nearest_others(features, items[:, 0], NEIGHBOURS)])
         loading = map(
-            partial(load_grid, BatchMaker(images, self.passes.pixel_format, self.passes.view)), [items.numpy()]
+            partial(load_grid, BatchMaker(images, self.loader.pixel_format, self.loader.view)), [items.numpy()]
         )
         grid = next(until_stopped(loading, self.job.stop, "the images of the pictures"), None)
         if grid is None:

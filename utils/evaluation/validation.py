@@ -17,7 +17,7 @@ from selfsight.models.tasks.dense import DenseTask
 from selfsight.models.tasks.supervised import Supervised
 from selfsight.models.tasks.task import Records, Task
 from selfsight.utils.batch import Batch
-from selfsight.utils.errors import NOT_FINITE, UserError
+from selfsight.utils.errors import NONE_READABLE, NOT_FINITE, UserError
 from selfsight.utils.evaluation.report import confusion_picture, preview_row
 from selfsight.utils.log import log
 from selfsight.utils.runs.manifest import Role
@@ -30,13 +30,6 @@ from selfsight.utils.training.trainer import Trainer
 
 PREVIEWS = 6
 TITLES = {"acc1": "Acc@1", "acc5": "Acc@5"}
-NONE_READABLE = "None of the images to evaluate could be read. List the reasons with tools.check_data."
-
-
-def percent(part: float | Tensor, total: float | Tensor) -> float:
-    if not total:
-        raise UserError(NONE_READABLE)
-    return 100 * float(part) / float(total)
 
 
 @dataclass

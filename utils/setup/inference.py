@@ -13,11 +13,14 @@ from selfsight.data.images.given import GivenImages
 from selfsight.data.loading.loader import BatchMaker, single_pass
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.inspection import inspect_images
+from selfsight.data.views.transforms import Transform
 from selfsight.models.tasks.dense import DenseTask
 from selfsight.models.weights.export import Outputs, Trained
+from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.device import Compute
 from selfsight.utils.errors import NOT_FINITE, UserError
-from selfsight.utils.log import log
+from selfsight.utils.evaluation.features import extract_features
+from selfsight.utils.log import log, progress_bar
 from selfsight.utils.settings import cli, flags
 from selfsight.utils.settings.settings import Settings
 from selfsight.utils.setup.inputs import centre_view, load_for_tool, pixel_format
@@ -69,25 +72,43 @@ class TrainedModel:
     ) -> Iterator[tuple[list[int], Tensor]]:
         """Each batch's items, and its features or predictions on the CPU."""
         settings, model = self._settings, self.objective
-        inspect_images(images, pixel_format(settings))
         view = centre_view(settings) if embeds else model.task.evaluation_view(centre_view(settings), settings.img_dim)
+        batches = self._batches(images, view, workers, skips_unreadable)
+        with _in_eval_mode(model):
+            if embeds:
+                for batch in extract_features(model, batches, self._compute):
+                    yield batch["items"].tolist(), _finite(batch["features"]).cpu()
+                return
+            for batch in batches:
+                with torch.no_grad(), self._compute.autocast():
+                    outputs = model.outputs(batch, view.size)[:, 0]
+                yield batch["items"].tolist(), model.task.predict(_finite(outputs)).to("cpu", copy=True)
+
+    def _batches(self, images: ImageSet, view: Transform, workers: int, skips_unreadable: bool) -> Iterator[Batch]:
+        settings = self._settings
+        inspect_images(images, pixel_format(settings))
         maker, size = BatchMaker(images, pixel_format(settings), view), 1 if view.keeps_shape else settings.batch_size
         device = next(self.model.parameters()).device  # its owner may have moved it
-        model.to(device)
-        with single_pass(maker, range(len(images)), batch_size=size, workers=workers, device=device) as batches:
+        self.objective.to(device)
+        with (
+            single_pass(maker, range(len(images)), batch_size=size, workers=workers, device=device) as batches,
+            progress_bar(len(images), "predicting", shown=skips_unreadable) as bar,
+        ):
             for batch, unreadable in batches:
                 for name, reason in unreadable.items():
                     if not skips_unreadable:
                         raise UserError(f"{name}: {reason}.")
                     self.unreadable += 1
                     log.warning(f"Unreadable image, left out: {name}: {reason}")
-                if not batch:
-                    continue
-                with torch.no_grad(), self._compute.autocast(), _in_eval_mode(model):
-                    outputs = model.embed(batch["images"]).float() if embeds else model.outputs(batch, view.size)[:, 0]
-                if not outputs.isfinite().all():
-                    raise UserError(NOT_FINITE)
-                yield batch["items"].tolist(), (outputs if embeds else model.task.predict(outputs)).to("cpu", copy=True)
+                if batch:
+                    yield batch
+                    bar.update(len(batch["items"]))
+
+
+def _finite(outputs: Tensor) -> Tensor:
+    if not outputs.isfinite().all():
+        raise UserError(NOT_FINITE)
+    return outputs
 
 
 @contextlib.contextmanager

@@ -20,7 +20,8 @@ from selfsight.models.objective import Normalise
 from selfsight.models.tasks.classify import Classify
 from selfsight.models.tasks.probes import LinearProbe
 from selfsight.models.tasks.supervised import Classifier
-from selfsight.utils.evaluation.knn import feature_spread, knn_predict
+from selfsight.utils.evaluation.features import feature_spread
+from selfsight.utils.evaluation.neighbours import knn_predict
 
 
 @pytest.fixture(autouse=True)
@@ -180,7 +181,7 @@ def test_knn_in_chunks_is_the_plain_vote(monkeypatch):
         ]:
             votes[label] += math.exp(similarity / 0.07)
         expected.append(votes.index(max(votes)))
-    assert knn_predict(queries, bank.numpy(), labels.numpy(), 6).tolist() == expected
+    assert knn_predict(queries, bank.numpy(), labels.numpy()).tolist() == expected
 
 
 def test_spread_runs_from_collapsed_to_uniform():

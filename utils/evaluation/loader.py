@@ -1,33 +1,25 @@
-"""Inference over a set, in which each image counts exactly once, on any number of ranks."""
+"""Batches for evaluation, in which each image of a set counts exactly once, on any number of ranks."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-
 from selfsight.data.images.pixels import PixelFormat
 from selfsight.data.loading.loader import BatchMaker, Loaded, repeated_passes, require_batch, single_pass
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.views.transforms import Transform
-from selfsight.models.objective import Objective
 from selfsight.models.tasks.task import Task
 from selfsight.utils.batch import Batch
-from selfsight.utils.evaluation.knn import knn_predict
-from selfsight.utils.evaluation.validation import percent
 from selfsight.utils.log import log, progress_bar
 from selfsight.utils.settings.settings import Settings
 from selfsight.utils.setup.inputs import centre_view, pixel_format
 from selfsight.utils.training.job import Job
 from selfsight.utils.training.supply import until_stopped
-from selfsight.utils.training.trainer import Trainer
 
 
 @dataclass
-class Passes:
+class EvaluationLoader:
     job: Job
     pixel_format: PixelFormat
     view: Transform
@@ -35,7 +27,7 @@ class Passes:
     workers: int
 
     @classmethod
-    def of(cls, settings: Settings, job: Job, task: Task | None = None) -> "Passes":
+    def of(cls, settings: Settings, job: Job, task: Task | None = None) -> "EvaluationLoader":
         view = task.evaluation_view(centre_view(settings), settings.img_dim) if task else centre_view(settings)
         per_rank = 1 if view.keeps_shape else max(settings.batch_size // job.world.size, 1)
         return cls(job, pixel_format(settings), view, per_rank, settings.num_workers)
@@ -60,7 +52,7 @@ class Passes:
             self._lasting[key] = self.job.resources.enter_context(repeated_passes(maker, items, **options))
         return nullcontext(self._lasting[key]())
 
-    def over(self, images: ImageSet, label: str, *, replaces_unreadable: bool = False) -> Iterator[Batch]:
+    def batches(self, images: ImageSet, label: str, *, replaces_unreadable: bool = False) -> Iterator[Batch]:
         """This rank's shard of the batches. Every rank must run it to its end, where they may agree to stop."""
         job, items = self.job, self.job.world.shard_of(len(images))
         maker = BatchMaker(images, self.pixel_format, self.view, replaces_unreadable=replaces_unreadable)
@@ -84,38 +76,3 @@ class Passes:
                 self.unreadable.add(name)
                 outcome = "replaced by another" if replaces_unreadable else "left out"
                 log.warning(f"Unreadable image, {outcome}: {name}: {found[name]}")
-
-    def encode(
-        self, objective: Objective, images: ImageSet, label: str, *, replaces_unreadable: bool = False
-    ) -> Iterator[Batch]:
-        """As `over`, with "features" (B, D) in place of the images."""
-        for batch in self.over(images, label, replaces_unreadable=replaces_unreadable):
-            # A copy: a class token is a view that would keep all of its image's tokens alive.
-            with torch.no_grad(), self.job.compute.autocast():
-                batch["features"] = objective.embed(batch.pop("images")).to(torch.float32, copy=True)
-            yield batch
-
-    def estimate_seconds(self, trainer: Trainer, images: ImageSet) -> float:
-        """For --dry_run: to encode all of `images` with each set of weights, from the time that some of them take."""
-        count = max(self.workers, 3) * self.batch_size * self.job.world.size
-        some, began = images.select(images.spread(count)), time.perf_counter()
-        for _, model in trainer.weights_to_evaluate():
-            assert isinstance(model, Objective)
-            for batch in self.over(some, "evaluation"):
-                with torch.no_grad(), self.job.compute.autocast():
-                    model.embed(batch["images"][..., : self.view.size[0], : self.view.size[1]]).cpu()
-        return (time.perf_counter() - began) * len(images) / len(some)
-
-    def collect(self, batches: list[Batch], name: str) -> np.ndarray:
-        """One field of all ranks' batches, on every rank."""
-        parts = self.job.world.gather([batch[name].cpu().numpy() for batch in batches])
-        return np.concatenate([array for part in parts for array in part] or [np.empty(0)])
-
-    def knn_accuracy(self, queries: list[Batch], bank: np.ndarray, bank_labels: np.ndarray, classes: int) -> float:
-        """Percent of all ranks' queries that their neighbours in the bank label right."""
-        counts = torch.zeros(2, dtype=torch.long, device=self.job.compute.device)
-        if queries and len(bank):
-            features, labels = (torch.cat([batch[name] for batch in queries]) for name in ("features", "targets"))
-            counts[0], counts[1] = (knn_predict(features, bank, bank_labels, classes) == labels).sum(), len(labels)
-        right, total = self.job.world.sum_(counts).tolist()
-        return percent(right, total)
