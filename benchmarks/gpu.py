@@ -27,9 +27,10 @@ from selfsight.benchmarks.run import HEADING, describe
 from selfsight.benchmarks.steps import CONTESTS, compare_steps, one_batch
 from selfsight.data.readers.builtin import open_built_in
 from selfsight.models.weights.export import Preparation, Trained, write_timm
-from selfsight.utils.cluster.device import DeviceOptions, choose_compute
+from selfsight.utils.cluster.device import choose_compute
 from selfsight.utils.cluster.ranks import RankInfo
 from selfsight.utils.runs.metrics_file import read_metrics
+from selfsight.utils.settings.training_flags import HardwareFlags
 from selfsight.utils.training.flops import flop_counter
 
 TARGETS = {"mae_epoch_compiled": 2.5, "mae_compiled_to_eager": 1.4, "mae_compiled_to_compiled": 1.0}  # on an H100
@@ -62,7 +63,7 @@ def compare_epochs(
         flags += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
     flags += f"--batch_size {bench.batch_size} --grad_accumulate 1 --max_epoch 2 --knn_images 0 --overwrite".split()
     flags += ["--root", str(packed(bench, folder, encoding) if encoding else folder), "--output_dir", str(output)]
-    for teacher in contest.teacher().values():
+    for teacher in contest.teachers():
         (bench.scratch / "teacher").mkdir(exist_ok=True)
         write_timm(Trained(teacher.network["encoder"], teacher.spec, Preparation(MEAN, STD)), bench.scratch / "teacher")
         flags += ["--teacher", str(bench.scratch / "teacher")]
@@ -138,7 +139,7 @@ def main() -> None:
     if "tests" in options.names:
         tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/test_gpu.py"]
         failed += ["tests"] * bool(subprocess.run(tests, cwd=ROOT).returncode)
-    compute, results = choose_compute(DeviceOptions(options.device), RankInfo()), {}
+    compute, results = choose_compute(HardwareFlags(options.device), RankInfo()), {}
     print(f"{compute}; {joblib.cpu_count()} cores; torch {torch.__version__}; batch {options.batch_size}\n{HEADING}")
     with scratch_folder() as scratch:
         photos = options.root or make_photos(scratch / "made")

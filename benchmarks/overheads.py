@@ -12,11 +12,11 @@ from selfsight.benchmarks.measure import MEAN, STD, Bench, Result
 from selfsight.benchmarks.steps import CONTESTS, one_batch
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.encoders.partial_block import select
-from selfsight.models.methods import METHODS
+from selfsight.models.methods.mae import MAE
 from selfsight.models.objective import Method, Normalise
 from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.distributed import World
-from selfsight.utils.optim.optimizer import OptimizerOptions
+from selfsight.utils.optim import OptimizerOptions
 from selfsight.utils.optim.schedule import Schedule
 from selfsight.utils.runs.checkpoint_files import save_checkpoint
 from selfsight.utils.runs.checkpoint_writer import CheckpointWriter
@@ -44,12 +44,12 @@ def save(bench: Bench) -> Result:
 
 def muon(bench: Bench, recipe: str, spec: EncoderSpec | None = None) -> Result:
     """The optimiser's part of a step at a recipe's effective batch, from the time of one micro-batch."""
-    settings = main_pretrain.build_parser().parse(["--config", recipe])
-    spec = spec or EncoderSpec(settings.model)
-    method = METHODS["mae"].create(build_encoder(spec), spec, Normalise(MEAN, STD), settings.as_dict())
+    sources = main_pretrain.build_parser().parse(["--config", recipe])
+    spec = spec or EncoderSpec(sources["model"])
+    method = MAE.create(build_encoder(spec), spec, Normalise(MEAN, STD), MAE.options_for(spec, sources.values()))
     options = OptimizerOptions("muon")
     trainer = Trainer(method, Schedule(1e-4, 100, 1), options, TrainerOptions(), World(), bench.compute)
-    effective = settings.batch_size * settings.grad_accumulate
+    effective = sources["batch_size"] * sources["grad_accumulate"]
     images = effective if spec.model == "vit_nano" else 4 * bench.batch_size
     batch = _noise(bench, method, spec, images)
 

@@ -18,7 +18,7 @@ from selfsight.models.objective import Normalise
 from selfsight.models.tasks.classify import Classify
 from selfsight.models.tasks.probes import LinearProbe
 from selfsight.utils.cluster.distributed import World
-from selfsight.utils.optim.optimizer import OptimizerOptions
+from selfsight.utils.optim import OptimizerOptions
 from selfsight.utils.optim.schedule import Schedule
 from selfsight.utils.training.trainer import Trainer, TrainerOptions
 

@@ -45,7 +45,7 @@ class Race:
     def run(self) -> dict[str, Any]:
         probes = self.tune_baseline()
         best = max(probes, key=probes.__getitem__)
-        epochs = main_pretrain.build_parser().parse(["--config", self.recipe]).max_epoch or BASELINE_EPOCHS
+        epochs = main_pretrain.build_parser().parse(["--config", self.recipe])["max_epoch"] or BASELINE_EPOCHS
         lanes = {
             "untrained": [Entry("untrained", (), 0, 0)],
             "baseline": [baseline(best, count) for count in self.lengths(BASELINE_EPOCHS)],
@@ -198,7 +198,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         train = open_splits(options.root).train
         model = tuple((options.model_flags or MODELS[device]).split())
-        settings = main_pretrain.build_parser().parse(["--config", options.recipe, *model])
+        sources = main_pretrain.build_parser().parse(["--config", options.recipe, *model])
         import matplotlib  # noqa: F401  (so that an hour's race does not end without its picture)
     except UserError as error:
         parser.error(str(error).replace("--config", "--recipe"))
@@ -206,7 +206,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error('the picture needs matplotlib. Run: pip install -e ".[benchmarks]"')
     if train.labels is None:
         parser.error(f"the race is judged on labels. {train.why_unlabelled}")
-    recipe_batch = (settings.batch_size or 256) * (settings.grad_accumulate or 1)
+    recipe_batch = (sources["batch_size"] or 256) * (sources["grad_accumulate"] or 1)
     if len(train) < (batch := max(BASELINE_BATCH, recipe_batch)):
         parser.error(f"the race takes batches of {batch}, and {options.root} has {len(train)} training images")
     if device == "cuda" and not torch.cuda.is_available():

@@ -18,12 +18,12 @@ from selfsight.data.views import VIEWS
 from selfsight.data.views.transforms import Transform
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.methods import METHODS
-from selfsight.models.methods.teachers import FrozenTeacher
+from selfsight.models.methods.teachers import FrozenTeacher, TeacherOptions
 from selfsight.models.objective import Method, Normalise
 from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.distributed import World
 from selfsight.utils.cluster.preemption import StopRequest
-from selfsight.utils.optim.optimizer import OptimizerOptions
+from selfsight.utils.optim import OptimizerOptions
 from selfsight.utils.optim.schedule import Schedule
 from selfsight.utils.runs.progress import Progress
 from selfsight.utils.runs.run_folder import RunFolder
@@ -52,14 +52,15 @@ class Contest:
 
     def build(self) -> Method:
         kind, spec = METHODS[self.method], self.spec
-        return kind.create(build_encoder(spec), spec, Normalise(MEAN, STD), self.recipe | self.teacher())
+        options = kind.options_for(spec, self.chosen)
+        return kind.create(build_encoder(spec), spec, Normalise(MEAN, STD), options, *self.teachers())
 
-    def teacher(self) -> dict[str, FrozenTeacher]:
-        """With random weights, which take as long as trained ones."""
-        if self.method != "distill":
-            return {}
+    def teachers(self) -> list[FrozenTeacher]:
+        """One, if the method takes one. Its weights are random, which take as long as trained ones."""
+        if not issubclass(METHODS[self.method].Options, TeacherOptions):
+            return []
         spec = EncoderSpec("vit_small_patch14_dinov2")
-        return {"teacher": FrozenTeacher(build_encoder(spec), spec, Normalise(MEAN, STD))}
+        return [FrozenTeacher(build_encoder(spec), spec, Normalise(MEAN, STD))]
 
     def view(self, method: Method) -> Transform:
         options = {"size": self.spec.img_size, "crop_min": self.recipe["crop_min"]} | method.view_options()
@@ -163,6 +164,7 @@ def loop_overhead(bench: Bench, steps: int = 12) -> Result:
         batches,
         LoopOptions(bench.batch_size, 1, 2, 20),
         Progress(),
+        mock.Mock(),
         mock.Mock(),
         lambda *_: Evaluation({}),
     )

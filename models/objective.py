@@ -1,6 +1,7 @@
 """What the loop trains: a module that turns a batch into a loss."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from selfsight.models.encoders.build import Encoder, EncoderSpec, blank_image, features
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import UserError
+from selfsight.utils.settings.declaration import Section, field_names, fill
+from selfsight.utils.settings.script_flags import METHOD
 
 
 class Normalise(nn.Module):
@@ -90,27 +93,44 @@ class Objective(nn.Module):
         return features(self.encoder, self.normalise(images))
 
 
-class Method(Objective):
-    """A way to pre-train. Its constructor takes an encoder, its spec, a Normalise, and its `flags` as keywords."""
+@dataclass(frozen=True)
+class MethodOptions(Section):
+    """A method's own flags, with their published values as defaults."""
 
-    flags: ClassVar[tuple[str, ...]] = ()
-    also_takes: ClassVar[tuple[str, ...]] = ()  # flags of every method that its constructor wants too
-    of_one_run: ClassVar[tuple[str, ...]] = ()  # those of `flags` that a new run does not take over from its weights
+    title = METHOD
+
+    @property
+    def lr_factor(self) -> float:
+        """Of the peak learning rate."""
+        return 1.0
+
+    def warning(self, images_on_rank: int) -> str | None:
+        """If a micro-batch of this size is too small for the method."""
+        return None
+
+
+class Method(Objective):
+    """A way to pre-train. Its constructor takes an encoder, its spec, a Normalise, and its `Options` if it has any."""
+
+    Options: ClassVar[type[MethodOptions]] = MethodOptions
+    selected_by: ClassVar[str | None] = None  # a flag of its own that is enough to choose it
+    # Its exports, and timm's models whose names end in this, go on with it under --pretrained.
+    encoder_suffix: ClassVar[str | None] = None
+    published_size: ClassVar[int | None] = None  # that its authors' weights learnt at, if their files give another
     views: ClassVar[str] = "one"  # a key of data.views.VIEWS
     model_args: ClassVar[str | None] = None  # for a ViT that starts without weights
     result_prefix: ClassVar[str] = "encoder."  # of the encoder that is monitored and exported
     default_img_size: ClassVar[int] = 224  # where neither the command, the weights nor the data set give one
     mask_cells = 0  # the number of mask units, of which each sample brings a permutation as "ids_shuffle"
-    lr_factor = 1.0
 
     @staticmethod
     def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        """The published value of each of `flags` and of the training flags, given what the user has chosen."""
+        """The published values of the training flags, and of options that depend on the model or on `chosen`."""
         raise NotImplementedError
 
     @staticmethod
     def initialise(encoder: Encoder, chosen: Mapping[str, Any]) -> None:
-        """Changes the random start of an encoder that gets no weights."""
+        """Changes the random start of an encoder that gets no weights. `chosen` has the values of all flags."""
 
     @property
     def result(self) -> Encoder:
@@ -124,11 +144,21 @@ class Method(Objective):
         return {"mask_cells": self.mask_cells}
 
     @classmethod
-    def create(cls, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, chosen: Mapping[str, Any]) -> "Method":
-        """With the recipe's value for each flag that is not among `chosen`."""
-        values = cls.recipe(spec, chosen) | dict(chosen)
+    def create(
+        cls,
+        encoder: Encoder,
+        spec: EncoderSpec,
+        normalise: Normalise,
+        options: MethodOptions,
+        *teacher: Callable[..., object],
+    ) -> "Method":
         constructor: Callable[..., Method] = cls
-        return constructor(encoder, spec, normalise, **{flag: values[flag] for flag in (*cls.flags, *cls.also_takes)})
+        return constructor(encoder, spec, normalise, *([options] if field_names(cls.Options) else []), *teacher)
+
+    @classmethod
+    def options_for(cls, spec: EncoderSpec, chosen: Mapping[str, Any]) -> MethodOptions:
+        """The recipe's, but for what is `chosen`. For a method that is built without a script."""
+        return fill(cls.Options, cls.recipe(spec, chosen) | dict(chosen))
 
 
 def at_least_fp32(values: Tensor) -> Tensor:

@@ -1,78 +1,83 @@
-"""Rewrite the recipes' defaults in --help, and most of docs/flags.md: python -m scripts.make_flags_page"""
+"""Rewrite what --help caches, and most of docs/flags.md: python -m scripts.make_flags_page"""
 
 import argparse
 import importlib
 import json
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-from selfsight import main_lincls, main_pretrain
 from selfsight.models.encoders.build import EncoderSpec
 from selfsight.models.methods import METHODS
 from selfsight.models.tasks.classify import Classify
-from selfsight.utils.settings.cli import RECIPE_DEFAULTS, Parser
-from selfsight.utils.settings.recipe import apply_recipe
-from selfsight.utils.settings.settings import Source, show
+from selfsight.utils.paths import ROOT
+from selfsight.utils.settings.cli import HELP_CACHE, Parser
+from selfsight.utils.settings.declaration import Flag
+from selfsight.utils.settings.sources import Source, show
+from selfsight.utils.setup import method_rules, task_rules
+from selfsight.utils.setup.recipe_rules import with_recipe
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "flags.md"
+PAGE = ROOT / "docs" / "flags.md"
 MARK = "<!-- The rest is written by: python -m scripts.make_flags_page -->\n"
 SCRIPTS = ("main_pretrain", "main_finetune", "main_lincls")
-TOOLS = ("export", "predict", "pack", "check_data", "compare", "visualize")
-PROGRAMS = (*SCRIPTS, *(f"tools.{name}" for name in TOOLS))
+PROGRAMS = (*SCRIPTS, *sorted(f"tools.{path.stem}" for path in (ROOT / "tools").glob("[!_]*.py")))
+EXAMPLE_MODELS = {"spark": "resnet50"}  # for a method that does not take vit_b
+# Defaults that a rule works out, and no recipe holds.
+ACCUMULATION = {"grad_accumulate": "256 / --batch_size, and at least 1"}
+BY_RULE = {
+    "pretrain": ACCUMULATION | {"method": "the weights', else mae for a ViT and spark for a ConvNet"},
+    "finetune": ACCUMULATION | {"eval_epoch": "a twentieth of --max_epoch"},
+}
 
 
 def parsers() -> dict[str, Parser]:
-    return {name: importlib.import_module(f"selfsight.{name}").build_parser() for name in PROGRAMS}
-
-
-def describe_flags() -> dict[str, dict[str, Any]]:
-    return {
-        program: {
-            name: {
-                "spellings": flag.option_strings,
-                "default": parser.defaults[name],
-                "values": flag.nargs,
-                "choices": list(flag.choices or ()),
-            }
-            for name, flag in parser.flags.items()
-        }
-        for program, parser in parsers().items()
-    }
+    """Each with the flags of its methods or tasks."""
+    found = {name: importlib.import_module(f"selfsight.{name}").build_parser() for name in PROGRAMS}
+    for parser in found.values():
+        parser.add_options()
+    return found
 
 
 def built_in_recipes() -> dict[str, dict[str, dict[str, Any]]]:
     """For each script, the recipe of each case that --help tells apart."""
     families = {"ViT": "vit_b", "ResNet": "resnet50", "ConvNeXt": "convnext_small"}
     probes = {"ViT": ("vit_b", "linear"), "ConvNet": ("resnet50", "linear"), "bn_linear": ("vit_b", "bn_linear")}
+    methods = {name: (kind, EncoderSpec(EXAMPLE_MODELS.get(name, "vit_b"))) for name, kind in METHODS.items()}
     return {
         "pretrain": {
-            name: main_pretrain.RECIPE | kind.recipe(EncoderSpec("resnet50" if name == "spark" else "vit_b"), {})
-            for name, kind in METHODS.items()
+            name: method_rules.RECIPE | vars(kind.Options()) | kind.recipe(spec, {})
+            for name, (kind, spec) in methods.items()
         },
         "finetune": {
-            name: {"batch_size": 256} | Classify.fine_tuning_recipe(model) for name, model in families.items()
+            name: task_rules.FINE_TUNING_RECIPE | Classify.fine_tuning_recipe(model) for name, model in families.items()
         },
-        "lincls": {name: main_lincls.RECIPE | Classify.probing_recipe(*case) for name, case in probes.items()},
+        "lincls": {name: task_rules.PROBING_RECIPE | Classify.probing_recipe(*case) for name, case in probes.items()},
     }
 
 
-def recipe_defaults() -> dict[str, dict[str, str]]:
-    described: dict[str, dict[str, str]] = {
-        "pretrain": {"method": "the weights', else mae for a ViT and spark for a ConvNet"},
-        "finetune": {"eval_epoch": "a twentieth of --max_epoch"},
+def help_cache() -> dict[str, dict[str, Any]]:
+    recipes = built_in_recipes()
+    return {
+        parser.name: {
+            "defaults": _recipe_defaults(parser, recipes.get(parser.name, {})) | BY_RULE.get(parser.name, {}),
+            "options": {name: _as_json(flag) for name, flag in parser.add_options().items()},
+        }
+        for parser in parsers().values()
+        if parser.name
     }
-    for script, recipes in built_in_recipes().items():
-        cases = {name: parsers()[f"main_{script}"].parse([]) for name in recipes}
-        for name, settings in cases.items():
-            apply_recipe(settings, recipes[name], 1, 256)
-        texts = described.setdefault(script, {})
-        for flag in next(iter(cases.values())).names:
-            if any(settings.source(flag) == Source.RECIPE for settings in cases.values()):
-                texts[flag] = _by_case({name: settings.peek(flag) for name, settings in cases.items()})
-        texts.pop("momentum", None)  # it goes by the optimiser
-        if script != "lincls":
-            texts["grad_accumulate"] = "256 / --batch_size, and at least 1"
-    return described
+
+
+def _recipe_defaults(parser: Parser, recipes: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    cases = {name: with_recipe(parser.parse([]), recipe, ranks=1) for name, recipe in recipes.items()}
+    return {
+        flag: _by_case({name: sources[flag] for name, sources in cases.items()})
+        for flag in parser.flags
+        if flag != "momentum" and any(sources.source(flag) == Source.RECIPE for sources in cases.values())
+    }
+
+
+def _as_json(flag: Flag) -> dict[str, Any]:
+    arguments = {name: value for name, value in flag.arguments.items() if name != "type"}
+    return {"help": flag.help, "default": flag.default, "title": flag.title, "arguments": arguments}
 
 
 def _by_case(values: dict[str, Any]) -> str:
@@ -104,7 +109,7 @@ def _tables(rows: list[tuple[str, str]]) -> str:
 
 def flags_page() -> str:
     rows = {
-        program: [(title, _row(flag)) for title, group in parser.groups.items() for flag in group.flags]
+        program: [(parser.flags[name].title, _row(action)) for name, action in parser.actions.items()]
         for program, parser in parsers().items()
     }
     shared = [row for row in rows[SCRIPTS[0]] if all(row in rows[script] for script in SCRIPTS)]
@@ -116,5 +121,5 @@ def flags_page() -> str:
 
 
 if __name__ == "__main__":
-    RECIPE_DEFAULTS.write_text(json.dumps(recipe_defaults(), indent=1) + "\n")
+    HELP_CACHE.write_text(json.dumps(help_cache(), indent=1) + "\n")
     PAGE.write_text(flags_page())

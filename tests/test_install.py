@@ -25,8 +25,13 @@ assert utils.OWNER == data.OWNER == models.OWNER == "user"
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_commands_run_and_add_no_top_level_names(source, tmp_path):
     checkout, home = tmp_path / "checkout", tmp_path / "env"
-    leave_out = shutil.ignore_patterns(".*", "__pycache__", "build", "weights", "runs", "*.egg-info")
-    shutil.copytree(ROOT, checkout, ignore=leave_out)
+    leave_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info")
+    outputs = {"build", "weights", "runs"}  # only at the top: models/weights and utils/runs are source
+    shutil.copytree(
+        ROOT,
+        checkout,
+        ignore=lambda folder, names: leave_out(folder, names) | (outputs if folder == str(ROOT) else set()),
+    )
     # The new environment borrows torch and the rest from this one, though not its selfsight.
     venv.create(home)
     packages = next(home.glob("lib/*/site-packages"))

@@ -36,7 +36,7 @@ def test_a_stored_checkpoint_resumes_to_the_end_of_its_unbroken_run(script, tmp_
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_stored_config_gives_the_settings_of_its_run(script):
     parser = importlib.import_module(f"selfsight.main_{script}").build_parser()
-    values, saved = parser.parse(["--config", f"{STORED}/{script}/config.yaml"]).as_dict(), checkpoint(STORED / script)
+    values, saved = parser.parse(["--config", f"{STORED}/{script}/config.yaml"]).values(), checkpoint(STORED / script)
     assert {flag: values[flag] for flag in saved["settings"]} == saved["settings"]
 
 

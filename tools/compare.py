@@ -5,8 +5,9 @@ import itertools
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import printable
@@ -19,29 +20,45 @@ from selfsight.utils.runs.results import (
     read_result,
     with_data,
 )
-from selfsight.utils.settings import cli, flags
-from selfsight.utils.settings.settings import Scope, Settings, show
+from selfsight.utils.runs.tool_output import ToolOutput
+from selfsight.utils.settings.cli import Parser
+from selfsight.utils.settings.declaration import Scope, Section, declared_flags, flag
+from selfsight.utils.settings.sources import Sources, show
+from selfsight.utils.settings.tool_flags import OverwriteFlags, output_flag
+from selfsight.utils.settings.training_flags import TrainingSettings
 from selfsight.utils.setup.launch import run_tool
 from selfsight.utils.spreadsheet import as_text
+
+if TYPE_CHECKING:
+    import numpy as np
 
 Groups = Sequence[Sequence[Result]]
 BOOKKEEPING = ("tfboard", "wandb", "keep_checkpoints")
 
 
-def build_parser() -> cli.Parser:
-    parser = cli.Parser(__doc__, "python -m tools.compare runs/a runs/b runs/c --output curves.png")
-    parser.add_positional("runs", metavar="RUN", help="run folders")
-    flags.add_output(parser, "FILE.png, for the curves")
-    add = parser.group("output").add
-    add("--format", choices=["text", "csv", "markdown"], default="text", help="of the table, which is printed")
-    add("--metric", nargs="+", metavar="NAME", help="keys of metrics.jsonl (default: each run's deciding one)")
-    return parser
+@dataclass(frozen=True)
+class CompareSettings(Section):
+    title = "output"
+
+    runs: tuple[str, ...] = flag("run folders", (), nargs="*", metavar="RUN", title="runs", is_positional=True)
+    output: str | None = output_flag("FILE.png, for the curves")
+    replacing: OverwriteFlags = OverwriteFlags()
+    format: str = flag("of the table, which is printed", "text", choices=["text", "csv", "markdown"])
+    metric: tuple[str, ...] = flag(
+        "keys of metrics.jsonl (default: each run's deciding one)", (), nargs="+", metavar="NAME"
+    )
 
 
-def compare(settings: Settings) -> None:
+def build_parser() -> Parser:
+    example = "python -m tools.compare runs/a runs/b runs/c --output curves.png"
+    return Parser(__doc__, example, CompareSettings)
+
+
+def compare(sources: Sources) -> None:
+    settings = sources.resolve(CompareSettings)
     if not settings.runs:
         raise UserError("Name the run folders, before any flag. See --help.")
-    output = settings.output and flags.free_output(settings).require_png()
+    output = ToolOutput.of(sources).require_png() if settings.output else None
     folders = {Path(run).resolve(): Path(run) for run in settings.runs}.values()
     # runs/* also matches logs and pictures.
     results = [read_result(folder) for folder in [path for path in folders if not path.is_file()] or folders]
@@ -61,9 +78,8 @@ def compare(settings: Settings) -> None:
 
 def _without_effect() -> list[str]:
     """The flags that say where and how fast a run goes. Precision may change its result."""
-    parser = cli.Parser("", "")
-    flags.add_training(parser)
-    return [name for name in parser.parse([]).in_scope(Scope.MACHINE) if name != "precision"] + list(BOOKKEEPING)
+    on_machine = [name for name, each in declared_flags(TrainingSettings).items() if each.scope & Scope.MACHINE]
+    return [name for name in (*on_machine, *BOOKKEEPING) if name != "precision"]
 
 
 def name_of(group: Sequence[Result]) -> str:
@@ -125,7 +141,7 @@ def print_csv(header: list[str], rows: list[list[Any]]) -> None:
     csv.writer(sys.stdout, lineterminator="\n").writerows(safe)
 
 
-def draw_curves(groups: Groups, metrics: Sequence[str]) -> Any:
+def draw_curves(groups: Groups, metrics: Sequence[str]) -> "np.ndarray":
     """A panel for the loss and for each metric. A band spans the seeds."""
     import numpy as np
     from matplotlib.backends.backend_agg import FigureCanvasAgg

@@ -1,46 +1,53 @@
 """Write an encoder, or a classifier if the weights have one, for timm, transformers or ONNX."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.runs.file_names import EXPORT_FILES
 from selfsight.utils.runs.manifest import Role
-from selfsight.utils.settings import cli, flags
-from selfsight.utils.settings.settings import Settings, show
+from selfsight.utils.runs.tool_output import ToolOutput
+from selfsight.utils.settings.cli import Parser
+from selfsight.utils.settings.declaration import flag
+from selfsight.utils.settings.input_flags import (
+    ModelSettings,
+)
+from selfsight.utils.settings.sources import Sources, show
+from selfsight.utils.settings.tool_flags import OverwriteFlags, output_flag
 from selfsight.utils.setup.launch import run_tool
 
 
-def build_parser() -> cli.Parser:
-    parser = cli.Parser(
-        __doc__, "python -m tools.export --pretrained RUN/checkpoint_best.pth --format onnx --output model.onnx"
-    )
-    flags.add_output(parser, "a folder, or a file for onnx")
-    parser.group("output").add(
-        "--format", choices=["timm", "transformers", "onnx"], default="timm", help="for which library"
-    )
-    flags.add_encoder(parser)
-    flags.add_evaluation_view(parser)
-    return parser
+@dataclass(frozen=True)
+class ExportSettings(ModelSettings):
+    title = "output"
+
+    output: str = output_flag("a folder, or a file for onnx")
+    format: str = flag("for which library", "timm", choices=["timm", "transformers", "onnx"])
+    replacing: OverwriteFlags = OverwriteFlags()
 
 
-def export(settings: Settings) -> None:
-    result = flags.free_output(settings)
+def build_parser() -> Parser:
+    example = "python -m tools.export --pretrained RUN/checkpoint_best.pth --format onnx --output model.onnx"
+    return Parser(__doc__, example, ExportSettings)
+
+
+def export(sources: Sources) -> None:
+    result = ToolOutput.of(sources)
     output = result.path
     result.require_own([output / name for name in EXPORT_FILES])
     from selfsight.data.sets.targets import ClassLabels
     from selfsight.models.encoders.build import has_conv_stem
     from selfsight.models.weights.export import export_checked, ignores_pretrained
     from selfsight.models.weights.transformers_format import processor_must_squash
-    from selfsight.utils.setup.inputs import load_for_tool
+    from selfsight.utils.setup.trained import load_for_tool
 
+    model, settings = load_for_tool(sources, ExportSettings)
     is_file = settings.format == "onnx"
     if output.exists() and output.is_dir() == is_file:
         raise UserError(
             f"--format {settings.format} writes a {'file' if is_file else 'folder'}, which {output} is not."
         )
-    model = load_for_tool(settings)
     if model.head and not is_file:
         log.warning(
             f"{settings.format} has no place for this head, so only the encoder is written. --format onnx has both."
@@ -54,14 +61,14 @@ def export(settings: Settings) -> None:
     log.info(
         f"Wrote the {model.spec.model} {what} to {output}. Read back, it is within {difference:.1e} of its source."
     )
-    if settings.bands:
-        log.info(f"It takes the bands {show(settings.bands)} of a file, counted from 1. Choose those yourself.")
-    if settings.value_range:
-        _explain_range(settings.format, settings.value_range)
+    if settings.images.bands:
+        log.info(f"It takes the bands {show(settings.images.bands)} of a file, counted from 1. Choose those yourself.")
+    if settings.images.value_range:
+        _explain_range(settings.format, settings.images.value_range)
     if is_file:
         log.info(
             f"Its input is (batch, {model.spec.img_dim}, {model.spec.img_size[0]}, {model.spec.img_size[1]}): "
-            f"values from 0 to 1, minus {settings.mean}, divided by {settings.std}."
+            f"values from 0 to 1, minus {list(settings.images.mean)}, divided by {list(settings.images.std)}."
         )
     elif settings.format == "transformers":
         if processor_must_squash(model.io):

@@ -1,50 +1,78 @@
 """Pack a data set into WebDataset tar shards, which --root reads in place."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from selfsight.utils.errors import UserError
-from selfsight.utils.settings import cli, flags, types
-from selfsight.utils.settings.settings import Settings
+from selfsight.utils.runs.tool_output import ToolOutput
+from selfsight.utils.settings import types
+from selfsight.utils.settings.cli import Parser
+from selfsight.utils.settings.declaration import Section, flag, switch
+from selfsight.utils.settings.input_flags import (
+    PluginFlags,
+    SplitFlags,
+)
+from selfsight.utils.settings.sources import Sources
+from selfsight.utils.settings.tool_flags import OverwriteFlags, WorkerFlags, output_flag
 from selfsight.utils.setup.launch import run_tool
 
+SCENES = "large scenes and slides"
 
-def build_parser() -> cli.Parser:
-    parser = cli.Parser(__doc__, "python -m tools.pack --root IMAGES --output SHARDS --short_side 256")
-    flags.add_root(parser)
-    flags.add_val_root(parser)
-    parser.group("data").add(
-        "--plugin", type=types.path, action="append", metavar="FILE.py", help="import this file first, for its reader"
+
+@dataclass(frozen=True)
+class PackSettings(Section):
+    title = "output"
+
+    data: SplitFlags = SplitFlags()
+    workers: WorkerFlags = WorkerFlags()
+    output: str = output_flag("a new folder")
+    replacing: OverwriteFlags = OverwriteFlags()
+    short_side: int | None = flag("shrink larger images to this short side", type=types.positive_count, metavar="N")
+    encoding: str = flag("raw needs no decoding, and most space", "keep", choices=["keep", "jpeg", "raw"])
+    img_dim: int | None = flag("channels, where an array's shape does not tell", type=types.up_to(4096), metavar="N")
+    tile: int | None = flag(
+        "cut images and targets into N × N tiles", type=types.up_to(8192, least=8), metavar="N", title=SCENES
     )
-    flags.add_output(parser, "a new folder")
-    add = parser.group("output").add
-    add("--short_side", type=types.positive_count, metavar="N", help="shrink larger images to this short side")
-    add("--encoding", choices=["keep", "jpeg", "raw"], default="keep", help="raw needs no decoding, and most space")
-    add("--img_dim", type=types.up_to(4096), metavar="N", help="channels, where an array's shape does not tell")
-    group = parser.group("large scenes and slides")
-    group.add("--tile", type=types.up_to(8192, least=8), metavar="N", help="cut images and targets into N × N tiles")
-    group.switch("--skip_empty", help="leave out tiles of one colour, nodata, black or a slide's glass")
-    return parser
+    skip_empty: bool = switch("leave out tiles of one colour, nodata, black or a slide's glass", title=SCENES)
+    plugins: PluginFlags = PluginFlags()
 
 
-def pack(settings: Settings) -> None:
+def build_parser() -> Parser:
+    example = "python -m tools.pack --root IMAGES --output SHARDS --short_side 256"
+    return Parser(__doc__, example, PackSettings)
+
+
+def pack(sources: Sources) -> None:
+    settings = sources.resolve(PackSettings)
     from selfsight.data.packing.pack import PackOptions, write_pack
     from selfsight.data.readers.layouts import open_for_packing
     from selfsight.data.readers.shards import INCOMPLETE
-    from selfsight.data.readers.table_options import SeveralColumns, TableOptions
+    from selfsight.data.readers.table_options import SeveralColumns
+    from selfsight.utils.setup.inputs import table_options
 
-    output, root = Path(flags.required(settings, "output")), Path(flags.required(settings, "root"))
+    output, root = Path(sources.require("output")), Path(sources.require("root"))
     if not (output / INCOMPLETE).exists():  # an interrupted pack is simply made again
-        flags.free_output(settings)
-    for source in (Path(path).resolve() for path in (root, settings.val_root) if path):
+        ToolOutput.of(sources)
+    for source in (Path(path).resolve() for path in (root, settings.data.val_root) if path):
         if output.resolve().is_relative_to(source) or source.is_relative_to(output.resolve()):
             raise UserError(
                 f"--output {output} and the data {source} lie inside each other. Choose a folder elsewhere."
             )
     if settings.skip_empty and not settings.tile:
         raise UserError("--skip_empty leaves out tiles. Add --tile N, or leave it out.")
-    table = settings.section(TableOptions, holds="class", forgives=SeveralColumns)
-    write_pack(open_for_packing(settings.root, settings.val_root, table), output, settings.section(PackOptions))
+    splits = open_for_packing(
+        sources["root"], settings.data.val_root, table_options(settings.data, "class", SeveralColumns)
+    )
+    options = PackOptions(
+        settings.short_side,
+        settings.encoding,
+        settings.img_dim,
+        settings.tile,
+        settings.skip_empty,
+        settings.workers.count,
+    )
+    write_pack(splits, output, options)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

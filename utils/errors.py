@@ -10,6 +10,8 @@ NONE_READABLE = "None of the images to evaluate could be read. List the reasons 
 class UserError(Exception):
     """Something that the user can mend. The text names the cause and the cure."""
 
+    origins = ""  # of the values of the flags that it names, where the user did not type them
+
 
 class DamagedFile(UserError):
     """The file could be read, and its content is not what it should be."""

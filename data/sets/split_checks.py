@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from selfsight.data.sets.image_set import ImageSet
+from selfsight.data.sets.table_targets import MultiLabels
 from selfsight.utils.log import log
 from selfsight.utils.text import read_lines
 
@@ -61,7 +62,8 @@ def warn_about_training_images(val: ImageSet, split_file: Path) -> None:
 
 
 def warn_about_one_sided_labels(images: ImageSet, title: str) -> None:
-    assert images.targets
+    if not isinstance(images.targets, MultiLabels):
+        return
     targets = images.targets.sample()  # (N, labels)
     if names := [name for name, lacks in zip(images.classes, (targets != 0).all(0), strict=True) if lacks]:
         log.warning(

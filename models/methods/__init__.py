@@ -20,7 +20,6 @@ METHODS: dict[str, type[Method]] = {
     "dinov2": DINOv2,
     "distill": Distill,
 }
-METHOD_FLAGS = frozenset(flag for method in METHODS.values() for flag in method.flags)
 
 
 def default_method(model: str) -> str:
@@ -29,5 +28,7 @@ def default_method(model: str) -> str:
 
 def find_method(name: str) -> type[Method]:
     if name not in METHODS:
-        raise UserError(f"There is no --method {name}. Use one of {', '.join(METHODS)}.")
+        raise UserError(
+            f"There is no --method {name}. Use one of {', '.join(METHODS)}, or give the --plugin that has it."
+        )
     return METHODS[name]

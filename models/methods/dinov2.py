@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from selfsight.models.encoders.positions import resizing_matrix
 from selfsight.models.encoders.vit import can_mask_patches, forward_vit, freeze_head
 from selfsight.models.methods.dino_losses import centred, cross_entropy, dino_loss, koleo_loss, sinkhorn_knopp
 from selfsight.models.methods.teachers import EmaTeacher
-from selfsight.models.objective import Method, Normalise, at_least_fp32, without_autocast
+from selfsight.models.objective import Method, MethodOptions, Normalise, at_least_fp32, without_autocast
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import UserError
+from selfsight.utils.settings import types
+from selfsight.utils.settings.declaration import Scope, flag, switch
 
 FIRST_TEMPERATURE, KOLEO_WEIGHT, PATCH_EMBEDDING_LR = 0.04, 0.1, 0.2
 # The masked fraction of a crop lies in one of these bands. Samples take them in turn, which bounds a batch's count.
@@ -49,26 +52,67 @@ def _init_linear_layers(module: nn.Module) -> None:
                 nn.init.zeros_(layer.bias)
 
 
-class DINOv2(Method):
-    flags = (
-        "local_crops",
-        "local_size",
-        "targets",
-        "prototypes",
-        "head_dim",
-        "bottleneck_dim",
-        "separate_heads",
-        "patch_prototypes",
-        "patch_bottleneck_dim",
-        "teacher_momentum",
-        "teacher_temperature",
-        "temperature_warm_up",
-        "freeze_prototypes",
-        "freeze_encoder",
-        "layer_decay",
+@dataclass(frozen=True)
+class DINOv2Options(MethodOptions):
+    title = "DINOv2 (with --pretrained its defaults are gentler: see docs/dinov2.md)"
+
+    local_crops: int = flag(
+        "small crops of each image, beside the two global ones",
+        8,
+        type=types.up_to(64, least=0),
+        metavar="N",
+        scope=Scope.THIS_RUN,
     )
-    of_one_run = ("local_crops", "local_size", "targets", "teacher_momentum", "freeze_encoder", "freeze_prototypes")
-    also_takes = ("drop_path",)
+    local_size: int = flag(
+        "their side: 3/7 of --img_size, in whole patches", type=types.up_to(16384), metavar="N", scope=Scope.THIS_RUN
+    )
+    targets: str = flag(
+        "how the teacher is kept from using only a few prototypes",
+        "centring",
+        choices=["centring", "sinkhorn"],
+        scope=Scope.THIS_RUN,
+    )
+    prototypes: int = flag("outputs of the head", 65536, type=types.up_to(2**20), metavar="N", scope=Scope.FIXED)
+    head_dim: int = flag("hidden width of the head", 2048, type=types.up_to(32768), metavar="N", scope=Scope.FIXED)
+    bottleneck_dim: int = flag("width of a prototype", 256, type=types.up_to(8192), metavar="N", scope=Scope.FIXED)
+    separate_heads: bool = switch("give the patches a head of their own", scope=Scope.FIXED)
+    patch_prototypes: int | None = flag(
+        "outputs of that head (default: --prototypes)", type=types.up_to(2**20), metavar="N", scope=Scope.FIXED
+    )
+    patch_bottleneck_dim: int | None = flag(
+        "width of its prototypes (default: --bottleneck_dim)", type=types.up_to(8192), metavar="N", scope=Scope.FIXED
+    )
+    teacher_momentum: float = flag(
+        "the teacher's first momentum; it rises to 1", 0.992, type=types.fraction, metavar="X", scope=Scope.THIS_RUN
+    )
+    teacher_temperature: float = flag(
+        "reached from 0.04",
+        0.07,
+        type=types.number(float, "a number of 0.02 or more", lambda value: value >= 0.02),
+        metavar="X",
+    )
+    temperature_warm_up: float = flag("fraction of the run that this takes", 0.3, type=types.fraction, metavar="X")
+    freeze_prototypes: float = flag(
+        "fraction of the run before the prototypes learn", 0.01, type=types.fraction, metavar="X", scope=Scope.THIS_RUN
+    )
+    freeze_encoder: float = flag(
+        "fraction of the run in which only the heads learn", 0.0, type=types.fraction, metavar="X", scope=Scope.THIS_RUN
+    )
+    layer_decay: float = flag(
+        "each layer's learning rate, as a fraction of the next one's", 0.9, type=types.positive_fraction, metavar="X"
+    )
+    drop_path: float = 0.3
+
+    def warning(self, images_on_rank: int) -> str | None:
+        if images_on_rank == 1:
+            return "KoLeo works within a rank's micro-batch, so with one image it is off. Raise --batch_size."
+        return None
+
+
+class DINOv2(Method):
+    Options = DINOv2Options
+    encoder_suffix = "_dinov2"
+    published_size = 224
     views = "multi_crop"
     model_args = '{"init_values": 1e-05}'  # LayerScale
     result_prefix = "teacher.encoder."
@@ -86,21 +130,8 @@ class DINOv2(Method):
     def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:
         named = re.search(r"patch(\d+)", spec.model)
         patch = spec.patch_size or (int(named[1]) if named else 16)
-        recipe = {
-            "local_crops": 8,
+        recipe: dict[str, Any] = {
             "local_size": max(round(min(spec.img_size) * 3 / 7 / patch), 1) * patch,  # 96 or 98 of 224
-            "targets": "centring",
-            "prototypes": 65536,
-            "head_dim": 2048,
-            "bottleneck_dim": 256,
-            "separate_heads": False,
-            "teacher_momentum": 0.992,
-            "teacher_temperature": 0.07,
-            "temperature_warm_up": 0.3,
-            "freeze_prototypes": 0.01,
-            "freeze_encoder": 0.0,
-            "layer_decay": 0.9,
-            "drop_path": 0.3,
             "optimizer": "adamw",
             "betas": (0.9, 0.999),
             "base_lr": 4e-3,
@@ -118,9 +149,9 @@ class DINOv2(Method):
             recipe |= {"max_epoch": 20, "wp_epoch": 2, "eval_epoch": 1}
         if "weight_decay" in chosen:
             recipe["weight_decay_end"] = None
-        is_apart = chosen.get("separate_heads", recipe["separate_heads"])
-        for flag in ("prototypes", "bottleneck_dim"):
-            recipe[f"patch_{flag}"] = chosen.get(flag, recipe[flag]) if is_apart else None
+        known = {**vars(DINOv2Options()), **recipe, **chosen}
+        if known["separate_heads"]:
+            recipe |= {"patch_prototypes": known["prototypes"], "patch_bottleneck_dim": known["bottleneck_dim"]}
         return recipe
 
     @staticmethod
@@ -135,29 +166,7 @@ class DINOv2(Method):
             if encoder.no_embed_class:  # the authors' class token has a position, which such a model holds in the token
                 nn.init.trunc_normal_(encoder.cls_token, std=0.02)
 
-    def __init__(
-        self,
-        encoder: Encoder,
-        spec: EncoderSpec,
-        normalise: Normalise,
-        *,
-        local_crops: int,
-        local_size: int,
-        targets: str,
-        prototypes: int,
-        head_dim: int,
-        bottleneck_dim: int,
-        separate_heads: bool,
-        patch_prototypes: int | None,
-        patch_bottleneck_dim: int | None,
-        teacher_momentum: float,
-        teacher_temperature: float,
-        temperature_warm_up: float,
-        freeze_prototypes: float,
-        freeze_encoder: float,
-        layer_decay: float,
-        drop_path: float,
-    ) -> None:
+    def __init__(self, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, options: DINOv2Options) -> None:
         super().__init__(encoder, normalise)
         if not can_mask_patches(encoder) or encoder.cls_token is None:
             raise UserError(
@@ -165,33 +174,45 @@ class DINOv2(Method):
                 "is not. Use another --method; such a model can also learn from DINOv2 through --teacher."
             )
         patch, width = encoder.patch_embed.patch_size[0], encoder.embed_dim
-        if local_size % patch:
-            raise UserError(f"--local_size {local_size} is not a multiple of the patch size, {patch}. Make it one.")
-        if not separate_heads and (patch_prototypes or patch_bottleneck_dim):
+        if options.local_size % patch:
+            raise UserError(
+                f"--local_size {options.local_size} is not a multiple of the patch size, {patch}. Make it one."
+            )
+        if not options.separate_heads and (options.patch_prototypes or options.patch_bottleneck_dim):
             raise UserError("--patch_prototypes and --patch_bottleneck_dim need --separate_heads. Add it.")
-        self.local_crops, self.local_size, self.uses_sinkhorn = local_crops, local_size, targets == "sinkhorn"
-        self.first_momentum, self.last_temperature = teacher_momentum, teacher_temperature
-        self.temperature_warm_up, self.layer_decay = temperature_warm_up, layer_decay
-        self.freeze_prototypes, self.freeze_encoder = freeze_prototypes, freeze_encoder
+        self.local_crops, self.local_size, self.uses_sinkhorn = (
+            options.local_crops,
+            options.local_size,
+            options.targets == "sinkhorn",
+        )
+        self.first_momentum, self.last_temperature = options.teacher_momentum, options.teacher_temperature
+        self.temperature_warm_up, self.layer_decay = options.temperature_warm_up, options.layer_decay
+        self.freeze_prototypes, self.freeze_encoder = options.freeze_prototypes, options.freeze_encoder
         self.grid = (spec.img_size[0] // patch, spec.img_size[1] // patch)
 
         freeze_head(encoder)
-        drop_whole_samples(encoder.blocks, drop_path)
+        drop_whole_samples(encoder.blocks, options.drop_path)
         own_grid, rule = encoder.patch_embed.grid_size, "offset" if encoder.reg_token is None else "antialias"
         to_global = None if tuple(own_grid) == self.grid else resizing_matrix(own_grid, self.grid, rule)
         self.register_buffer("to_global_grid", to_global, persistent=False)
         self.register_buffer(
-            "to_local_grid", resizing_matrix(own_grid, [local_size // patch] * 2, rule), persistent=False
+            "to_local_grid", resizing_matrix(own_grid, [options.local_size // patch] * 2, rule), persistent=False
         )
         self.mask_token = nn.Parameter(torch.zeros(1, width))
-        self.class_head, self.patch_head = Head(width, head_dim, bottleneck_dim, prototypes), None
+        self.class_head, self.patch_head = (
+            Head(width, options.head_dim, options.bottleneck_dim, options.prototypes),
+            None,
+        )
         parts = {"encoder": encoder, "class_head": self.class_head}
-        if separate_heads:
-            sizes = (patch_bottleneck_dim or bottleneck_dim, patch_prototypes or prototypes)
-            parts["patch_head"] = self.patch_head = Head(width, head_dim, *sizes)
+        if options.separate_heads:
+            sizes = (
+                options.patch_bottleneck_dim or options.bottleneck_dim,
+                options.patch_prototypes or options.prototypes,
+            )
+            parts["patch_head"] = self.patch_head = Head(width, options.head_dim, *sizes)
         self.teacher = EmaTeacher(parts)
-        self.register_buffer("class_centre", torch.zeros(prototypes))
-        self.register_buffer("patch_centre", torch.zeros(patch_prototypes or prototypes))
+        self.register_buffer("class_centre", torch.zeros(options.prototypes))
+        self.register_buffer("patch_centre", torch.zeros(options.patch_prototypes or options.prototypes))
 
     def view_options(self) -> dict[str, Any]:
         return {"local_crops": self.local_crops, "local_size": self.local_size, "grid": self.grid, "bands": MASK_BANDS}

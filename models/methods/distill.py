@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from selfsight.models.encoders.build import Encoder, EncoderSpec, blank_image, family
 from selfsight.models.encoders.feature_maps import summary_and_map
-from selfsight.models.methods.teachers import FrozenTeacher
+from selfsight.models.methods.teachers import FrozenTeacher, TeacherOptions
 from selfsight.models.objective import (
     Batch,
     Method,
@@ -24,7 +24,6 @@ from selfsight.models.objective import (
 )
 from selfsight.utils.errors import UserError
 
-DEFAULT_TEACHER = "hf-hub:timm/vit_base_patch14_reg4_dinov2.lvd142m"
 MAP_COSINE_WEIGHT, MAP_L1_WEIGHT = 0.9, 0.1
 LEAST_STD = 0.1  # of a channel, as a fraction of the mean over the channels
 
@@ -36,8 +35,8 @@ def head(width: int, teacher_width: int) -> nn.Sequential:
 
 
 class Distill(Method):
-    flags = ("teacher", "teacher_model", "teacher_size")
-    of_one_run = ("teacher_model", "teacher_size")
+    Options = TeacherOptions
+    selected_by = "teacher"
     views = "jittered"
     scales_lr_by_root = True
     calibration_steps = 500
@@ -48,9 +47,6 @@ class Distill(Method):
     @staticmethod
     def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            "teacher": DEFAULT_TEACHER,
-            "teacher_model": None,
-            "teacher_size": None,
             "optimizer": "adamw",
             "betas": (0.9, 0.999),
             "base_lr": 1e-3,
@@ -63,7 +59,7 @@ class Distill(Method):
         }
 
     def __init__(
-        self, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, *, teacher: FrozenTeacher, **_: Any
+        self, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, options: TeacherOptions, teacher: FrozenTeacher
     ) -> None:
         super().__init__(encoder, normalise)
         self.teacher, self.size = teacher, spec.img_size

@@ -1,6 +1,7 @@
 """FastMIM (Guo et al. 2022): small images, masked in pixel space, with histograms of gradients as the targets."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,21 +22,25 @@ from selfsight.models.encoders.vit import (
 from selfsight.models.methods.hog import BINS, cell_side, hog
 from selfsight.models.methods.mae import LayerNorm
 from selfsight.models.methods.masking import MaskedMethod, convnet_tokens, last_map
-from selfsight.models.objective import Normalise
+from selfsight.models.objective import MethodOptions, Normalise
 from selfsight.utils.errors import UserError
 
 
+@dataclass(frozen=True)
+class FastMIMOptions(MethodOptions):
+    mask_ratio: float = 0.75
+    decoder_dim: int = 256
+    decoder_depth: int = 1
+    decoder_heads: int = 8
+
+
 class FastMIM(MaskedMethod):
-    flags = ("mask_ratio", "decoder_dim", "decoder_depth", "decoder_heads")
+    Options = FastMIMOptions
     default_img_size = 128
 
     @staticmethod
     def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            "mask_ratio": 0.75,
-            "decoder_dim": 256,
-            "decoder_depth": 1,
-            "decoder_heads": 8,
             "optimizer": "adamw",
             "betas": (0.9, 0.95),
             "base_lr": 1.5e-4,
@@ -50,20 +55,12 @@ class FastMIM(MaskedMethod):
         if is_vit(encoder):
             init_fixed_positions(encoder)
 
-    def __init__(
-        self,
-        encoder: Encoder,
-        spec: EncoderSpec,
-        normalise: Normalise,
-        *,
-        mask_ratio: float,
-        decoder_dim: int,
-        decoder_depth: int,
-        decoder_heads: int,
-    ) -> None:
+    def __init__(self, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, options: FastMIMOptions) -> None:
         super().__init__(encoder, normalise)
-        if decoder_dim % decoder_heads:
-            raise UserError(f"--decoder_dim {decoder_dim} must be a multiple of --decoder_heads {decoder_heads}.")
+        if options.decoder_dim % options.decoder_heads:
+            raise UserError(
+                f"--decoder_dim {options.decoder_dim} must be a multiple of --decoder_heads {options.decoder_heads}."
+            )
         self.size, self.is_vit = spec.img_size, is_vit(encoder)
         if self.is_vit:
             self.patch, width = encoder.patch_embed.patch_size[0], encoder.embed_dim
@@ -72,11 +69,11 @@ class FastMIM(MaskedMethod):
         else:  # a patch is what one position of the last feature map stands for
             self.patch, width = last_map(encoder, spec, "FastMIM")
         patches = self.size[0] * self.size[1] // self.patch**2
-        self.set_mask(patches, int(patches * (1 - mask_ratio)), mask_ratio)
+        self.set_mask(patches, int(patches * (1 - options.mask_ratio)), options.mask_ratio)
         self.cell = cell_side(self.patch)
         self.mask_token = nn.Parameter(nn.init.normal_(torch.empty(1, spec.img_dim, 1, 1), std=0.02))  # a colour
         values = spec.img_dim * BINS * (self.patch // self.cell) ** 2
-        self.decoder = HogDecoder(width, decoder_dim, decoder_depth, decoder_heads, values)
+        self.decoder = HogDecoder(width, options.decoder_dim, options.decoder_depth, options.decoder_heads, values)
         init_xavier(self.decoder)
 
     def predict(self, images: Tensor, ids_shuffle: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Masked autoencoders (He et al. 2021), with the cross decoder of CrossMAE (Fu et al. 2024) as an option."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,9 +24,11 @@ from selfsight.models.encoders.vit import (
     zero_residual_branches,
 )
 from selfsight.models.methods.masking import MaskedMethod
-from selfsight.models.objective import Normalise, at_least_fp32, without_autocast
+from selfsight.models.objective import MethodOptions, Normalise, at_least_fp32, without_autocast
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import UserError
+from selfsight.utils.settings import types
+from selfsight.utils.settings.declaration import Scope, flag, switch
 
 LayerNorm = partial(nn.LayerNorm, eps=1e-6)
 # Encoder width: the decoder's width, heads and depth, and the cross decoder's depth.
@@ -42,33 +45,54 @@ def squared_correlation(features: Tensor) -> Tensor:
         return (squares.sum() - squares.diagonal().sum()) / (squares.numel() - len(squares))
 
 
-class MAE(MaskedMethod):
-    flags = (
-        "mask_ratio",
-        "norm_pix_loss",
-        "decoder",
-        "decoder_dim",
-        "decoder_depth",
-        "decoder_heads",
-        "predict_ratio",
-        "zero_init",
-        "decorrelation",
+@dataclass(frozen=True)
+class MAEOptions(MethodOptions):
+    """The other masked methods take some of these flags too."""
+
+    mask_ratio: float = flag("fraction of each image that is masked", 0.75, type=types.fraction, metavar="X")
+    norm_pix_loss: bool = switch("predict each patch with its mean and std removed")
+    decoder: str = flag(
+        "self-attention, or CrossMAE's cheaper decoder", "self", choices=["self", "cross"], scope=Scope.FIXED
     )
+    decoder_dim: int = flag("the decoder's width", type=types.up_to(8192), metavar="N", scope=Scope.FIXED)
+    decoder_depth: int = flag("the decoder's blocks", type=types.up_to(128), metavar="N", scope=Scope.FIXED)
+    decoder_heads: int = flag("the decoder's attention heads", type=types.up_to(256), metavar="N", scope=Scope.FIXED)
+    predict_ratio: float | None = flag(
+        "MAE: predict only this fraction of the patches (default: all masked ones; 0.25 with --decoder cross)",
+        type=types.positive_fraction,
+        metavar="X",
+    )
+    zero_init: bool = switch("MAE: start every block as the identity, which learns sooner")
+    decorrelation: float | None = flag(
+        "MAE: weight of a loss that keeps the pooled features' channels from repeating each other",
+        type=types.amount,
+        metavar="X",
+    )
+
+    @property
+    def lr_factor(self) -> float:
+        """CrossMAE's rule."""
+        is_partial = self.decoder == "cross" and self.mask_ratio
+        return self.predict_ratio / self.mask_ratio if is_partial and self.predict_ratio else 1.0
+
+    def warning(self, images_on_rank: int) -> str | None:
+        if self.decorrelation and images_on_rank < 16:
+            return f"--decorrelation works within a rank's micro-batch, and {images_on_rank} images are too few for it."
+        return None
+
+
+class MAE(MaskedMethod):
+    Options = MAEOptions
 
     @staticmethod
     def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:
         is_cross = chosen.get("decoder") == "cross"
         width, heads, depth, cross_depth = DECODERS[min(VITS[spec.model].width, 768) if spec.model in VITS else 768]
         return {
-            "mask_ratio": 0.75,
-            "norm_pix_loss": False,
-            "decoder": "self",
             "decoder_dim": width,
             "decoder_depth": cross_depth if is_cross else depth,
             "decoder_heads": heads,
-            "predict_ratio": min(0.25, chosen.get("mask_ratio", 0.75)) if is_cross else None,
-            "zero_init": None,
-            "decorrelation": None,
+            "predict_ratio": min(0.25, chosen.get("mask_ratio", MAEOptions.mask_ratio)) if is_cross else None,
             "optimizer": "adamw",
             "betas": (0.9, 0.95),
             "base_lr": 1e-3,
@@ -85,52 +109,43 @@ class MAE(MaskedMethod):
             if chosen.get("zero_init"):
                 zero_residual_branches(encoder.blocks)
 
-    def __init__(
-        self,
-        encoder: Encoder,
-        spec: EncoderSpec,
-        normalise: Normalise,
-        *,
-        mask_ratio: float,
-        norm_pix_loss: bool,
-        decoder: str,
-        decoder_dim: int,
-        decoder_depth: int,
-        decoder_heads: int,
-        predict_ratio: float | None,
-        zero_init: bool | None = None,
-        decorrelation: float | None = None,
-    ) -> None:
+    def __init__(self, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, options: MAEOptions) -> None:
         super().__init__(encoder, normalise)
         if not can_mask_patches(encoder):
             raise UserError(
                 f"MAE needs a plain ViT with linear patches, which {spec.model} is not. Use another --method."
             )
-        if decoder_dim % decoder_heads or decoder_dim % 4:
+        if options.decoder_dim % options.decoder_heads or options.decoder_dim % 4:
             raise UserError(
-                f"--decoder_dim {decoder_dim} must be a multiple of 4 and of --decoder_heads {decoder_heads}."
+                f"--decoder_dim {options.decoder_dim} must be a multiple of 4 and of "
+                f"--decoder_heads {options.decoder_heads}."
             )
         patches = encoder.patch_embed.num_patches
-        self.set_mask(patches, int(patches * (1 - mask_ratio)), mask_ratio)
-        self.patch, self.norm_pix_loss = encoder.patch_embed.patch_size[0], norm_pix_loss
-        self.predicted, self.decorrelation = patches - self.visible, decorrelation
+        self.set_mask(patches, int(patches * (1 - options.mask_ratio)), options.mask_ratio)
+        self.patch, self.norm_pix_loss = encoder.patch_embed.patch_size[0], options.norm_pix_loss
+        self.predicted, self.decorrelation = patches - self.visible, options.decorrelation
         encoder.pos_embed.requires_grad_(False)
         freeze_head(encoder)
 
-        shape = (encoder, decoder_dim, decoder_depth, decoder_heads, self.patch**2 * spec.img_dim)
-        self.decoder = CrossDecoder(*shape) if decoder == "cross" else SelfDecoder(*shape)
-        if predict_ratio:
-            if predict_ratio > mask_ratio or int(patches * predict_ratio) < 1:
+        shape = (
+            encoder,
+            options.decoder_dim,
+            options.decoder_depth,
+            options.decoder_heads,
+            self.patch**2 * spec.img_dim,
+        )
+        self.decoder = CrossDecoder(*shape) if options.decoder == "cross" else SelfDecoder(*shape)
+        if options.predict_ratio:
+            if options.predict_ratio > options.mask_ratio or int(patches * options.predict_ratio) < 1:
                 raise UserError(
-                    f"--predict_ratio is {predict_ratio:g}, and must lie between {1 / patches:.3g} and --mask_ratio "
-                    f"{mask_ratio:g}. Give another; a recipe may have set this one."
+                    f"--predict_ratio is {options.predict_ratio:g}, and must lie between {1 / patches:.3g} and "
+                    f"--mask_ratio {options.mask_ratio:g}. Give another; a recipe may have set this one."
                 )
-            self.predicted = int(patches * predict_ratio)
-        if decoder == "cross" and predict_ratio:
-            self.lr_factor = predict_ratio / mask_ratio  # CrossMAE's rule
+            self.predicted = int(patches * options.predict_ratio)
+        if options.decoder == "cross" and options.predict_ratio:
             encoder.norm.requires_grad_(False)  # this decoder reads the blocks' outputs, not the final norm's
         init_xavier(self.decoder)
-        if zero_init:
+        if options.zero_init:
             zero_residual_branches(self.decoder.blocks)
             nn.init.zeros_(self.decoder.pred.weight)
 

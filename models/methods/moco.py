@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -13,8 +14,10 @@ from torch import Tensor, nn
 
 from selfsight.models.encoders.build import Encoder, EncoderSpec, family, features
 from selfsight.models.encoders.vit import has_linear_patches, init_fixed_positions, is_plain_vit
-from selfsight.models.objective import Method, Normalise, at_least_fp32, freeze_unused, without_autocast
+from selfsight.models.objective import Method, MethodOptions, Normalise, at_least_fp32, freeze_unused, without_autocast
 from selfsight.utils.batch import Batch
+from selfsight.utils.settings import types
+from selfsight.utils.settings.declaration import Scope, flag
 
 VIEWS = ("images", "second_images")
 
@@ -39,8 +42,18 @@ class KeyEncoder(nn.Module):
         return F.normalize(at_least_fp32(self.projector(features(self.encoder, images))), dim=1)
 
 
+@dataclass(frozen=True)
+class MoCoOptions(MethodOptions):
+    moco_dim: int = flag("width of queries and keys", 256, type=types.up_to(32768), metavar="N", scope=Scope.FIXED)
+    moco_mlp_dim: int = flag(
+        "hidden width of the projector and the predictor", 4096, type=types.up_to(32768), metavar="N", scope=Scope.FIXED
+    )
+    moco_m: float = flag("the key encoder's first momentum; it rises to 1", 0.99, type=types.fraction, metavar="X")
+    moco_t: float = flag("temperature of the contrastive loss", type=types.positive, metavar="X")
+
+
 class MoCo(Method):
-    flags = ("moco_dim", "moco_mlp_dim", "moco_m", "moco_t")
+    Options = MoCoOptions
     views = "two"
     fsdp_obstacle = "MoCo runs its momentum encoder outside the forward pass, where FSDP has not gathered it"
 
@@ -54,26 +67,16 @@ class MoCo(Method):
         else:
             own = {"optimizer": "adamw", "base_lr": 1.5e-4, "weight_decay": 0.1, "max_epoch": 300, "wp_epoch": 40}
             own |= {"moco_t": 0.2, "crop_min": 0.08}
-        return own | {"moco_dim": 256, "moco_mlp_dim": 4096, "moco_m": 0.99, "sbn": True}
+        return own | {"sbn": True}
 
     @staticmethod
     def initialise(encoder: Encoder, chosen: Mapping[str, Any]) -> None:
         if is_plain_vit(encoder):
             init_fixed_positions(encoder)
 
-    def __init__(
-        self,
-        encoder: Encoder,
-        spec: EncoderSpec,
-        normalise: Normalise,
-        *,
-        moco_dim: int,
-        moco_mlp_dim: int,
-        moco_m: float,
-        moco_t: float,
-    ) -> None:
+    def __init__(self, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, options: MoCoOptions) -> None:
         super().__init__(encoder, normalise)
-        self.first_momentum, self.temperature = moco_m, moco_t
+        self.first_momentum, self.temperature = options.moco_m, options.moco_t
         is_vit = family(spec.model) == "vit"
         if is_plain_vit(encoder):
             encoder.pos_embed.requires_grad_(False)
@@ -82,8 +85,8 @@ class MoCo(Method):
             width = freeze_unused(encoder, spec, lambda images: features(encoder, images)).shape[1]
         if has_linear_patches(encoder):
             encoder.patch_embed.requires_grad_(False)  # the paper's cure for unstable training
-        self.projector = mlp([width, *[moco_mlp_dim] * (2 if is_vit else 1), moco_dim])
-        self.predictor = mlp([moco_dim, moco_mlp_dim, moco_dim], last_norm=is_vit)
+        self.projector = mlp([width, *[options.moco_mlp_dim] * (2 if is_vit else 1), options.moco_dim])
+        self.predictor = mlp([options.moco_dim, options.moco_mlp_dim, options.moco_dim], last_norm=is_vit)
         self.momentum = KeyEncoder(encoder, self.projector)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:

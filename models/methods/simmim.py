@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from selfsight.models.encoders.build import Encoder, EncoderSpec
 from selfsight.models.encoders.patches import as_mask, patchify, take, unpatchify
 from selfsight.models.encoders.vit import can_mask_patches, forward_vit, freeze_head
 from selfsight.models.methods.masking import MaskedMethod, convnet_tokens, last_map
-from selfsight.models.objective import Normalise
+from selfsight.models.objective import MethodOptions, Normalise
 
 
 def square_side(size: tuple[int, int], unit: int) -> int:
@@ -23,13 +24,17 @@ def square_side(size: tuple[int, int], unit: int) -> int:
     return max(fitting, default=unit)
 
 
+@dataclass(frozen=True)
+class SimMIMOptions(MethodOptions):
+    mask_ratio: float = 0.6
+
+
 class SimMIM(MaskedMethod):
-    flags = ("mask_ratio",)
+    Options = SimMIMOptions
 
     @staticmethod
     def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            "mask_ratio": 0.6,
             "optimizer": "adamw",
             "betas": (0.9, 0.999),
             "base_lr": 5e-5,
@@ -40,7 +45,7 @@ class SimMIM(MaskedMethod):
             "crop_min": 0.67,
         }
 
-    def __init__(self, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, *, mask_ratio: float) -> None:
+    def __init__(self, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, options: SimMIMOptions) -> None:
         super().__init__(encoder, normalise)
         self.size, self.is_vit = spec.img_size, can_mask_patches(encoder)
         if self.is_vit:
@@ -52,7 +57,7 @@ class SimMIM(MaskedMethod):
             self.stride, width = last_map(encoder, spec, "SimMIM")
             self.patch = self.square = square_side(self.size, 1)
         squares = (self.size[0] // self.square) * (self.size[1] // self.square)
-        self.set_mask(squares, squares - math.ceil(round(squares * mask_ratio, 6)), mask_ratio)
+        self.set_mask(squares, squares - math.ceil(round(squares * options.mask_ratio, 6)), options.mask_ratio)
         self.pred = nn.Linear(width, self.stride**2 * spec.img_dim)
 
     def distance(self, prediction: Tensor, target: Tensor) -> Tensor:

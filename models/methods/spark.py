@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from selfsight.models.encoders.sizes import require_divisible
 from selfsight.models.encoders.vit import run
 from selfsight.models.methods.masking import MaskedMethod
 from selfsight.models.methods.sparse import STRIDE, Cells, stage_outputs
-from selfsight.models.objective import Normalise
+from selfsight.models.objective import MethodOptions, Normalise
 from selfsight.utils.errors import UserError
 
 SUPPORTED = re.compile(r"resnet(18|26|34|50|101|152|200)d?|convnext_(atto|femto|pico|nano|tiny|small|base|x?large)")
@@ -29,17 +30,21 @@ DROP_PATH = {
 }
 
 
+@dataclass(frozen=True)
+class SparKOptions(MethodOptions):
+    mask_ratio: float = 0.6
+    norm_pix_loss: bool = True
+    decoder_dim: int = 768
+
+
 class SparK(MaskedMethod):
-    flags = ("mask_ratio", "norm_pix_loss", "decoder_dim")
+    Options = SparKOptions
     fsdp_obstacle = "SparK calls the layers of each block itself, so FSDP cannot gather a block's weights in time"
     calls_blocks = False
 
     @staticmethod
     def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            "mask_ratio": 0.6,
-            "norm_pix_loss": True,
-            "decoder_dim": 768,
             "optimizer": "lamb",
             "betas": (0.9, 0.95 if family(spec.model) == "resnet" else 0.999),
             "base_lr": 2e-4,
@@ -53,31 +58,23 @@ class SparK(MaskedMethod):
             "sbn": True,
         }
 
-    def __init__(
-        self,
-        encoder: Encoder,
-        spec: EncoderSpec,
-        normalise: Normalise,
-        *,
-        mask_ratio: float,
-        norm_pix_loss: bool,
-        decoder_dim: int,
-    ) -> None:
+    def __init__(self, encoder: Encoder, spec: EncoderSpec, normalise: Normalise, options: SparKOptions) -> None:
         super().__init__(encoder, normalise)
         if not SUPPORTED.fullmatch(spec.model.partition(".")[0]):
             raise UserError(
                 f"SparK serves resnet18 to resnet200 and convnext_atto to convnext_xlarge, not {spec.model}. "
                 "Use --method simmim for another ConvNet, and --method mae for a ViT."
             )
-        if decoder_dim % 32:
+        if options.decoder_dim % 32:
             raise UserError(
-                f"SparK's decoder halves its width five times. Make --decoder_dim {decoder_dim} a multiple of 32."
+                "SparK's decoder halves its width five times. "
+                f"Make --decoder_dim {options.decoder_dim} a multiple of 32."
             )
         require_divisible(spec.img_size, STRIDE, "SparK's stride")
         self.grid = (spec.img_size[0] // STRIDE, spec.img_size[1] // STRIDE)
         patches = self.grid[0] * self.grid[1]
-        self.set_mask(patches, round(patches * (1 - mask_ratio)), mask_ratio)
-        self.patch, self.norm_pix_loss = STRIDE, norm_pix_loss
+        self.set_mask(patches, round(patches * (1 - options.mask_ratio)), options.mask_ratio)
+        self.patch, self.norm_pix_loss = STRIDE, options.norm_pix_loss
 
         is_resnet = family(spec.model) == "resnet"
         if not is_resnet:
@@ -86,11 +83,11 @@ class SparK(MaskedMethod):
         self.densify_norms = nn.ModuleList((nn.BatchNorm2d if is_resnet else LayerNorm2d)(width) for width in widths)
         self.mask_tokens = nn.ParameterList(nn.init.trunc_normal_(torch.empty(1, w, 1, 1), std=0.02) for w in widths)
         self.densify_projs = nn.ModuleList(
-            [nn.Identity() if widths[0] == decoder_dim else nn.Conv2d(widths[0], decoder_dim, 1)]
-            + [nn.Conv2d(widths[stage], decoder_dim >> stage, 3, padding=1) for stage in (1, 2, 3)]
+            [nn.Identity() if widths[0] == options.decoder_dim else nn.Conv2d(widths[0], options.decoder_dim, 1)]
+            + [nn.Conv2d(widths[stage], options.decoder_dim >> stage, 3, padding=1) for stage in (1, 2, 3)]
         )
-        self.decoder = nn.ModuleList(UpBlock(decoder_dim >> stage) for stage in range(5))
-        self.pred = nn.Conv2d(decoder_dim >> 5, spec.img_dim, 1)
+        self.decoder = nn.ModuleList(UpBlock(options.decoder_dim >> stage) for stage in range(5))
+        self.pred = nn.Conv2d(options.decoder_dim >> 5, spec.img_dim, 1)
         nn.init.trunc_normal_(self.pred.weight, std=0.02)
         nn.init.zeros_(self.pred.bias)  # type: ignore[arg-type]
 

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 
 from selfsight.models.encoders.build import Encoder, EncoderSpec, without_memory
 from selfsight.models.encoders.feature_maps import summary_and_map
-from selfsight.models.objective import Normalise
+from selfsight.models.objective import MethodOptions, Normalise
+from selfsight.utils.settings import types
+from selfsight.utils.settings.declaration import Scope, flag
 
 
 class EmaTeacher(nn.ModuleDict):
@@ -31,6 +34,30 @@ class EmaTeacher(nn.ModuleDict):
             [getattr(tensor, "to_local", tensor.detach)() for tensor in side] for side in zip(*pairs, strict=True)
         )
         torch._foreach_lerp_(own, theirs, [weight] * len(own))
+
+
+@dataclass(frozen=True)
+class TeacherOptions(MethodOptions):
+    """A method with these gets a FrozenTeacher as the last argument of its constructor."""
+
+    title = "distillation"
+
+    teacher: str = flag(
+        "any weights, as for --pretrained; this alone selects --method distill",
+        "hf-hub:timm/vit_base_patch14_reg4_dinov2.lvd142m",
+        type=types.path,
+        metavar="SOURCE",
+        scope=Scope.INPUT_PATH,
+    )
+    teacher_model: str | None = flag(
+        "as --model, for a teacher's file that does not name it", metavar="NAME", scope=Scope.THIS_RUN
+    )
+    teacher_size: int | None = flag(
+        "the short side that it sees (default: its own; 224 for DINOv2)",
+        type=types.up_to(16384),
+        metavar="N",
+        scope=Scope.FIXED | Scope.THIS_RUN,
+    )
 
 
 class FrozenTeacher:

@@ -8,7 +8,6 @@ from selfsight.models.tasks.segment import Segment
 from selfsight.models.tasks.task import Task
 from selfsight.utils.errors import UserError
 
-DEFAULT_TASK = "classify"
 TASKS: dict[str, type[Task]] = {
     "classify": Classify,
     "multilabel": MultiLabel,

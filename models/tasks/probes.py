@@ -1,7 +1,6 @@
 """The objectives that train several heads side by side on one frozen encoder."""
 
 import copy
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -40,13 +39,6 @@ class Probe(Supervised):
     def head_lr_scales(self, lrs: Sequence[float]) -> dict[str, float]:
         """Each head's learning rate as a multiple of the first, by parameter name."""
         return {f"heads.{name}": lrs[int(name.split(".")[0])] / lrs[0] for name, _ in self.heads.named_parameters()}
-
-    def encoder_digests(self) -> dict[str, str]:
-        """A checksum of each of the encoder's tensors, to show that none has changed."""
-        return {
-            name: hashlib.sha256(tensor.cpu().contiguous().numpy().tobytes()).hexdigest()
-            for name, tensor in self.encoder.state_dict().items()
-        }
 
 
 class LinearProbe(Probe):

@@ -14,6 +14,7 @@ from selfsight.models.objective import sum_over_ranks
 from selfsight.models.tasks import recipes
 from selfsight.utils.batch import Batch
 from selfsight.utils.settings.declaration import Section, switch
+from selfsight.utils.settings.input_flags import TaskFlags
 
 Records = dict[str, np.ndarray]  # by name, a row for each image. A name that starts with "total_" is summed instead
 Table = tuple[Sequence[str], Iterable[Sequence[Any]]]  # header and rows
@@ -25,7 +26,7 @@ HIGHER, LOWER = 1, -1
 class TaskOptions(Section):
     """A task's own flags."""
 
-    title = "task (a flag of another task is an error)"
+    title = TaskFlags.title
 
     def for_reading(self) -> TargetOptions:
         return TargetOptions()

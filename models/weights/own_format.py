@@ -8,6 +8,7 @@ from selfsight.models.weights.model_io import DEFAULT_CROP_PCT, ModelIO
 from selfsight.models.weights.tensor_names import State, under
 from selfsight.models.weights.weights import Weights, first_name
 from selfsight.utils.runs.checkpoint import Checkpoint
+from selfsight.utils.settings.declaration import field_names
 
 
 def own_weights(source: str, kind: str, encoder: State, io: ModelIO, *, has_classifier: bool) -> Weights:
@@ -34,7 +35,7 @@ def read_checkpoint(source: str, checkpoint: Checkpoint) -> Weights:
     if run.method:
         weights.method = run.method
         weights.method_state = {name: tensor for name, tensor in state.items() if not name.startswith(prefix)}
-        weights.method_settings = {flag: settings.get(flag) for flag in (method.flags if method else ())}
+        weights.method_settings = {flag: settings.get(flag) for flag in (field_names(method.Options) if method else ())}
     else:
         _add_head(weights, state, best_head)
     return weights

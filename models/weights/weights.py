@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from selfsight.models.encoders.build import timm_config
-from selfsight.models.tasks import DEFAULT_TASK
 from selfsight.models.weights.model_io import ModelIO
 from selfsight.models.weights.tensor_names import State
 from selfsight.utils.runs.checkpoint import TaskRecord
+from selfsight.utils.settings.input_flags import TaskFlags
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Weights:
 
     @property
     def task_name(self) -> str:
-        return self.task["name"] if self.task else DEFAULT_TASK
+        return self.task["name"] if self.task else TaskFlags.task
 
     def with_classes(self, classes: Sequence[str], model: str) -> "Weights | None":
         """The same, with the classifier's rows in the order of `classes`. None unless it names just those."""

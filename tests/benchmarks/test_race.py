@@ -21,6 +21,7 @@ from selfsight.benchmarks import run as benchmarks
 from selfsight.benchmarks.race_runs import Entry, Runner
 from selfsight.models.encoders.build import EncoderSpec
 from selfsight.models.encoders.vit import forward_vit
+from selfsight.models.methods.mae import MAEOptions
 
 
 def curve(*points):
@@ -109,7 +110,8 @@ def test_a_stopped_race_ends_its_run_and_records_nothing(clothes, tmp_path):
 def test_typed_flags_overrule_what_a_recipe_sets_for_its_own_method_optimiser_and_length(tiny, tmp_path):
     flags = f"{tiny} -m vit_nano --patch_size 8 --knn_images 0 --output_dir {tmp_path}"
     run("pretrain", f"{flags}/a --config race_fast -opt adamw --method simmim", stop=2)
-    assert not checkpoint(tmp_path / "a")["settings"].keys() & {"momentum", "zero_init", "predict_ratio"}
+    assert not checkpoint(tmp_path / "a")["settings"].keys() & {"momentum", "predict_ratio"}
+    assert not checkpoint(tmp_path / "a")["settings"]["zero_init"]
     assert "8 images are too few" in run("pretrain", f"{flags}/c --config race_fast --batch_size 8", stop=2)
     run("pretrain", f"{flags}/b --config pretrain_fastmim_vit_b_800ep", stop=2)
     assert checkpoint(tmp_path / "b")["settings"]["wp_epoch"] == 0.2
@@ -125,7 +127,7 @@ def test_predicting_fewer_patches_is_mae_on_an_image_without_the_others():
     method = build_method("mae", NANO, {"predict_ratio": 0.25})
     batch = make_batch(method, NANO)
     some, ids = method.predict(batch["images"], batch["ids_shuffle"])
-    assert torch.equal(ids, batch["ids_shuffle"][:, 6:12]) and method.lr_factor == 1
+    assert torch.equal(ids, batch["ids_shuffle"][:, 6:12]) and MAEOptions(predict_ratio=0.25).lr_factor == 1
     torch.testing.assert_close(some, method.predict(batch["images"], batch["ids_shuffle"][:, :12], every_patch=True)[0])
 
 

@@ -37,9 +37,9 @@ def frozen_teacher(spec):
 
 def build_method(name, spec, chosen, encoder=None):
     identity = Normalise([0.0] * spec.img_dim, [1.0] * spec.img_dim)
-    if isinstance(chosen.get("teacher"), EncoderSpec):
-        chosen = chosen | {"teacher": frozen_teacher(chosen["teacher"])}
-    return METHODS[name].create(encoder or build_encoder(spec), spec, identity, chosen)
+    teachers = [frozen_teacher(own) if isinstance(own, EncoderSpec) else own for own in [chosen.get("teacher")] if own]
+    kind = METHODS[name]
+    return kind.create(encoder or build_encoder(spec), spec, identity, kind.options_for(spec, chosen), *teachers)
 
 
 def make_batch(method, spec, size=4):

@@ -1,10 +1,9 @@
-"""The settings that a command ends up with. As a program, it prints those of COMMANDS for the checkout it runs in."""
+"""The settings that a command ends up with."""
 
 import contextlib
 import importlib
 import io
 import json
-import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -31,29 +30,23 @@ COMMANDS = [
 ]
 
 
-class Settled(BaseException):
+class Resolved(BaseException):
     pass
 
 
 def resolve(command):
-    """Runs the real script up to the point where it has built its model."""
-    from selfsight.utils.setup.run import Run
+    """Runs the real script up to the point where it has resolved them."""
 
-    def leave(run, *_):
-        raise Settled(run.settings.as_dict())
+    def leave(script, settings, sources, *_):
+        raise Resolved(sources.values())
 
     script, *flags = command.replace("PACK", "STORED/pack").replace("STORED", str(STORED)).split()
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Run, "check_model", leave):
+    with tempfile.TemporaryDirectory() as folder, mock.patch("selfsight.utils.setup.start.Run", leave):
         try:
             with contextlib.redirect_stdout(io.StringIO()):
                 importlib.import_module(f"selfsight.main_{script}").main([*flags, "--output_dir", folder])
-        except Settled as settled:
+        except Resolved as resolved:
             values = {
-                flag: value for flag, value in settled.args[0].items() if flag not in ("num_workers", "output_dir")
+                flag: value for flag, value in resolved.args[0].items() if flag not in ("num_workers", "output_dir")
             }
     return json.loads(json.dumps(values).replace(str(STORED), "STORED"))
-
-
-if __name__ == "__main__":
-    sys.path.insert(0, ".")
-    print("{\n" + ",\n".join(f"{json.dumps(command)}: {json.dumps(resolve(command))}" for command in COMMANDS) + "\n}")

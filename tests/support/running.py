@@ -49,7 +49,7 @@ def _count_each_vit_once(encoder, spec):
 
 def _capture(script, flags, faults):
     output, status = io.StringIO(), 0
-    counting = mock.patch("selfsight.utils.setup.run.count_gflops", _count_each_vit_once)
+    counting = mock.patch("selfsight.utils.setup.checks.count_gflops", _count_each_vit_once)
     with counting, contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
         try:
             perform(script, shlex.split(flags), faults)

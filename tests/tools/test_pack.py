@@ -55,7 +55,7 @@ def test_depth_bands_and_transparency_survive_packing(tmp_path):
 
 
 def test_an_interrupted_or_half_copied_pack_is_never_taken_for_a_whole_one(clothes, tmp_path, monkeypatch):
-    flags, write = f"--root {clothes} --output {tmp_path} --num_workers 0", ShardWriter.write
+    flags, write = f"--root {clothes} --output {tmp_path} --num_workers 0", ShardWriter.__getitem__
 
     def interrupt_at_val(self, shard):
         if shard.path.parent.name == "val":
@@ -63,7 +63,7 @@ def test_an_interrupted_or_half_copied_pack_is_never_taken_for_a_whole_one(cloth
         return write(self, shard)
 
     with monkeypatch.context() as patch:
-        patch.setattr(ShardWriter, "write", interrupt_at_val)
+        patch.setattr(ShardWriter, "__getitem__", interrupt_at_val)
         assert "Interrupted" in refused("pack", flags)
     for root in (tmp_path, tmp_path / "train", tmp_path / "train" / "shard-000000.tar"):
         assert "interrupted" in refused("check_data", f"--root {root}")

@@ -131,7 +131,7 @@ def test_too_many_patches_are_refused(tiny, tmp_path):
 
 def test_an_endless_line_and_a_huge_file_are_not_read(clothes, tmp_path):
     shutil.copy(next(clothes.glob("val/*/*")), tmp_path / "huge.png")
-    (tmp_path / "list.csv").write_text("huge.png,a\n")
+    (tmp_path / "list.csv").write_text("huge.png,a\n" + "x" * 2**18)
     for name in ("list.csv", "huge.png"):
         os.truncate(tmp_path / name, 2**32)
     tracemalloc.start()

@@ -1,7 +1,6 @@
 """Chooses the device and the precision."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,17 +8,9 @@ import torch
 from selfsight.utils.cluster.ranks import RankInfo
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
+from selfsight.utils.settings.training_flags import HardwareFlags
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-
-
-@dataclass(frozen=True)
-class DeviceOptions:
-    device: str = "auto"
-    cuda: bool = False
-    gpu: Sequence[int] = ()
-    precision: str = "auto"
-    deterministic: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,7 +28,7 @@ class Compute:
         return f"{name}, {self.precision}"
 
 
-def choose_compute(options: DeviceOptions, rank_info: RankInfo) -> Compute:
+def choose_compute(options: HardwareFlags, rank_info: RankInfo) -> Compute:
     device = _choose_device(options, rank_info)
     if options.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -53,7 +44,7 @@ def choose_compute(options: DeviceOptions, rank_info: RankInfo) -> Compute:
     return Compute(device, ("bf16" if has_bf16 else "fp16") if options.precision == "auto" else options.precision)
 
 
-def _choose_device(options: DeviceOptions, rank_info: RankInfo) -> torch.device:
+def _choose_device(options: HardwareFlags, rank_info: RankInfo) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     kind = options.device
     if kind == "auto":

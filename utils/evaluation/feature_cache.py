@@ -3,9 +3,11 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from selfsight.data.loading.feature_file import FeatureFile, RepeatedFeatures
 from selfsight.data.sets.image_set import ImageSet
@@ -26,7 +28,7 @@ class FeatureCache:
 
     model: Objective  # frozen
     loader: EvaluationLoader
-    made_with: object  # whatever shapes the features or targets besides the images and their view: weights, pooling
+    made_with: object  # whatever shapes the features or targets besides the weights, the images and their view
     is_guest: bool = False  # in the folder of another run, whose files it leaves alone
     _paths: set[Path] = field(default_factory=set)  # that it has been asked for
 
@@ -62,11 +64,15 @@ class FeatureCache:
         """A collective."""
         self._remove([path for path in self._listed() if not self.is_guest or path in self._paths])
 
+    @cached_property
+    def _weights(self) -> dict[str, str]:
+        return tensor_digests(self.model.encoder)
+
     def _path_for(self, images: ImageSet) -> Path:
         loader, job, normalise = self.loader, self.loader.job, self.model.normalise
         files = job.world.from_main(images.sample_sizes(with_times=True) if job.world.is_main else None)
         preparation = (loader.view, loader.pixel_format, normalise.mean.tolist(), normalise.std.tolist())
-        inputs = (self.made_with, images.fingerprint(), files, preparation, job.compute.precision)
+        inputs = (self._weights, self.made_with, images.fingerprint(), files, preparation, job.compute.precision)
         return job.folder.path / f"features_{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}.bin"
 
     def _layout(self, images: ImageSet, path: Path) -> FeatureFile:
@@ -104,3 +110,8 @@ class FeatureCache:
         for path in paths if job.folder.writes else ():
             path.unlink(missing_ok=True)
         job.world.barrier()
+
+
+def tensor_digests(module: nn.Module) -> dict[str, str]:
+    tensors = module.state_dict().items()
+    return {name: hashlib.sha256(tensor.cpu().contiguous().numpy().tobytes()).hexdigest() for name, tensor in tensors}

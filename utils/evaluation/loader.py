@@ -9,11 +9,8 @@ from selfsight.data.images.pixels import PixelFormat
 from selfsight.data.loading.loader import BatchMaker, Loaded, repeated_passes, require_batch, single_pass
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.views.transforms import Transform
-from selfsight.models.tasks.task import Task
 from selfsight.utils.batch import Batch
 from selfsight.utils.log import log, progress_bar
-from selfsight.utils.settings.settings import Settings
-from selfsight.utils.setup.inputs import centre_view, pixel_format
 from selfsight.utils.training.job import Job
 from selfsight.utils.training.supply import until_stopped
 
@@ -25,12 +22,6 @@ class EvaluationLoader:
     view: Transform
     batch_size: int  # on each rank
     workers: int
-
-    @classmethod
-    def of(cls, settings: Settings, job: Job, task: Task | None = None) -> "EvaluationLoader":
-        view = task.evaluation_view(centre_view(settings), settings.img_dim) if task else centre_view(settings)
-        per_rank = 1 if view.keeps_shape else max(settings.batch_size // job.world.size, 1)
-        return cls(job, pixel_format(settings), view, per_rank, settings.num_workers)
 
     def __post_init__(self) -> None:
         self.unreadable: set[str] = set()  # named so far

@@ -12,7 +12,6 @@ from selfsight.data.loading.loader import BatchMaker, load_grid
 from selfsight.data.loading.sampler import Request
 from selfsight.data.sets.image_set import ImageSet, Splits
 from selfsight.models.encoders.build import EncoderSpec
-from selfsight.models.methods import find_method
 from selfsight.models.methods.masking import MaskedMethod
 from selfsight.models.objective import Method
 from selfsight.models.weights.export import Preparation, Trained, write_timm
@@ -29,7 +28,6 @@ from selfsight.utils.runs.checkpoint_files import require_finite
 from selfsight.utils.runs.file_names import BEST_ENCODER, EXPORT_FILES
 from selfsight.utils.runs.metrics_file import read_metrics
 from selfsight.utils.runs.progress import Progress
-from selfsight.utils.setup.run import Run
 from selfsight.utils.training.dry_run import EvaluationCost
 from selfsight.utils.training.loop import Evaluation
 from selfsight.utils.training.supply import until_stopped
@@ -55,21 +53,9 @@ class Monitor:
     knn_images: int
     spec: EncoderSpec
     preparation: Preparation
+    method_name: str
     starts_from_weights: bool = False  # which pre-training must not make worse unnoticed
     accepts_change: bool = False  # of the images that choose the best encoder
-
-    @classmethod
-    def of(cls, run: Run, splits: Splits, spec: EncoderSpec) -> "Monitor":
-        settings = run.settings
-        return cls(
-            EvaluationLoader.of(settings, run.job),
-            splits,
-            settings.knn_images,
-            spec,
-            settings.section(Preparation),
-            settings.pretrained not in (None, "random"),
-            bool(settings.accept_changed_data),
-        )
 
     def __post_init__(self) -> None:
         self.job = self.loader.job
@@ -100,14 +86,17 @@ class Monitor:
                     "Without k-NN, nothing shows whether these weights get worse. A few labels in --val_root do."
                 )
 
-    def extras(self, trainer: Trainer) -> EvaluationCost:
+    def cost(self, trainer: Trainer) -> EvaluationCost:
         sets = [images for images in (self.bank, self.queries if self.knn_images else None) if images]
         seconds = sum(seconds_to_extract(trainer.weights_to_evaluate(), images, self.loader) for images in sets)
         export = sum(tensor.nbytes for tensor in trainer.objective.get_submodule("encoder").state_dict().values())
         return EvaluationCost(seconds, seconds_once=seconds, bytes_on_disk=export * (2 if trainer.ema else 1))
 
     def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:
-        method: Any = dict(trainer.weights_to_evaluate())["model"]
+        if not self.knn_images:
+            return Evaluation({})
+        method = dict(trainer.weights_to_evaluate())["model"]
+        assert isinstance(method, Method)
         metrics = self.measure(method.to(self.job.compute.device), "before training", may_warn=False)
         self._keep_best(method, metrics, progress.epoch, is_start=True)
         return Evaluation(metrics)
@@ -211,8 +200,8 @@ class Monitor:
     def _export(self, method: Method, name: str, at_epoch: int, **notes: Any) -> None:
         if not self.job.world.is_main:
             return
-        if isinstance(method, find_method("dinov2")):  # so that --pretrained goes on with it
-            notes["method"] = "dinov2"
+        if method.encoder_suffix:  # so that --pretrained goes on with it
+            notes["method"] = self.method_name
         try:
             with self.job.folder.writing_encoder(name, at_epoch) as folder:
                 write_timm(Trained(method.result, self.spec, self.preparation), folder, **notes)

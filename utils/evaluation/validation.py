@@ -18,12 +18,15 @@ from selfsight.models.tasks.supervised import Supervised
 from selfsight.models.tasks.task import Records, Task
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import NONE_READABLE, NOT_FINITE, UserError
+from selfsight.utils.evaluation.features import seconds_to_extract
+from selfsight.utils.evaluation.loader import EvaluationLoader
 from selfsight.utils.evaluation.report import confusion_picture, preview_row
 from selfsight.utils.log import log
 from selfsight.utils.runs.manifest import Role
 from selfsight.utils.runs.progress import Progress, Score
 from selfsight.utils.runs.run_folder import png_writer
 from selfsight.utils.spreadsheet import write_csv
+from selfsight.utils.training.dry_run import EvaluationCost
 from selfsight.utils.training.job import Job
 from selfsight.utils.training.loop import Evaluation
 from selfsight.utils.training.trainer import Trainer
@@ -36,16 +39,28 @@ TITLES = {"acc1": "Acc@1", "acc5": "Acc@5"}
 class Validation:
     """Evaluates for any task. Its score is that of the best head of the best of the models."""
 
-    job: Job
+    loader: EvaluationLoader
     val: ImageSet
-    batches: Callable[[], Iterable[Batch]]  # this rank's shard
     metric: str
-    window: Sequence[int]  # the size of the images that the model takes
     lrs: Sequence[float] = ()  # of a probe's heads
     report_name: str = "report"
 
-    def __call__(self, trainer: Trainer, progress: Progress) -> Evaluation:
+    @property
+    def job(self) -> Job:
+        return self.loader.job
+
+    def batches(self) -> Iterable[Batch]:
+        """This rank's shard."""
+        return self.loader.batches(self.val, "evaluation")
+
+    def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:
+        return Evaluation({})
+
+    def evaluate(self, trainer: Trainer, progress: Progress) -> Evaluation:
         return self.of(trainer.weights_to_evaluate(), progress.epoch + 1)
+
+    def cost(self, trainer: Trainer) -> EvaluationCost:
+        return EvaluationCost(seconds_to_extract(trainer.weights_to_evaluate(), self.val, self.loader), keeps_best=True)
 
     def of(self, models: Iterable[tuple[str, Objective]], epoch: int | None = None) -> Evaluation:
         metrics: dict[str, Any] = {}
@@ -88,7 +103,7 @@ class Validation:
         for batch in self.batches():
             targets = batch["targets"]
             with self.job.compute.autocast():
-                outputs = model.outputs(batch, self.window)
+                outputs = model.outputs(batch, self.loader.view.size)
             for own, of_head in zip(rows, outputs.unbind(1), strict=True):
                 known = task.is_known(targets).reshape(len(targets), -1).sum(1)
                 found = {"items": batch["items"], "loss": task.loss_sums(of_head, targets), "known": known}

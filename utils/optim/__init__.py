@@ -1,18 +1,30 @@
-"""The table of optimisers. The parser reads it, so torch is imported only once an optimiser is built."""
+"""The table of optimisers."""
 
-from __future__ import annotations
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import torch
+from timm.optim import Lamb, Lars
+from torch import nn
+from torch.optim import AdamW, Optimizer
 
-if TYPE_CHECKING:
-    from torch import nn
-    from torch.optim import Optimizer
-
-    from selfsight.utils.optim.optimizer import OptimizerOptions
+from selfsight.utils.cluster.sharding import is_sharded
+from selfsight.utils.optim.muon import Muon, block_matrices
 
 Groups = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    optimizer: str = "adamw"
+    momentum: float = 0.9
+    betas: Sequence[float] = (0.9, 0.999)
+    lr_scales: Mapping[str, float] = field(default_factory=dict)  # by parameter name; 1 if absent
+    fine_tuning: bool = False  # that recipe's LAMB always adapts, and has no bias correction
+    decay_all: bool = False
+    undecayed: Collection[str] | None = None  # the parameters that weight decay spares; None for the usual ones
+    frozen_until: Mapping[str, float] = field(default_factory=dict)  # by name, a fraction of the run
 
 
 @dataclass(frozen=True)
@@ -23,16 +35,10 @@ class OptimizerKind:
 
 
 def _adamw(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Optimizer:
-    from torch.optim import AdamW
-
     return AdamW(groups, betas=(options.betas[0], options.betas[1]), fused=True)
 
 
 def _sgd(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Optimizer:
-    import torch
-
-    from selfsight.utils.cluster.sharding import is_sharded
-
     has_fused_kernel = not any(map(is_sharded, module.parameters()))  # torch has one for AdamW's shards, not for SGD's
     optimizer = torch.optim.SGD(groups, momentum=options.momentum, fused=has_fused_kernel)
     if options.momentum:  # if the first step were skipped, the fused kernel would leave these uninitialised
@@ -42,22 +48,16 @@ def _sgd(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Optimi
 
 
 def _lamb(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Optimizer:
-    from timm.optim import Lamb
-
     tuning = options.fine_tuning
     return Lamb(groups, betas=tuple(options.betas), max_grad_norm=None, always_adapt=tuning, bias_correction=not tuning)
 
 
 def _lars(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Optimizer:
-    from timm.optim import Lars
-
     # Without always_adapt, timm's LARS turns into plain SGD at a weight decay of 0.
     return Lars([group | {"always_adapt": group["decays"]} for group in groups], momentum=options.momentum)
 
 
 def _muon(module: nn.Module, groups: Groups, options: OptimizerOptions) -> Optimizer:
-    from selfsight.utils.optim.muon import Muon, block_matrices
-
     return Muon(groups, block_matrices(module), momentum=options.momentum, betas=(options.betas[0], options.betas[1]))
 
 
@@ -68,4 +68,3 @@ OPTIMIZERS = {
     "lars": OptimizerKind(_lars, {"momentum": 0.9}, "norms"),
     "muon": OptimizerKind(_muon, {"momentum": 0.95, "betas": (0.9, 0.999)}, "singular vectors"),
 }
-OPTIMIZER_FLAGS = frozenset(flag for kind in OPTIMIZERS.values() for flag in kind.defaults)

@@ -1,8 +1,7 @@
 """An optimiser's parameter groups, and its state by parameter name."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,22 +10,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from selfsight.utils.cluster.sharding import laid_out_like, whole
-from selfsight.utils.optim import OPTIMIZERS
+from selfsight.utils.optim import OPTIMIZERS, OptimizerOptions
 
 # Matched against a parameter's own name, never its modules': a token_mixer has ordinary weights.
 NEVER_DECAYED = re.compile(r"(^|\.)(\w*(token|pos_embed|position_bias|rel_pos|gamma|logit_scale)\w*)(\.\d+)?$")
-
-
-@dataclass(frozen=True)
-class OptimizerOptions:
-    optimizer: str = "adamw"
-    momentum: float = 0.9
-    betas: Sequence[float] = (0.9, 0.999)
-    lr_scales: Mapping[str, float] = field(default_factory=dict)  # by parameter name; 1 if absent
-    fine_tuning: bool = False  # that recipe's LAMB always adapts, and has no bias correction
-    decay_all: bool = False
-    undecayed: Collection[str] | None = None  # the parameters that weight decay spares; None for the usual ones
-    frozen_until: Mapping[str, float] = field(default_factory=dict)  # by name, a fraction of the run
 
 
 def undecayed(module: nn.Module) -> set[str]:

@@ -11,6 +11,11 @@ def cosine(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 
 
+def peak_lr(base_lr: float, effective_batch: int, *, by_root: bool = False) -> float:
+    """By the linear rule of MAE and MoCo, or by DINOv2's square root."""
+    return base_lr * math.sqrt(effective_batch / 1024) if by_root else base_lr * effective_batch / 256
+
+
 @dataclass(frozen=True)
 class Schedule:
     peak_lr: float

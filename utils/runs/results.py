@@ -28,8 +28,13 @@ class Result:
     lines: list[dict[str, Any]]  # of metrics.jsonl, without those of --eval
 
     @property
-    def script(self) -> str:
-        return "pretrain" if "method" in self.settings else "lincls" if "head" in self.settings else "finetune"
+    def is_pretraining(self) -> bool:
+        return "method" in self.settings
+
+    @property
+    def script(self) -> tuple[bool, bool]:
+        """Equal for runs of one script."""
+        return self.is_pretraining, "head" in self.settings
 
     @property
     def epochs(self) -> int:
@@ -38,13 +43,13 @@ class Result:
     @property
     def metric(self) -> str:
         """The one that chose its best checkpoint; in pre-training, the monitor's."""
-        if self.script != "pretrain":
+        if not self.is_pretraining:
             return self.settings.get("metric", "acc1")
         return "knn_acc1" if self.curve("knn_acc1") else "loss"
 
     def curve(self, metric: str) -> dict[int, float]:
         """By epoch; the better of the online and the EMA weights."""
-        keys = (metric,) if self.script == "pretrain" else (metric, f"ema_{metric}")
+        keys = (metric,) if self.is_pretraining else (metric, f"ema_{metric}")
         values = {
             line["epoch"]: [line[key] for key in keys if isinstance(line.get(key), int | float)] for line in self.lines
         }
@@ -52,7 +57,7 @@ class Result:
 
     def score(self, metric: str) -> float | None:
         """Of the weights that the run leaves: the last in pre-training, and else the best checkpoint's."""
-        if self.script == "pretrain":
+        if self.is_pretraining:
             return next(reversed(self.curve(metric).values()), None)
         scored = [
             (line, prefix)

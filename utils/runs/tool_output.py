@@ -9,7 +9,8 @@ from selfsight.utils.atomic import atomic_files
 from selfsight.utils.errors import UserError
 from selfsight.utils.runs.adoption import adopt_tool_output
 from selfsight.utils.runs.manifest import MANIFEST, Entry, Manifest, Role, digest_of
-from selfsight.utils.runs.write_checks import require_no_input, require_writable
+from selfsight.utils.runs.write_checks import inputs_of, require_no_input, require_writable
+from selfsight.utils.settings.sources import Sources
 
 if TYPE_CHECKING:
     import numpy as np
@@ -26,6 +27,10 @@ class ToolOutput:
         if self.path.is_file():
             self.require_own([self.path])
         require_writable(self.path if self.path.is_dir() else self.path.parent, flag)
+
+    @classmethod
+    def of(cls, sources: Sources, flag: str = "output") -> "ToolOutput":
+        return cls(sources.require(flag), f"--{flag}", overwrite=sources["overwrite"], inputs=inputs_of(sources))
 
     def is_empty(self) -> bool:
         return (

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.runs.file_names import EXPORT_FILES
-from selfsight.utils.settings.settings import Scope, Settings
+from selfsight.utils.settings.declaration import Scope
+from selfsight.utils.settings.sources import Sources
 
 
-def inputs_of(settings: Settings) -> dict[Path, str]:
+def inputs_of(sources: Sources) -> dict[Path, str]:
     """The files and folders that a command reads, each with its flag."""
-    given = {flag: settings.peek(flag) for flag in settings.in_scope(Scope.INPUT_PATH)}
+    given = {flag: sources[flag] for flag in sources.in_scope(Scope.INPUT_PATH)}
     paths = {flag: Path(value.removeprefix("local-dir:")) for flag, value in given.items() if value}
     return {path.resolve(): f"--{flag}" for flag, path in paths.items() if path.exists()}
 

@@ -2,78 +2,41 @@
 
 import argparse
 import difflib
+import functools
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
-from selfsight.utils.settings.config_file import Entry, find_config, read_config
+from selfsight.utils.settings.config_file import Entry, as_words, find_config, read_config
+from selfsight.utils.settings.declaration import Flag, Scope, Section, declared_flags
 from selfsight.utils.settings.official_commands import OUR_NAME, translate
-from selfsight.utils.settings.settings import Declared, Scope, Settings, show
+from selfsight.utils.settings.sources import Source, Sources, show
 from selfsight.utils.settings.types import is_number
 
-# What each script's built-in recipes give, for --help. scripts.make_flags_page writes it, since they need torch.
-RECIPE_DEFAULTS = Path(__file__).with_name("recipe_defaults.json")
-TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-
-
-class OpenChoices(list[str]):
-    """Those of a table that a plugin may add to, after the command is parsed. The table's owner checks the value."""
-
-    def __contains__(self, value: object) -> bool:
-        return True
-
-
-class Group:
-    """A titled part of --help."""
-
-    def __init__(self, parser: "Parser", title: str) -> None:
-        self._parser = parser
-        self._group = parser.add_argument_group(title)
-        self.flags: list[argparse.Action] = []
-
-    def add(
-        self,
-        name: str,
-        *aliases: str,
-        help: str,
-        default: Any = None,
-        fallback: Any = None,
-        scope: Scope = Scope.RUN,
-        **options: Any,
-    ) -> None:
-        """Declare a flag. `fallback` stands in place of `default` for one that weights, data or a recipe may set."""
-        dest = name.removeprefix("--")
-        spellings = sorted([name, *aliases, *self._parser.aliases.get(dest, ())], key=lambda text: text[1] == "-")
-        last_resort = default if fallback is None else fallback
-        if by_recipe := self._parser.recipe_defaults.get(dest):
-            help += f" (default: {by_recipe})"
-        elif "(default" not in help and last_resort is not None and last_resort is not False:
-            help += f" (default: {show(last_resort)})"
-        if "choices" in options:
-            options.setdefault("type", str.lower)
-        flag = self._group.add_argument(*spellings, dest=dest, help=help, default=argparse.SUPPRESS, **options)
-        self.flags.append(flag)
-        self._parser.flags[dest] = flag
-        self._parser.defaults[dest] = default
-        self._parser.declared[dest] = Declared(scope, fallback)
-
-    def switch(self, name: str, *aliases: str, help: str, default: bool | None = False, **traits: Any) -> None:
-        """An on/off flag. Its --no_ form overrides a recipe or a config file."""
-        self.add(name, *aliases, help=help, default=default, action="store_true", **traits)
-        dest = name.removeprefix("--")
-        hidden = argparse.SUPPRESS
-        self._group.add_argument(f"--no_{dest}", dest=dest, action="store_false", default=hidden, help=hidden)
+# What --help needs from modules that import torch: the flags of the methods and tasks, and the recipes' defaults.
+# scripts.make_flags_page writes it.
+HELP_CACHE = Path(__file__).with_name("help_cache.json")
+FLAG = re.compile(r"--?[A-Za-z][\w-]*(=|$)")
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(
-        self, description: str, example: str, aliases: dict[str, list[str]] | None = None, *, script: str = ""
+        self,
+        description: str,
+        example: str,
+        settings: type[Section],
+        *,
+        name: str = "",
+        options: Callable[[], Iterable[type[Section]]] | None = None,
+        leaves_out: Scope = Scope.RUN,
+        aliases: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
+        """`options` imports the methods or tasks and gives their sections, of which it `leaves_out` a scope."""
         super().__init__(
             usage="%(prog)s [flags]",
             description=description,
@@ -82,51 +45,107 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        self.aliases, self.script = aliases or {}, script
-        self.groups: dict[str, Group] = {}
-        self.flags: dict[str, argparse.Action] = {}
-        self.defaults: dict[str, Any] = {}
-        self.declared: dict[str, Declared] = {}
-        self._by_script: dict[str, dict[str, str]] = json.loads(RECIPE_DEFAULTS.read_bytes())
-        self.recipe_defaults = self._by_script.get(script, {})
+        self.name, self._options, self._leaves_out, self._aliases = name, options, leaves_out, aliases or {}
+        self.flags: dict[str, Flag] = {}
+        self.actions: dict[str, argparse.Action] = {}
+        self._group = functools.cache(self.add_argument_group)
+        self._read_config = functools.cache(read_config)  # a pipe can be read only once
+        self._cache: dict[str, dict[str, dict[str, Any]]] = json.loads(HELP_CACHE.read_bytes())
+        self._cached = self._cache.get(name, {"defaults": {}, "options": {}})
+        own = declared_flags(settings)
+        for flag_name, flag in own.items():
+            self._add(flag_name, flag)
+        self._flag_defaults = {flag_name: flag.default for flag_name, flag in own.items() if flag.default != ()}
 
-    def group(self, title: str) -> Group:
-        if title not in self.groups:
-            self.groups[title] = Group(self, title)
-        return self.groups[title]
-
-    def add_positional(self, name: str, **options: Any) -> None:
-        """Any number of words."""
-        self.add_argument(name, nargs="*", **options)
-        self.defaults[name] = None
-        self.usage = f"%(prog)s {options['metavar']}... [flags]"
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See --help.")
-
-    def parse(self, argv: Sequence[str] | None = None) -> Settings:
+    def parse_early(self, argv: Sequence[str] | None = None) -> Sources:
+        """Before torch and the plugins are imported. It passes over the flags that those may declare."""
         words = list(sys.argv[1:] if argv is None else argv)
-        names = {spelling.lstrip("-") for spelling in self._spellings()}
-        if official := translate(words, self.script, names):
-            raise UserError(official.describe(self.prog))
-        respelled = self._respell(words)
-        self._refuse_unknown(respelled)
-        parsed, unknown = self.parse_known_args(respelled)
-        if unknown:
-            raise UserError(self._describe_unknown(unknown[0]))
+        if self._options is None:
+            return self.parse(words)
+        self._refuse_official(words)
+        words = self._without_unknown(self._respell(words))
+        if asked := {"-h", "--help"}.intersection(words):
+            if not any(word.startswith("--plugin") for word in words):
+                for name, cached in self._cached["options"].items():
+                    self._add(name, Flag(**cached, scope=Scope.RUN, aliases=()))
+                self.parse_args(["--help"])
+            words = [word for word in words if word not in asked]  # `parse` answers, with the plugins' flags
+        given = vars(self.parse_known_args(words)[0])
+        entries = self._entries(given["config"]) if given.get("config") else []
+        return self._sources(argv, given, self._convert([each for each in entries if self._action_of(each)]))
+
+    def parse(self, argv: Sequence[str] | None = None) -> Sources:
+        words = list(sys.argv[1:] if argv is None else argv)
+        self.add_options()
+        self._refuse_official(words)
+        words = self._respell(words)
+        # All at once, and before argparse can take one for an abbreviation.
+        if unknown := dict.fromkeys(word.partition("=")[0] for word in words if self._is_unknown_flag(word)):
+            raise UserError("\n".join(map(self._describe_unknown, unknown)))
+        parsed, left_over = self.parse_known_args(words)
+        if left_over:
+            raise UserError(self._describe_unknown(left_over[0]))
         given = vars(parsed)
         if folder := given.pop("DIR", None):
             if given.get("root") not in (None, folder):
                 raise UserError(f"The data is given twice, as {folder} and as --root {given['root']}. Keep one.")
             given["root"] = folder
-        if sum(word.partition("=")[0] == "--config" for word in respelled) > 1:
+        if sum(word.partition("=")[0] == "--config" for word in words) > 1:
             log.warning(f"Only the last --config, {given['config']}, is read. To combine two, copy them into one file.")
-        config = self._read(given["config"]) if given.get("config") else {}
-        from_config = config.keys() - given.keys()
-        return Settings(config | given, self.defaults, [self.prog, *words], from_config, self.declared)
+        return self._sources(argv, given, self._config(given["config"]) if given.get("config") else {})
+
+    def add_options(self) -> dict[str, Flag]:
+        """Adds the flags of the methods or tasks, and returns them. Their defaults wait until one is chosen."""
+        added: dict[str, Flag] = {}
+        for section in self._options() if self._options else ():
+            for name, flag in declared_flags(section).items():
+                if name in self.flags and self.flags[name].help != flag.help:
+                    raise UserError(
+                        f"{section.__name__} declares --{name}, which exists. Rename it, or drop its flag()."
+                    )
+                if not flag.scope & self._leaves_out:
+                    added.setdefault(name, flag)
+                    if name not in self.flags:
+                        self._add(name, flag)
+        return added
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+    def _add(self, name: str, flag: Flag) -> None:
+        help, arguments, hidden = flag.help, dict(flag.arguments), argparse.SUPPRESS
+        if by_recipe := self._cached["defaults"].get(name):
+            help += f" (default: {by_recipe})"
+        elif "(default" not in help and flag.default not in (None, ()) and flag.default is not False:
+            help += f" (default: {show(flag.default)})"
+        if arguments.pop("is_positional", False):
+            self.flags[name], self.usage = flag, f"%(prog)s {arguments['metavar']}... [flags]"
+            self.add_argument(name, help=help, **arguments)
+            return
+        if "choices" in arguments:
+            arguments.setdefault("type", str.lower)
+        if isinstance(arguments.get("metavar"), list):  # as JSON has it
+            arguments["metavar"] = tuple(arguments["metavar"])
+        spellings = sorted([f"--{name}", *flag.aliases, *self._aliases.get(name, ())], key=lambda text: text[1] == "-")
+        group = self._group(flag.title)
+        self.flags[name] = flag
+        self.actions[name] = group.add_argument(*spellings, dest=name, help=help, default=hidden, **arguments)
+        if arguments.get("action") == "store_true":
+            group.add_argument(f"--no_{name}", dest=name, action="store_false", default=hidden, help=hidden)
+
+    def _sources(self, argv: Sequence[str] | None, given: Mapping[str, Any], config: Mapping[str, Any]) -> Sources:
+        sources = Sources(dict(self.flags), [self.prog, *(sys.argv[1:] if argv is None else argv)])
+        config = {name: value for name, value in config.items() if name not in given}  # `--root none` clears a config's
+        sources = sources.add(Source.DEFAULT, **self._flag_defaults).add(Source.CONFIG, **config)
+        return sources.add(Source.COMMAND_LINE, **sources.known(given))
 
     def _spellings(self) -> dict[str, argparse.Action]:
-        return {spelling: flag for flag in self.flags.values() for spelling in flag.option_strings}
+        return {spelling: action for action in self.actions.values() for spelling in action.option_strings}
+
+    def _refuse_official(self, words: list[str]) -> None:
+        names = {*(spelling.lstrip("-") for spelling in self._spellings()), *self._cached["options"]}
+        if official := translate(words, self.name, names):
+            raise UserError(official.describe(self.prog))
 
     def _respell(self, words: list[str]) -> list[str]:
         """Turn --a-b into --a_b, and keep a list of numbers from swallowing a positional folder."""
@@ -150,73 +169,58 @@ class Parser(argparse.ArgumentParser):
                 respelled.append(f" {word}" if word.startswith("-") and "e" in word.lower() else word)
         return respelled
 
-    def _refuse_unknown(self, words: list[str]) -> None:
-        """All at once, and before argparse can take one for an abbreviation."""
-        names = dict.fromkeys(word.partition("=")[0] for word in words if re.match(r"--?[A-Za-z][\w-]*(=|$)", word))
-        known = self._option_string_actions
+    def _is_unknown_flag(self, word: str) -> bool:
+        name, known = word.partition("=")[0], self._option_string_actions
+        has_its_value_attached = name[:2] in known and not any(other.startswith(name) for other in known)  # as -j8 has
+        return bool(FLAG.match(word)) and name not in known and not has_its_value_attached
 
-        def is_known(name: str) -> bool:
-            has_its_value_attached = name[:2] in known and not any(other.startswith(name) for other in known)
-            return name in known or has_its_value_attached  # as -j8 has
-
-        if unknown := [name for name in names if not is_known(name)]:
-            raise UserError("\n".join(map(self._describe_unknown, unknown)))
+    def _without_unknown(self, words: list[str]) -> list[str]:
+        """Leaves out those flags and their values."""
+        kept, is_kept = [], True
+        for word in words:
+            is_kept = not self._is_unknown_flag(word) if FLAG.match(word) else is_kept
+            kept += [word] * is_kept
+        return kept
 
     def _describe_unknown(self, word: str) -> str:
         if not word.startswith("-"):
             return f"{word!r} belongs to no flag. See --help."
         name = word.partition("=")[0]
         if (ours := OUR_NAME.get(name.lstrip("-"))) in self.flags:
-            return f"{self.prog} has no flag {name}. Here it is --{ours}: {self.flags[ours].help}."
-        if others := [f"main_{script}.py" for script, flags in self._by_script.items() if name[2:] in flags]:
-            return f"{self.prog} has no flag {name}, which is one of {others[0]}. See --help."
+            return f"{self.prog} has no flag {name}. Here it is --{ours}: {self.actions[ours].help}."
+        if others := [script for script, cached in self._cache.items() if name[2:] in cached["defaults"]]:
+            return f"{self.prog} has no flag {name}, which is one of main_{others[0]}.py. See --help."
         nearest = difflib.get_close_matches(name, list(self._spellings()), n=1)
         return f"{self.prog} has no flag {name}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help.")
 
-    def _read(self, config: str) -> dict[str, Any]:
-        flags = {spelling.lstrip("-"): flag for spelling, flag in self._spellings().items() if flag.dest != "config"}
-        values: dict[str, Any] = {}
-        entries = [
-            (entry, flags.get(entry.key.lstrip("-").replace("-", "_"))) for entry in read_config(find_config(config))
-        ]
-        if unknown := [entry for entry, flag in entries if flag is None]:
-            raise UserError(
-                "\n".join(
-                    f"{entry.place}: {self._describe_unknown('--' + entry.key.lstrip('-'))}" for entry in unknown[:20]
-                )
-            )
-        for entry, flag in entries:
-            assert flag
-            if flag.dest in values:
-                raise UserError(f"{entry.place}: {flag.dest} is set a second time. Keep one of the two.")
-            if not entry.words and flag.dest in self.recipe_defaults:
+    def _entries(self, config: str) -> list[Entry]:
+        return self._read_config(find_config(config))
+
+    def _action_of(self, entry: Entry) -> argparse.Action | None:
+        key = entry.key.lstrip("-").replace("-", "_")
+        found = (action for spelling, action in self._spellings().items() if spelling.lstrip("-") == key)
+        return None if key == "config" else next(found, None)
+
+    def _config(self, config: str) -> dict[str, Any]:
+        entries = self._entries(config)
+        if unknown := [entry for entry in entries if not self._action_of(entry)][:20]:
+            faults = (f"{entry.place}: {self._describe_unknown('--' + entry.key.lstrip('-'))}" for entry in unknown)
+            raise UserError("\n".join(faults))
+        for entry in entries:
+            if not entry.words and (action := self._action_of(entry)) and action.dest in self._cached["defaults"]:
                 log.warning(f"{entry.place}: {entry.key} has no value, so its default holds. For off, write 0 or none.")
+        return self._convert(entries)
+
+    def _convert(self, entries: Iterable[Entry]) -> dict[str, Any]:
+        """Each entry is parsed as if it had been typed."""
+        values: dict[str, Any] = {}
+        for entry in entries:
+            action = self._action_of(entry)
+            assert action
+            if action.dest in values:
+                raise UserError(f"{entry.place}: {action.dest} is set a second time. Keep one of the two.")
             try:
-                values[flag.dest] = _convert(flag, entry) if entry.words else None
-            except argparse.ArgumentTypeError as error:
-                raise UserError(f"{entry.place}: {entry.key}: {error}.") from None
+                values[action.dest] = vars(self.parse_args(as_words(entry, action))).get(action.dest)
+            except UserError as error:
+                raise UserError(f"{entry.place}: {error}") from None
         return values
-
-
-def _convert(flag: argparse.Action, entry: Entry) -> Any:
-    """A config file's value as the command line would have given it."""
-    words = entry.words
-    if isinstance(flag, argparse._AppendAction) and callable(flag.type):
-        return [flag.type(word) for word in words]
-    if flag.nargs in (None, 0, "?"):
-        if len(words) != 1:
-            raise argparse.ArgumentTypeError("takes one value, not a list")
-        if flag.nargs == "?" and words[0].lower() in TRUTH and not is_number(words[0]):
-            return flag.const if TRUTH[words[0].lower()] else None
-    elif flag.type:  # numbers; a text may hold spaces
-        words = [part for word in words for part in word.replace(", ", " ").split()]
-        if isinstance(flag.nargs, int) and len(words) != flag.nargs:
-            raise argparse.ArgumentTypeError(f"takes {flag.nargs} values, not {len(words)}")
-    if flag.nargs == 0:
-        if words[0].lower() not in TRUTH:
-            raise argparse.ArgumentTypeError(f"{words[0]!r} is neither true nor false")
-        return TRUTH[words[0].lower()]
-    values = [flag.type(word) if callable(flag.type) else word for word in words]
-    if flag.choices and values[0] not in flag.choices:
-        raise argparse.ArgumentTypeError(f"{words[0]!r} is not one of {', '.join(flag.choices)}")
-    return values[0] if flag.nargs in (None, "?") else values

@@ -1,5 +1,6 @@
 """Reads a YAML file of flag values as text, so that each value passes through its flag's own type."""
 
+import argparse
 import difflib
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.paths import RECIPES
 
 MAX_BYTES = 64 * 1024
+TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 class Entry(NamedTuple):
@@ -42,6 +44,29 @@ def read_config(path: Path) -> list[Entry]:
         is_null = isinstance(value, yaml.ScalarNode) and not value.style and value.value.lower() in ("", "~", "null")
         entries.append(Entry(key.value, [] if is_null else [item.value.strip() for item in items], place))
     return entries
+
+
+def as_words(entry: Entry, action: argparse.Action) -> list[str]:
+    """The entry as one would type it."""
+    flag, words = f"--{action.dest}", entry.words
+    if not words or isinstance(action, argparse._AppendAction):
+        return [f"{flag}={word}" for word in words]
+    if action.nargs not in (None, 0, "?"):
+        if action.type:  # numbers, whereas a text may hold spaces
+            words = [part for word in words for part in word.replace(", ", " ").split()]
+        if isinstance(action.nargs, int) and len(words) != action.nargs:
+            raise UserError(f"{entry.key} takes {action.nargs} values, not {len(words)}.")
+        return [flag, *(f" {word}" if word.startswith("-") else word for word in words)]  # or it would pass for a flag
+    if len(words) != 1:
+        raise UserError(f"{entry.key} takes one value, not a list.")
+    is_on = TRUTH.get(words[0].lower())
+    if action.nargs == 0:
+        if is_on is None:
+            raise UserError(f"{entry.key}: {words[0]!r} is neither true nor false.")
+        return [flag if is_on else f"--no_{action.dest}"]
+    if action.nargs == "?" and is_on is not None and words[0].isalpha():
+        return [flag] * is_on
+    return [f"{flag}={words[0]}"]
 
 
 def _compose(path: Path) -> yaml.Node | None:

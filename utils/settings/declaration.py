@@ -37,7 +37,10 @@ class Flag:
 
 @dataclass(frozen=True)
 class Section:
-    """The values of some flags. A field without `flag` or `switch` takes a flag that is declared elsewhere."""
+    """The values of some flags.
+
+    A field declares a flag by `flag` or `switch`, holds another section, or takes a flag that is declared elsewhere.
+    """
 
     title: ClassVar[str] = ""
 
@@ -54,7 +57,7 @@ def flag(
     title: str = "",
     **arguments: Any,
 ) -> Any:
-    """`arguments` are those of argparse's add_argument, such as `type` and `choices`."""
+    """`arguments` are those of argparse's add_argument, such as `type` and `choices`; or `is_positional`."""
     return field(default=default, metadata={Flag: Flag(help, default, scope, aliases, title, arguments)})
 
 
@@ -64,8 +67,14 @@ def switch(help: str, *, scope: Scope = Scope.RUN, aliases: Sequence[str] = (), 
 
 
 def declared_flags(section: type[Section]) -> dict[str, Flag]:
-    declared: dict[str, Flag] = {each.name: each.metadata[Flag] for each in fields(section) if Flag in each.metadata}
-    return {name: replace(each, title=each.title or section.title) for name, each in declared.items()}
+    """With those of the sections that it holds."""
+    declared: dict[str, Flag] = {}
+    for each in fields(section):
+        if isinstance(each.default, Section):
+            declared |= declared_flags(type(each.default))
+        elif own := each.metadata.get(Flag):
+            declared[each.name] = replace(own, title=own.title or section.title)
+    return declared
 
 
 def field_names(section: type[Section]) -> list[str]:
@@ -74,5 +83,10 @@ def field_names(section: type[Section]) -> list[str]:
 
 def fill(section: type[SomeSection], values: Mapping[str, Any]) -> SomeSection:
     """A field keeps its default where `values` has nothing, or None. Lists become tuples."""
-    own = {name: values[name] for name in field_names(section) if values.get(name) is not None}
-    return section(**{name: tuple(value) if isinstance(value, list) else value for name, value in own.items()})
+    own: dict[str, Any] = {}
+    for each in fields(section):
+        if isinstance(each.default, Section):
+            own[each.name] = fill(type(each.default), values)
+        elif (value := values.get(each.name)) is not None:
+            own[each.name] = tuple(value) if isinstance(value, list) else value
+    return section(**own)

@@ -85,7 +85,7 @@ def translate(words: Sequence[str], script: str, ours: Collection[str]) -> Trans
     values, remarks = _read(DEFAULTS[origin, script].split()), []
     for name, value in typed.items():
         if name == "resume_from":
-            values["resume" if script == "pretrain" else "pretrained"] = value
+            values["resume" if "method" in ours else "pretrained"] = value
         elif name not in NEEDLESS:
             values[OUR_NAME.get(name, name) if name else "root"] = value
     _convert_models_and_switches(values)
@@ -95,7 +95,7 @@ def translate(words: Sequence[str], script: str, ours: Collection[str]) -> Trans
         elif origin == "MoCo v3":
             remarks += _convert_moco(values, typed)
         else:
-            _convert_spark(values, script)
+            _convert_spark(values, fine_tunes="task" in ours)
         if "max_epoch" in values and float(values.get("wp_epoch", ["0"])[0]) > (
             epochs := float(values["max_epoch"][0])
         ):
@@ -181,13 +181,13 @@ def _convert_moco(values: dict[str, list[str]], typed: dict[str, list[str]]) -> 
     return remarks
 
 
-def _convert_spark(values: dict[str, list[str]], script: str) -> None:
+def _convert_spark(values: dict[str, list[str]], *, fine_tunes: bool) -> None:
     """There, 0 stands for a flag that is not given."""
     if (beta := values.pop("ada", None)) and float(beta[0]):
         values["betas"] = ["0.9", *beta]
     if float(values.get("weight_decay_end", ["1"])[0]) == 0:
         values["weight_decay_end"] = values.get("weight_decay", ["0.04"])
-    if script == "finetune":  # its defaults go by the model, as these recipes do
+    if fine_tunes:  # its defaults go by the model, as these recipes do
         recipes = RECIPES.glob("finetune_*ep.yaml")
         values["config"] = [path.stem for path in recipes if [path.stem[9:].rpartition("_")[0]] == values.get("model")]
         values["config"] = values["config"][:1] or [""]

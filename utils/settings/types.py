@@ -1,6 +1,7 @@
 """The types of flags: each turns a word into a value, or says what it wanted."""
 
 import argparse
+import json
 import math
 import os
 from collections.abc import Callable
@@ -51,3 +52,28 @@ def is_number(text: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def json_object(text: str) -> str:
+    try:
+        return json.dumps(dict(json.loads(text)), sort_keys=True)
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f'{text!r} is no JSON object, such as {{"act_layer": "silu"}}') from None
+
+
+def model_name(text: str) -> str:
+    """MoCo v3's own names for its ViTs, which timm does not have."""
+    return f"moco_{text}" if text in ("vit_small", "vit_base", "vit_conv_small", "vit_conv_base") else text
+
+
+def optimizer_name(text: str) -> str:
+    return "adamw" if text.lower() == "adam" else text.lower()
+
+
+def time_zone(text: str) -> str:
+    import pytz
+
+    try:
+        return str(pytz.timezone(text))
+    except pytz.UnknownTimeZoneError:
+        raise argparse.ArgumentTypeError(f"{text!r} is no time zone; write one such as Europe/Paris or UTC") from None

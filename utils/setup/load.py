@@ -9,7 +9,7 @@ from selfsight.utils.setup.plugins import import_plugin
 if TYPE_CHECKING:
     import torch
 
-    from selfsight.utils.setup.inference import TrainedModel
+    from selfsight.utils.setup.trained_model import TrainedModel
 
 StrPath = str | os.PathLike[str]
 
@@ -26,7 +26,7 @@ def load(
     `source` is anything that --pretrained takes. `flags` are those of tools.predict that describe the model and its
     input, such as `img_size=448` or `pool="avg"`. `device` is a GPU if there is one; `plugin`, one file or several.
     """
-    from selfsight.utils.setup.inference import load_model
+    from selfsight.utils.setup.trained_model import load_model
 
     for file in [plugin] if isinstance(plugin, str | os.PathLike) else plugin or ():
         import_plugin(file)

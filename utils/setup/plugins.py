@@ -7,6 +7,7 @@ from pathlib import Path
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.paths import ROOT
+from selfsight.utils.settings.declaration import Section
 
 
 def import_plugin(path: str | os.PathLike[str]) -> None:
@@ -34,3 +35,16 @@ def import_plugin(path: str | os.PathLike[str]) -> None:
         ) from None
     finally:
         sys.path[1:1] = clone  # loader workers that are spawned import selfsight anew
+
+
+def method_options() -> list[type[Section]]:
+    """For a parser, which asks only once the plugins have added theirs. This imports torch."""
+    from selfsight.models.methods import METHODS
+
+    return [kind.Options for kind in METHODS.values()]
+
+
+def task_options() -> list[type[Section]]:
+    from selfsight.models.tasks import TASKS
+
+    return [kind.Options for kind in TASKS.values()]

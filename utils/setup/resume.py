@@ -10,8 +10,10 @@ from selfsight.utils.log import log
 from selfsight.utils.paths import RECIPES
 from selfsight.utils.runs.checkpoint import Checkpoint, DataRecord
 from selfsight.utils.settings.config_file import find_config
-from selfsight.utils.settings.settings import Scope, Settings, Source, show
-from selfsight.utils.setup.inputs import height_and_width
+from selfsight.utils.settings.declaration import Scope
+from selfsight.utils.settings.input_flags import ViewFlags
+from selfsight.utils.settings.sources import Source, Sources, show
+from selfsight.utils.settings.training_flags import TrainingSettings
 
 # For each edition of the files in configs/, the flags in which it differs from the one before. A job script names its
 # recipe again at every restart, and an upgrade between two must not change the run.
@@ -22,68 +24,63 @@ RECIPE_EDITION = max(RECIPE_REVISIONS)
 CURE = "Use the checkpoint's, or start a new run from its weights with --pretrained and another --output_dir."
 
 
-def inherit(settings: Settings, checkpoint: Checkpoint, script: str) -> None:
+def inherit(sources: Sources, checkpoint: Checkpoint, script: str) -> Sources:
     """Flags that the command leaves out keep the values that the run had."""
     if checkpoint.run.script != script:
         raise UserError(
             f"--resume names a checkpoint of main_{checkpoint.run.script}.py, and this is main_{script}.py. "
             "Use --pretrained to start from its weights."
         )
-    not_inherited = settings.in_scope(Scope.LAUNCH | Scope.MACHINE)
-    saved = {flag: value for flag, value in _settings_of(checkpoint, settings).items() if flag not in not_inherited}
-    if settings.eval and "root" in settings.given:  # other images are to be evaluated, not the run's own again
+    not_inherited = sources.in_scope(Scope.LAUNCH | Scope.MACHINE)
+    saved = {flag: value for flag, value in _settings_of(checkpoint, sources).items() if flag not in not_inherited}
+    if sources["eval"] and sources.is_given("root"):  # other images are to be evaluated, not the run's own again
         saved.pop("val_root", None)
-    if settings.peek("dataset") not in (None, saved["dataset"]) and saved["dataset"] in BUILT_IN:
+    if sources["dataset"] not in (None, saved["dataset"]) and saved["dataset"] in BUILT_IN:
         saved.pop("root", None)
     effective = saved["batch_size"] * saved["grad_accumulate"]
     for flag, other in (("batch_size", "grad_accumulate"), ("grad_accumulate", "batch_size")):
-        if flag in settings.given and effective % settings.peek(flag) == 0:
-            saved[other] = effective // settings.peek(flag)
-    if not settings.eval:
-        _require_same_model(settings, saved)
-    _keep_the_runs_recipe(settings, saved, recipe_edition(checkpoint))
-    settings.offer(Source.CHECKPOINT, **saved)
+        if sources.is_given(flag) and effective % sources[flag] == 0:
+            saved[other] = effective // sources[flag]
+    if not sources["eval"]:
+        _require_same_model(sources, saved)
+    return _without_later_revisions(sources, saved, checkpoint.run.recipe_edition).add(Source.CHECKPOINT, **saved)
 
 
-def recipe_edition(checkpoint: Checkpoint | None) -> int:
-    return checkpoint.run.recipe_edition if checkpoint else RECIPE_EDITION
-
-
-def _settings_of(checkpoint: Checkpoint, settings: Settings) -> dict[str, Any]:
+def _settings_of(checkpoint: Checkpoint, sources: Sources) -> dict[str, Any]:
     """A run that lacks a flag began before the flag, or its default, was saved, and so ran with the default."""
-    if unknown := [flag for flag in checkpoint.run.settings if flag not in settings]:
-        raise UserError(f"The checkpoint has --{unknown[0]}, which this script lacks. Use the code that began the run.")
-    shapes = settings.in_scope(Scope.FIXED)  # where these are absent, they do not apply
-    defaults = {flag: settings.default(flag) for flag in settings.names if flag not in shapes}
-    return {flag: value for flag, value in defaults.items() if value is not None} | checkpoint.run.settings
+    if unknown := [flag for flag in checkpoint.run.settings if flag not in sources]:
+        raise UserError(
+            f"The checkpoint has --{unknown[0]}, which this script lacks. Use the code and the --plugin that began the "
+            "run."
+        )
+    shapes = sources.in_scope(Scope.FIXED)  # where these are absent, they do not apply
+    defaults = {flag: value for flag, value in sources.layers[Source.DEFAULT].items() if flag not in shapes}
+    return defaults | checkpoint.run.settings
 
 
-def _keep_the_runs_recipe(settings: Settings, saved: Mapping[str, Any], edition: int) -> None:
-    if not (settings.config and find_config(settings.config).resolve().parent == RECIPES):
-        return
-    revised = [flag for number, flags in RECIPE_REVISIONS.items() if number > edition for flag in flags]
-    for flag in revised:
-        if settings.source(flag) == Source.CONFIG and settings.peek(flag) != saved.get(flag):
-            log.info(f"This run began before its recipe had --{flag} {show(settings.peek(flag))}, and goes on without.")
-            settings.withdraw(flag)
-            settings.adjust(**{flag: saved.get(flag)})
+def _without_later_revisions(sources: Sources, saved: Mapping[str, Any], edition: int) -> Sources:
+    if not (sources["config"] and find_config(sources["config"]).resolve().parent == RECIPES):
+        return sources
+    for flag in (flag for number, flags in RECIPE_REVISIONS.items() if number > edition for flag in flags):
+        if sources.source(flag) == Source.CONFIG and sources[flag] != saved.get(flag):
+            log.info(f"This run began before its recipe had --{flag} {show(sources[flag])}, and goes on without.")
+            sources = sources.clear(flag).override(**{flag: saved.get(flag)})
+    return sources
 
 
-def _require_same_model(settings: Settings, saved: Mapping[str, Any]) -> None:
-    for flag in settings.in_scope(Scope.FIXED):
-        if settings.source(flag) <= Source.CHECKPOINT:
-            continue
-        value = height_and_width(settings.peek(flag)) if flag == "img_size" else settings.peek(flag)
-        if value != saved.get(flag, settings.default(flag) if flag in ("model_args", "task") else value):
+def _require_same_model(sources: Sources, saved: Mapping[str, Any]) -> None:
+    for flag in filter(sources.is_given, sources.in_scope(Scope.FIXED)):
+        value = list(sources.resolve(ViewFlags).size) if flag == "img_size" else sources[flag]
+        if value != saved.get(flag, sources.flags[flag].default if flag in ("model_args", "task") else value):
             raise UserError(
                 f"The checkpoint has --{flag} {show(saved.get(flag))}, and this command {show(value)}. {CURE}"
             )
-    if isinstance(base_lrs := settings.peek("base_lr"), list) and len(base_lrs) != len(saved["base_lr"]):
+    if isinstance(base_lrs := sources["base_lr"], list) and len(base_lrs) != len(saved["base_lr"]):
         raise UserError(f"The checkpoint has heads for --lr {show(saved['base_lr'])}, not {show(base_lrs)}. {CURE}")
 
 
 def check_data(
-    settings: Settings,
+    settings: TrainingSettings,
     data: DataRecord,
     classes: Sequence[str],
     checkpoint: Checkpoint,
@@ -92,19 +89,19 @@ def check_data(
     """Returns whether the run goes on with other images than it had."""
     before = checkpoint.run.data
     if data.fingerprint == before.fingerprint:
-        require_same_stream(settings, data, checkpoint)
+        _require_same_batch(settings, checkpoint)
         if before.sizes not in (None, data.sizes):
             log.warning("Training files have the same names as before, but other sizes: they have been replaced.")
         return False
     counts = f"The checkpoint was trained on {before.images} images, and this command has {data.images} images."
     change = describe_change() or "Their names or labels differ."
-    is_same_head = checkpoint.run.script == "pretrain" or checkpoint.run.classes[: len(classes)] == list(classes)
-    if not (settings.accept_changed_data and is_same_head):
+    is_same_head = checkpoint.run.method or checkpoint.run.classes[: len(classes)] == list(classes)
+    if not (settings.run.accept_changed_data and is_same_head):
         cure = (
             "Restore them, or go on with --accept_changed_data." if is_same_head else f"The classes differ too. {CURE}"
         )
         raise UserError(f"{counts} {change} {cure}")
-    require_same_stream(settings, before, checkpoint)
+    _require_same_batch(settings, checkpoint)
     log.warning(f"{counts} {change} It goes on with its optimiser's state, in another order of images.")
     if data.held_out_of:
         log.warning(
@@ -113,35 +110,28 @@ def check_data(
     return True
 
 
-def require_same_stream(settings: Settings, data: DataRecord, checkpoint: Checkpoint) -> None:
+def _require_same_batch(settings: TrainingSettings, checkpoint: Checkpoint) -> None:
     """The step is the clock only while it stands for the same samples."""
-    saved, before = checkpoint.run.settings, checkpoint.run.data
-    if data.fingerprint != before.fingerprint:
-        old, new = (
-            f"{values.get('root') or values['dataset']} ({facts.images} images, fingerprint {facts.fingerprint})"
-            for values, facts in ((saved, before), (settings.as_dict(), data))
-        )
-        raise UserError(f"The checkpoint was trained on {old}, and this command has {new}. {CURE}")
-    batches = [values["batch_size"] * values["grad_accumulate"] for values in (saved, settings.as_dict())]
-    if batches[0] != batches[1]:
+    before = checkpoint.run.settings["batch_size"] * checkpoint.run.settings["grad_accumulate"]
+    if before != settings.batch.effective:
         raise UserError(
-            f"The checkpoint has an effective batch of {batches[0]}, and this command {batches[1]}. "
-            f"Make --batch_size × --grad_accumulate equal {batches[0]}."
+            f"The checkpoint has an effective batch of {before}, and this command {settings.batch.effective}. "
+            f"Make --batch_size × --grad_accumulate equal {before}."
         )
 
 
-def log_changes(settings: Settings, checkpoint: Checkpoint) -> None:
-    saved = _settings_of(checkpoint, settings)
-    for flag, value in storable(settings).items():
-        if value != saved.get(flag):
+def log_changes(sources: Sources, checkpoint: Checkpoint) -> None:
+    saved = _settings_of(checkpoint, sources)
+    for flag, value in storable(sources).items():
+        if value != saved.get(flag, False):  # a switch that was not saved was off
             log.info(f"  --{flag} was {show(saved.get(flag))} and is now {show(value)}")
 
 
-def storable(settings: Settings) -> dict[str, Any]:
+def storable(sources: Sources) -> dict[str, Any]:
     """What a checkpoint and config.yaml hold. Paths are absolute, so that the run repeats from any folder."""
-    launch, paths = settings.in_scope(Scope.LAUNCH), settings.in_scope(Scope.INPUT_PATH)
+    launch, paths = sources.in_scope(Scope.LAUNCH), sources.in_scope(Scope.INPUT_PATH)
     return {
         flag: os.path.abspath(value) if flag in paths and os.path.exists(value) else value
-        for flag, value in settings.as_dict().items()
+        for flag, value in sources.values().items()
         if flag not in launch
     }

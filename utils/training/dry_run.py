@@ -86,16 +86,16 @@ class DryRun:
             times.append(time.perf_counter())
         return (times[1] - times[0]) / self.batches.in_flight * self.options.grad_accumulate
 
-    def report(self, model_seconds: float, loader_seconds: float, extras: EvaluationCost) -> None:
+    def report(self, model_seconds: float, loader_seconds: float, cost: EvaluationCost) -> None:
         options, schedule, world, device = self.options, self.trainer.schedule, self.job.world, self.job.compute.device
         effective, step_seconds = options.batch_size * options.grad_accumulate, max(model_seconds, loader_seconds)
         steps = max(schedule.total_steps - self.first_step, 0)
         epochs = range(self.first_step // schedule.steps_per_epoch + 1, schedule.max_epoch + 1)
         evaluations = sum(epoch % options.eval_epoch == 0 or epoch == schedule.max_epoch for epoch in epochs)
-        seconds = steps * step_seconds + evaluations * extras.seconds_per_evaluation + extras.seconds_once
+        seconds = steps * step_seconds + evaluations * cost.seconds_per_evaluation + cost.seconds_once
         memory = max(world.gather(peak_memory(device)))
         size = _bytes_in(vars(self.trainer.state()))
-        files = 1 + extras.keeps_best + evaluations * options.keeps_numbered
+        files = 1 + cost.keeps_best + evaluations * options.keeps_numbered
 
         log.info("Dry run: every check has passed, and nothing was written.")
         log.info(
@@ -110,7 +110,7 @@ class DryRun:
             f"evaluations, or {seconds * world.size / 3600:.3g} {unit}"
         )
         log.info(
-            f"  Disk: {_size((files + 1) * size + extras.bytes_on_disk)}, with {files} checkpoints of {_size(size)} "
+            f"  Disk: {_size((files + 1) * size + cost.bytes_on_disk)}, with {files} checkpoints of {_size(size)} "
             "and room to write one more"
         )
         if not epochs:

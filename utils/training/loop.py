@@ -90,7 +90,7 @@ class Loop:
     progress: Progress
     record: RunRecord
     evaluate: Callable[[Trainer, Progress], Evaluation]
-    baseline: Callable[[Trainer, Progress], Evaluation] | None = None  # measured before the first step
+    baseline: Callable[[Trainer, Progress], Evaluation]  # measured before the first step
     utilisation: Utilisation | None = None
 
     def __post_init__(self) -> None:
@@ -118,7 +118,6 @@ class Loop:
             self.job.stop_if_asked()
             if not progress.has_baseline:
                 self._calibrate()
-            if self.baseline and not progress.has_baseline:
                 with self.trainer.uncompiled():
                     metrics = self.baseline(self.trainer, progress).metrics
                 if metrics:

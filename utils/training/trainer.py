@@ -20,9 +20,8 @@ from selfsight.utils.cluster.sharding import local, shard, whole
 from selfsight.utils.cluster.sync_batch_norm import has_batch_norm, synchronise_batch_norms
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
-from selfsight.utils.optim import OPTIMIZERS
+from selfsight.utils.optim import OPTIMIZERS, OptimizerOptions
 from selfsight.utils.optim.optimizer import (
-    OptimizerOptions,
     build_optimizer,
     load_optimizer_state,
     optimizer_state,

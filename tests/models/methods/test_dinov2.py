@@ -21,12 +21,14 @@ from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.encoders.partial_block import drop_whole_samples
 from selfsight.models.methods.dinov2 import MASK_BANDS, DINOv2
 from selfsight.models.weights.loading import load_encoder, load_method
-from selfsight.tools.export import build_parser
+from selfsight.tools.export import ExportSettings, build_parser
 from selfsight.utils.cluster.device import Compute
 from selfsight.utils.cluster.distributed import World
-from selfsight.utils.optim.optimizer import OptimizerOptions, build_optimizer, set_lr_and_decay
+from selfsight.utils.optim import OptimizerOptions
+from selfsight.utils.optim.optimizer import build_optimizer, set_lr_and_decay
 from selfsight.utils.optim.schedule import Schedule
-from selfsight.utils.setup.inputs import load_for_tool, read_weights
+from selfsight.utils.setup.inputs import read_weights
+from selfsight.utils.setup.trained import load_for_tool
 from selfsight.utils.training.trainer import Trainer, TrainerOptions, as_declared_by
 
 RECIPE = json.loads((REFERENCE / "dinov2_recipe.json").read_text())
@@ -34,7 +36,7 @@ LOSSES = ("loss", "global", "local", "patch", "koleo")
 
 
 def load(flags):
-    return load_for_tool(build_parser().parse(flags.split()))
+    return load_for_tool(build_parser().parse(flags.split()), ExportSettings)[0]
 
 
 def case_and_file(name, folder):
@@ -128,7 +130,7 @@ def test_a_whole_run_through_the_trainer(name, tmp_path):
 @pytest.mark.parametrize("name", ["short", "long"])
 def test_the_published_schedules(name):
     if name == "short":  # from the recipe's file, on ImageNet-1k
-        chosen = main_pretrain.build_parser().parse(["--config", "pretrain_dinov2_vit_l_200ep"]).as_dict()
+        chosen = main_pretrain.build_parser().parse(["--config", "pretrain_dinov2_vit_l_200ep"]).values()
         chosen["batch_size"] *= chosen["grad_accumulate"]
         per_epoch = 1281167 // chosen["batch_size"]
     else:

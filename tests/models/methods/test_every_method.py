@@ -16,6 +16,7 @@ from selfsight.models.encoders.build import EncoderSpec, build_encoder, count_gf
 from selfsight.models.encoders.partial_block import PartialBlock
 from selfsight.models.encoders.patches import patchify, take, unpatchify
 from selfsight.models.encoders.vit import forward_vit
+from selfsight.models.methods.mae import MAE
 from selfsight.models.objective import Normalise
 from selfsight.models.tasks.classify import Classify
 from selfsight.models.tasks.probes import LinearProbe
@@ -152,7 +153,8 @@ def test_moco_momentum_rises_on_a_cosine(progress):
 def test_cross_decoder_predicts_each_patch_alone():
     method, batch = objective_and_batch("cross")
     some, hidden = method.predict(batch["images"], batch["ids_shuffle"])
-    assert hidden.shape == (4, 6) and method.lr_factor == pytest.approx(0.25 / 0.75)
+    assert hidden.shape == (4, 6)
+    assert MAE.options_for(NANO, {"decoder": "cross"}).lr_factor == pytest.approx(0.25 / 0.75)
     torch.testing.assert_close(some, method.predict(batch["images"], batch["ids_shuffle"], every_patch=True)[0][:, :6])
 
 

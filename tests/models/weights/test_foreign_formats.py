@@ -20,9 +20,10 @@ from running import ROOT, checkpoint, finish, metrics, refused, run
 from timm.models import VisionTransformer, register_model
 from timm.models._hub import save_for_hf
 
-from selfsight.tools.export import build_parser
+from selfsight.tools.export import ExportSettings, build_parser
 from selfsight.utils.errors import UserError
-from selfsight.utils.setup.inputs import load_for_tool, read_weights
+from selfsight.utils.setup.inputs import read_weights
+from selfsight.utils.setup.trained import load_for_tool
 
 NANO_SHAPE = {"embed_dim": 96, "depth": 4, "num_heads": 4, "img_size": 32}
 HF_NANO = {"hidden_size": 96, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 384}
@@ -30,7 +31,7 @@ CLOTHES = ["trouser", "bag", "sandal", "boot", "dress"]
 
 
 def load(flags):
-    return load_for_tool(build_parser().parse(flags.split()))
+    return load_for_tool(build_parser().parse(flags.split()), ExportSettings)[0]
 
 
 def assert_computes(trained, source, size=32):

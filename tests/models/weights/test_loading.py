@@ -20,15 +20,16 @@ from building import shake
 from running import checkpoint, metrics, refused, run
 
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
-from selfsight.tools.export import build_parser
-from selfsight.utils.setup.inputs import load_for_tool
+from selfsight.tools.export import ExportSettings, build_parser
+from selfsight.utils.runs.manifest import MANIFEST
+from selfsight.utils.setup.trained import load_for_tool
 from selfsight.utils.spreadsheet import as_text, write_csv
 
 SPEC = EncoderSpec("vit_nano", (32, 32), 3, 8)
 
 
 def load(flags):
-    return load_for_tool(build_parser().parse(flags.split())).encoder
+    return load_for_tool(build_parser().parse(flags.split()), ExportSettings)[0].encoder
 
 
 @pytest.fixture
@@ -192,7 +193,7 @@ def test_the_transformers_export_computes_the_same_and_loads_back(source, pretra
 def test_onnx_takes_any_batch(finetuned, tmp_path):
     flags = f"--pretrained {finetuned}/checkpoint_last.pth"
     run("export", f"{flags} --format onnx --output {tmp_path}/model.onnx")
-    assert os.listdir(tmp_path) == ["model.onnx"]
+    assert set(os.listdir(tmp_path)) == {"model.onnx", MANIFEST}
     session, model = onnxruntime.InferenceSession(tmp_path / "model.onnx"), load(flags)
     for images in (torch.randn(1, 1, 32, 32), torch.randn(5, 1, 32, 32)):
         found = torch.from_numpy(session.run(["logits"], {"images": images.numpy()})[0])

@@ -10,9 +10,9 @@ from running import METHODS, NANO, assert_same_losses, assert_same_run, checkpoi
 
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.encoders.lr_decay import lr_scales
+from selfsight.utils.optim import OptimizerOptions
 from selfsight.utils.optim.muon import block_matrices
 from selfsight.utils.optim.optimizer import (
-    OptimizerOptions,
     build_optimizer,
     load_optimizer_state,
     optimizer_state,

@@ -16,7 +16,8 @@ from selfsight.models.tasks.classify import Classify, ClassifyOptions
 from selfsight.models.tasks.supervised import Classifier
 from selfsight.utils.cluster.device import Compute
 from selfsight.utils.cluster.distributed import World
-from selfsight.utils.optim.optimizer import OptimizerOptions, build_optimizer, set_lr_and_decay, undecayed
+from selfsight.utils.optim import OptimizerOptions
+from selfsight.utils.optim.optimizer import build_optimizer, set_lr_and_decay, undecayed
 from selfsight.utils.optim.schedule import Schedule
 from selfsight.utils.training.trainer import Trainer, TrainerOptions
 

@@ -58,7 +58,7 @@ CASES = {
     "spark": (
         "pretrain",
         "--exp_name=x --data_path=D --model=convnext_small --bs=512 --sbn=0 --mask=0.5 --ep=400 --ada=0.95",
-        {"method": "spark", "batch_size": 512, "mask_ratio": 0.5, "max_epoch": 400, "sbn": None, "betas": [0.9, 0.95]},
+        {"method": "spark", "batch_size": 512, "mask_ratio": 0.5, "max_epoch": 400, "sbn": False, "betas": [0.9, 0.95]},
     ),
     "spark fine-tuning": (
         "finetune",
@@ -82,7 +82,7 @@ def test_the_answer_is_a_command_with_the_same_meaning(case, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "8")
     lines = answer(script, flags).splitlines()
     settings = importlib.import_module(f"selfsight.main_{script}").build_parser().parse(shlex.split(lines[1])[1:])
-    assert {name: settings.peek(name) for name in expected} == expected
+    assert {name: settings[name] for name in expected} == expected
     assert [line for line in lines if "Left out" in line] == [
         "Left out, as there is no such flag here: --color_jitter."
     ] * ("jitter" in flags)

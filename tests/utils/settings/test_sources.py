@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import importlib
 import json
 import re
 import shutil
@@ -17,15 +16,16 @@ from running import NANO, ROOT, checkpoint, metrics, refused, run
 from selfsight import main_pretrain
 from selfsight.models.weights.model_io import ModelFlags
 from selfsight.scripts.make_flags_page import parsers
-from selfsight.utils.cluster.preemption import StopRequest
-from selfsight.utils.settings.settings import Scope, Settings, SettingsError, Source, show
-from selfsight.utils.setup.run import start_run
+from selfsight.utils.optim import OPTIMIZERS
+from selfsight.utils.settings.declaration import Scope
+from selfsight.utils.settings.script_flags import PretrainSettings
+from selfsight.utils.settings.sources import Source, Sources
 
 RELEASED = json.loads((ROOT / "tests" / "released_settings.json").read_text())
 # Where a published recipe has been corrected to its authors' values.
 CORRECTED = {"pretrain_moco_resnet50_100ep": {"interpolation": "bilinear"}}
 PARSERS = parsers()
-FLAGS = {flag for parser in PARSERS.values() for flag in parser.defaults}
+FLAGS = {flag for parser in PARSERS.values() for flag in parser.flags}
 SOURCE_FILES = [
     *ROOT.glob("*.py"),
     *(path for name in ("models", "data", "utils", "tools", "benchmarks") for path in (ROOT / name).rglob("*.py")),
@@ -34,42 +34,41 @@ SOURCE_FILES = [
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_typical_command_has_the_settings_that_it_had_in_the_release(command):
-    """released_settings.json is what resolving.py printed in a checkout of 89319ef."""
+    """released_settings.json has what 89319ef resolved. The number of classes is counted later, from the data."""
     found = resolve(command)
     released = RELEASED[command] | CORRECTED.get(found.get("config"), {})
+    released.pop("num_classes", None)
     assert {flag: found.get(flag) for flag in released} == released
-    defaults = PARSERS[f"main_{command.split()[0]}"].parse([])
-    added = found.keys() - released.keys()
-    assert {flag: found[flag] for flag in added} == {flag: defaults.default(flag) for flag in added}
+    flags, added = PARSERS[f"main_{command.split()[0]}"].flags, found.keys() - released.keys()
+    assert {flag: found[flag] for flag in added} == {flag: flags[flag].default for flag in added}
+
+
+def only_seed():
+    return Sources({"seed": PARSERS["main_pretrain"].flags["seed"]}, [])
 
 
 @given(st.permutations(list(Source)), st.integers(1, len(Source)))
-def test_the_rank_decides_and_not_the_order(sources, count):
-    settings = Settings({}, {"seed": None}, [])
-    for source in sources[:count]:
-        settings.offer(source, seed=source.name)
-    assert (settings.seed, settings.source("seed")) == (max(sources[:count]).name, max(sources[:count]))
+def test_precedence_decides_and_not_the_order(layers, count):
+    sources = only_seed()
+    for source in layers[:count]:
+        sources = sources.add(source, seed=source.name)
+    assert (sources["seed"], sources.source("seed")) == (max(layers[:count]).name, max(layers[:count]))
 
 
-def test_an_unknown_name_and_a_late_change_are_errors():
-    settings = Settings({}, {"seed": 1, "ema": None}, [])
-    settings.guard()
-    for call in (
-        lambda: settings.offer(Source.RECIPE, sed=2),
-        lambda: settings.adjust(sed=2),
-        lambda: settings.peek("sed"),
-    ):
-        with pytest.raises(SettingsError, match="no flag --sed"):
+def test_an_unknown_name_is_an_error_and_nothing_changes_in_place():
+    sources = only_seed().add(Source.RECIPE, seed=2)
+    for call in (lambda: sources.add(Source.RECIPE, sed=2), lambda: sources.override(sed=2), lambda: sources["sed"]):
+        with pytest.raises(KeyError, match="no flag --sed"):
             call()
-    settings.offer(Source.RECIPE, seed=2)
-    assert settings.seed == 2
-    settings.offer(Source.WEIGHTS, seed=2)
-    with pytest.raises(SettingsError, match="was read as 2"):
-        settings.offer(Source.CONFIG, seed=3)
+    final = sources.override(seed=3).add(Source.COMMAND_LINE, seed=4)
+    assert (final["seed"], final.source("seed"), sources["seed"]) == (3, Source.RECIPE, 2)
+    settings = sources.resolve(PretrainSettings)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        settings.run.seed = 3
 
 
-def names_of_settings(tree):
-    """Each name that the code takes for a flag: attributes, keywords and strings given to `settings` or `chosen`."""
+def names_of_flags(tree):
+    """Each name that the code takes for a flag: the keywords and strings that it gives to `sources` or `chosen`."""
 
     def is_named(node, *names):
         return getattr(node, "id", getattr(node, "attr", None)) in names
@@ -77,57 +76,32 @@ def names_of_settings(tree):
     def strings(nodes):
         return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
-    members = {*dir(Settings), "given", "command", "names"}
     for node in ast.walk(tree):
-        if (
-            isinstance(node, ast.Attribute)
-            and is_named(node.value, "settings")
-            and node.attr not in members | {*dir(dict)}
-        ):
-            yield node.attr
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-            if is_named(node.func.value, "settings") and node.func.attr in ("offer", "adjust", "replace"):
-                yield from (keyword.arg for keyword in node.keywords if keyword.arg)
-            elif is_named(node.func.value, "settings", "chosen"):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            if is_named(node.func.value, "sources"):
+                yield from (keyword.arg for keyword in node.keywords if keyword.arg not in (None, "because_of"))
+            if is_named(node.func.value, "sources", "chosen"):
                 yield from strings(node.args[:1] if node.func.attr == "get" else node.args)
-        elif isinstance(node, ast.Call) and is_named(node.func, "getattr") and is_named(node.args[0], "settings"):
-            yield from strings(node.args[1:2])
-        elif isinstance(node, ast.Subscript) and is_named(node.value, "settings", "chosen"):
+        elif isinstance(node, ast.Subscript) and is_named(node.value, "sources", "chosen"):
             yield from strings([node.slice])
-        elif isinstance(node, ast.Compare) and is_named(node.comparators[0], "settings", "chosen", "given"):
+        elif isinstance(node, ast.Compare) and is_named(node.comparators[0], "sources", "chosen"):
             yield from strings([node.left])
 
 
-def test_no_setting_is_misspelt_in_the_source():
+def test_no_flag_is_misspelt_in_a_rule():
+    """Elsewhere the code reads typed sections, which mypy checks."""
     for path in SOURCE_FILES:
-        assert set(names_of_settings(ast.parse(path.read_text()))) <= FLAGS, path
-    typos = 'run.settings.a; settings.offer(S, b=1); chosen.get("c"); "d" in settings.given; settings.peek("e")'
-    assert set(names_of_settings(ast.parse(typos))) == set("abcde")
+        assert set(names_of_flags(ast.parse(path.read_text()))) <= FLAGS, path
+    typos = 'run.sources["a"]; sources.add(S, b=1); chosen.get("c"); "d" in sources; sources.is_given("e")'
+    assert set(names_of_flags(ast.parse(typos))) == set("abcde")
 
 
-def test_every_field_of_a_section_is_a_flag_with_the_same_default():
-    checked, unpacked = 0, {"size", "policy", "images", "companions"}  # these come through **
-    for path in SOURCE_FILES:
-        tree = ast.parse(path.read_text())
-        homes = {
-            alias.name: node.module
-            for node in ast.walk(tree)
-            if isinstance(node, ast.ImportFrom)
-            for alias in node.names
-        }
-        for call in ast.walk(tree):
-            if isinstance(call, ast.Call) and getattr(call.func, "attr", "") == "section" and call.args[0].id in homes:
-                kind = getattr(importlib.import_module(homes[call.args[0].id]), call.args[0].id)
-                for field in dataclasses.fields(kind):
-                    passed = {keyword.arg for keyword in call.keywords} | {"mask_cells", "has_sparse_channel"}
-                    if field.name in passed or (None in passed and field.name in unpacked):
-                        continue
-                    assert field.name in FLAGS, (kind, field.name)
-                    default = next(p for p in PARSERS.values() if field.name in p.flags).parse([]).default(field.name)
-                    if default and field.default and field.default is not dataclasses.MISSING:
-                        assert show(field.default) == show(default), (kind, field.name)
-                    checked += 1
-    assert checked > 50
+def test_help_names_every_optimiser_and_its_momentum():
+    flags = PARSERS["main_pretrain"].flags
+    for name, kind in OPTIMIZERS.items():
+        assert name in flags["optimizer"].help
+        if "momentum" in kind.defaults:
+            assert name in flags["momentum"].help and str(kind.defaults["momentum"]) in flags["momentum"].help
 
 
 @pytest.mark.parametrize("program", ["main_pretrain", "main_finetune", "main_lincls", "tools.export", "tools.predict"])
@@ -137,25 +111,16 @@ def test_the_flags_that_describe_a_model_are_those_that_weights_carry(program):
 
 
 def test_help_shows_the_value_of_each_default():
-    text = " ".join(main_pretrain.build_parser().format_help().split())
+    text = " ".join(PARSERS["main_pretrain"].format_help().split())
     for words in ("(default: 0.875)", "(default: 0.485 0.456 0.406)", "0.75 for mae, fastmim; 0.6 for simmim, spark"):
         assert words in text
     for command in COMMANDS:
         parser = PARSERS[f"main_{command.split()[0]}"]
         untyped = [flag for flag, value in RELEASED[command].items() if value and f"--{flag}" not in command]
-        assert [flag for flag in untyped if "(default" not in parser.flags[flag].help and flag != "root"] in (
+        assert [flag for flag in untyped if "(default" not in parser.actions[flag].help and flag != "root"] in (
             [],
             ["cache_features"],
         )
-
-
-def test_a_run_keeps_its_order(tiny, tmp_path):
-    settings = main_pretrain.build_parser().parse(f"{tiny} {NANO} --output_dir {tmp_path}".split())
-    with start_run("pretrain", settings, StopRequest()) as started:
-        for early in (started.claim_folder, lambda: started.sampler(None), lambda: started.record_evaluation({})):
-            with pytest.raises(SettingsError, match="the run is at STARTED"):
-                early()
-    assert not (tmp_path / "log.txt").exists()
 
 
 def test_a_typed_root_wins_over_a_recipes_data_set(clothes, pretrained, tmp_path):
@@ -164,7 +129,7 @@ def test_a_typed_root_wins_over_a_recipes_data_set(clothes, pretrained, tmp_path
     assert checkpoint(tmp_path)["data"]["images"] == 65 and metrics(tmp_path)[-1]["val_images"] == 25
     assert "takes the place of the data set sample" in printed
     assert re.search(r"From --config quickstart_finetune: .*base_lr 0.005", printed)
-    assert re.search(r"From the weights: .*img_size 32 32, patch_size 8", printed)
+    assert re.search(r"From the weights: .*patch_size 8, .*img_size 32 32", printed)
     assert re.search(r"From the built-in recipe: .*optimizer adamw", printed)
 
 
@@ -226,7 +191,7 @@ def test_a_stored_run_does_not_take_up_what_its_recipe_has_gained(tmp_path, monk
 
 def test_negative_numbers_may_have_exponents():
     settings = main_pretrain.build_parser().parse(["--value_range", "-1e3", "3e3", "--mean", "-1E-2", "-.5"])
-    assert (settings.value_range, settings.mean) == ([-1000, 3000], [-0.01, -0.5])
+    assert (settings["value_range"], settings["mean"]) == ([-1000, 3000], [-0.01, -0.5])
 
 
 def test_what_a_command_says_in_vain_gets_a_word(tiny, tmp_path):

@@ -21,7 +21,8 @@ from running import (
 )
 
 from selfsight.utils.cluster.sharding import shard, whole
-from selfsight.utils.optim.optimizer import OptimizerOptions, build_optimizer, set_lr_and_decay
+from selfsight.utils.optim import OptimizerOptions
+from selfsight.utils.optim.optimizer import build_optimizer, set_lr_and_decay
 from selfsight.utils.optim.skipping import step_and_undo
 
 pytestmark = pytest.mark.xdist_group("cuda_path")

@@ -17,18 +17,22 @@ from selfsight.data.views.transforms import Transform
 from selfsight.models.tasks.dense import DenseTask
 from selfsight.models.weights.export import Outputs, Trained
 from selfsight.utils.batch import Batch
-from selfsight.utils.cluster.device import Compute
+from selfsight.utils.cluster.device import Compute, choose_compute
+from selfsight.utils.cluster.ranks import RankInfo
 from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.evaluation.features import extract_features
 from selfsight.utils.log import log, progress_bar
-from selfsight.utils.settings import cli, flags
-from selfsight.utils.settings.settings import Settings
-from selfsight.utils.setup.inputs import centre_view, load_for_tool, pixel_format
+from selfsight.utils.settings.cli import Parser
+from selfsight.utils.settings.sources import Sources
+from selfsight.utils.settings.tool_flags import ImageToolSettings, InferenceSettings
+from selfsight.utils.settings.training_flags import HardwareFlags
+from selfsight.utils.setup.inputs import centre_view, pixel_format
+from selfsight.utils.setup.trained import load_for_tool
 
 
 class TrainedModel:
-    def __init__(self, trained: Trained, settings: Settings, compute: Compute) -> None:
-        self._trained, self._settings, self._compute = trained, settings, compute
+    def __init__(self, trained: Trained, settings: InferenceSettings, compute: Compute) -> None:
+        self.trained, self.settings, self._compute = trained, settings, compute
         self.unreadable = 0  # images that were left out
         self.objective = trained.objective().to(compute.device)
         # It takes normalised images, (B, C, H, W). timm's own, unless the head has no place in that.
@@ -50,19 +54,19 @@ class TrainedModel:
         )
 
     def require_head(self) -> None:
-        source = self._settings.pretrained
-        if not self._trained.has_head:
+        source = self.settings.encoder.pretrained
+        if not self.trained.has_head:
             raise UserError(
                 f"{source} has no classifier. Fine-tune or probe it, or take its features: .embed(), or an .npz file."
             )
-        if not self._trained.pools_as_trained:
+        if not self.trained.pools_as_trained:
             raise UserError(f"The classifier in {source} was trained with another way of pooling. Leave out --pool.")
 
     def _run_given(self, images: Any, *, embeds: bool) -> list[Tensor]:
         given = GivenImages(images)
         if not given.images:
             raise UserError("There are no images. Give a path, a Pillow image, an array, or a list of those.")
-        if not self._settings.value_range:
+        if not self.settings.images.value_range:
             given.require_plain_values()
         every = ImageSet(given, np.arange(len(given.images)))
         return [values for _, values in self.run(every, embeds=embeds, workers=0, skips_unreadable=False)]
@@ -71,8 +75,12 @@ class TrainedModel:
         self, images: ImageSet, *, embeds: bool, workers: int, skips_unreadable: bool = True
     ) -> Iterator[tuple[list[int], Tensor]]:
         """Each batch's items, and its features or predictions on the CPU."""
-        settings, model = self._settings, self.objective
-        view = centre_view(settings) if embeds else model.task.evaluation_view(centre_view(settings), settings.img_dim)
+        settings, model = self.settings, self.objective
+        view = (
+            centre_view(settings.images)
+            if embeds
+            else model.task.evaluation_view(centre_view(settings.images), settings.images.img_dim)
+        )
         batches = self._batches(images, view, workers, skips_unreadable)
         with _in_eval_mode(model):
             if embeds:
@@ -85,9 +93,12 @@ class TrainedModel:
                 yield batch["items"].tolist(), model.task.predict(_finite(outputs)).to("cpu", copy=True)
 
     def _batches(self, images: ImageSet, view: Transform, workers: int, skips_unreadable: bool) -> Iterator[Batch]:
-        settings = self._settings
-        inspect_images(images, pixel_format(settings))
-        maker, size = BatchMaker(images, pixel_format(settings), view), 1 if view.keeps_shape else settings.batch_size
+        settings = self.settings
+        inspect_images(images, pixel_format(settings.images))
+        maker, size = (
+            BatchMaker(images, pixel_format(settings.images), view),
+            1 if view.keeps_shape else settings.batch_size,
+        )
         device = next(self.model.parameters()).device  # its owner may have moved it
         self.objective.to(device)
         with (
@@ -123,10 +134,16 @@ def _in_eval_mode(model: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def load_model(source: str, device: Any, chosen: Mapping[str, Any]) -> TrainedModel:
+def load_on_device(sources: Sources) -> TrainedModel:
+    """For a tool with ImageToolSettings."""
+    trained, settings = load_for_tool(sources, ImageToolSettings)
+    hardware = HardwareFlags(settings.hardware.device, settings.hardware.precision)
+    return TrainedModel(trained, settings, choose_compute(hardware, RankInfo()))
+
+
+def load_model(source: str, device: str | torch.device | None, chosen: Mapping[str, Any]) -> TrainedModel:
     """It leaves torch's global settings and random state as they are."""
-    parser = cli.Parser("", "")
-    flags.add_inference(parser)
+    parser = Parser("", "", InferenceSettings)
     words = [f"--pretrained={source}"]
     for name, value in chosen.items():
         if name not in parser.flags or name == "pretrained":
@@ -135,9 +152,8 @@ def load_model(source: str, device: Any, chosen: Mapping[str, Any]) -> TrainedMo
         if value is not None:
             values = [json.dumps(value)] if isinstance(value, Mapping) else np.ravel(value).tolist()
             words += [f"--{name}", *map(str, values)]
-    settings = parser.parse(words)
     with torch.random.fork_rng(devices=[]):
-        trained = load_for_tool(settings)
+        trained, settings = load_for_tool(parser.parse(words), InferenceSettings)
     if device in (None, "auto"):
         device = "cuda" if torch.cuda.is_available() else "cpu"
     return TrainedModel(trained, settings, Compute(torch.device(device)))

@@ -1,0 +1,54 @@
+"""The --sheet of tools.check_data: some images as a model will see them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from selfsight.data.images.pixels import PixelFormat
+from selfsight.data.loading.loader import BatchMaker
+from selfsight.data.loading.sampler import Request
+from selfsight.data.sets.image_set import ImageSet
+from selfsight.data.views.auto_augment import parse_policy
+from selfsight.data.views.transforms import AugmentedView, JitteredView, RandomView, Transform
+from selfsight.models.tasks.dense import DenseTask
+from selfsight.models.tasks.task import Task
+from selfsight.utils.batch import Batch
+from selfsight.utils.evaluation.pictures import lay_out, note_on_channels
+from selfsight.utils.evaluation.report import preview_row
+from selfsight.utils.settings.input_flags import CropFlags, ViewFlags
+from selfsight.utils.settings.script_flags import FinetuneSettings
+from selfsight.utils.setup.inputs import centre_view, random_view
+
+ROWS = 8
+
+
+def draw_sheet(
+    images: ImageSet, pixel_format: PixelFormat, task: Task, flags: ViewFlags, crops: CropFlags
+) -> np.ndarray:
+    """A row for each image: all of it, and what the recipes' views make of it; or a window beside its mask or depth."""
+
+    def load(view: Transform, seed: int = 0) -> Batch:
+        return BatchMaker(images, pixel_format, view, seed)[Request(images.spread(ROWS), 0, 0)].batch
+
+    channels, plain = pixel_format.channels, random_view(RandomView, flags, crops)
+    if isinstance(task, DenseTask):
+        batch = load(task.training_view(plain, channels))
+        pairs = zip(batch["images"].permute(0, 2, 3, 1).numpy(), batch["targets"].numpy(), strict=True)
+        return np.vstack([preview_row(image, task.colours(target, target)) for image, target in pairs])
+
+    recipe = task.fine_tuning_recipe("vit_b")
+    policy, reprob = parse_policy(recipe["aa"]), recipe.get("reprob", FinetuneSettings.reprob)
+    views = {
+        "whole, squashed": replace(centre_view(flags), crop_pct=1.0, crop_mode="squash"),
+        "evaluation": centre_view(flags),
+        "masked methods": plain,
+        "MoCo, DINOv2": JitteredView.like(plain),
+        "fine-tuning": AugmentedView.like(
+            plain, policy=policy, reprob=reprob, mean=[0.5] * channels, std=[0.25] * channels
+        ),
+    }
+    columns = {}
+    for seed, (title, view) in enumerate(views.items()):
+        pixels = load(view, seed)["images"]
+        columns[title] = pixels if pixels.is_floating_point() else pixels / 255
+    return lay_out(columns, note_on_channels(channels))
