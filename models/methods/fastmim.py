@@ -1,5 +1,6 @@
 """FastMIM (Guo et al. 2022): small images, masked in pixel space, with histograms of gradients as the targets."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,8 @@ from selfsight.models.methods.masking import MaskedMethod, convnet_tokens, last_
 from selfsight.models.objective import MethodOptions, Normalise
 from selfsight.utils.errors import UserError
 
+GLYPH_SIDE = 15  # pixels for the histogram of one cell, in a picture
+
 
 @dataclass(frozen=True)
 class FastMIMOptions(MethodOptions):
@@ -37,6 +40,8 @@ class FastMIMOptions(MethodOptions):
 class FastMIM(MaskedMethod):
     Options = FastMIMOptions
     default_img_size = 128
+    descriptor = "HOG"
+    descriptor_note = "Strokes run along the edges in each masked cell, averaged over the channels."
 
     @staticmethod
     def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,6 +96,21 @@ class FastMIM(MaskedMethod):
         """(B, M, values), by channel, bin, cell row and cell column."""
         histograms = F.pixel_unshuffle(hog(images, self.cell), self.patch // self.cell)  # (B, values, rows, columns)
         return take(patchify(histograms, 1), ids_masked)
+
+    def draw_descriptors(self, values: Tensor, ids_masked: Tensor) -> Tensor:
+        """A stroke for each bin of each cell, as bright as the bin is full."""
+        every_patch = values.new_zeros(len(values), self.mask_cells, values.shape[2])
+        every_patch.scatter_(1, ids_masked[..., None].expand_as(values), values)
+        grid = (self.size[0] // self.patch, self.size[1] // self.patch)
+        histograms = F.pixel_shuffle(unpatchify(every_patch, 1, grid), self.patch // self.cell)
+        histograms = histograms.unflatten(1, (-1, BINS)).mean(1).clamp(min=0)  # (B, 9, cell rows, cell columns)
+
+        # A bin's angle is the gradient's, from the vertical. Its edge runs across that, so where this projection is 0.
+        angles = (torch.arange(BINS, device=values.device)[:, None, None] + 0.5) * math.pi / BINS
+        offsets = torch.arange(GLYPH_SIDE, device=values.device) - GLYPH_SIDE // 2
+        strokes = (1 - (offsets * angles.sin() + offsets[:, None] * angles.cos()).abs()).clamp(min=0)  # (9, side, side)
+        strokes = strokes * (offsets**2 + offsets[:, None] ** 2 < (GLYPH_SIDE // 2) ** 2)
+        return F.conv_transpose2d(2 * histograms.square(), strokes[:, None], stride=GLYPH_SIDE)
 
 
 class HogDecoder(nn.Module):

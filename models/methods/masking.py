@@ -45,6 +45,8 @@ class MaskedMethod(Method):
     patch: int  # side of the squares that `predict` returns
     visible: int
     norm_pix_loss = False
+    descriptor = ""  # what it predicts, if not pixels
+    descriptor_note = ""  # on how to read a picture of that
 
     def set_mask(self, cells: int, visible: int, mask_ratio: float) -> None:
         if cells < 2:
@@ -70,6 +72,10 @@ class MaskedMethod(Method):
             mean, std = patch_statistics(target)
             target = (target - mean) / std
         return target
+
+    def draw_descriptors(self, values: Tensor, ids_masked: Tensor) -> Tensor:
+        """From targets or predictions that are no pixels, (B, K, values), to grey images (B, 1, h, w)."""
+        raise NotImplementedError
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         images = self.normalise(batch["images"])

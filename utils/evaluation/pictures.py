@@ -1,6 +1,5 @@
 """Draws what a masked method sees and predicts."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import cv2
@@ -10,12 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from selfsight.models.encoders.patches import patchify, take, unpatchify
-from selfsight.models.methods.fastmim import FastMIM
-from selfsight.models.methods.hog import BINS
 from selfsight.models.methods.masking import MaskedMethod, patch_statistics
 
 LEAST_SIDE, GAP, LINE = 140, 4, 20  # pixels
-GLYPH_SIDE = 15  # pixels for the histogram of one cell
 
 
 @torch.no_grad()
@@ -32,11 +28,14 @@ def draw_reconstructions(method: MaskedMethod, images: Tensor, ids_shuffle: Tens
     grey = take(patchify(method.normalise(torch.full_like(original, 0.5)), method.patch), ids_masked)
     columns = {"masked": with_masked_patches(grey), "original": method.normalise.undo(original)}
     notes = []
-    if isinstance(method, FastMIM):
-        for title, values in (("true HOG", method.targets(original, ids_masked)), ("predicted HOG", prediction)):
-            columns[title] = _draw_histograms(method, values.float(), ids_masked)
-        columns = {title: F.interpolate(shown, columns["true HOG"].shape[2:]) for title, shown in columns.items()}
-        notes.append("Strokes run along the edges in each masked cell, averaged over the channels.")
+    if name := method.descriptor:
+        for title, values in (
+            (f"true {name}", method.targets(original, ids_masked)),
+            (f"predicted {name}", prediction),
+        ):
+            columns[title] = drawn = method.draw_descriptors(values.float(), ids_masked)
+        columns = {title: F.interpolate(shown, drawn.shape[2:]) for title, shown in columns.items()}
+        notes.append(method.descriptor_note)
     else:
         if method.norm_pix_loss:
             mean, std = patch_statistics(take(patches, ids_masked))
@@ -51,22 +50,6 @@ def draw_reconstructions(method: MaskedMethod, images: Tensor, ids_shuffle: Tens
 
 def note_on_channels(channels: int) -> list[str]:
     return [] if channels in (1, 3) else [f"Showing the first {3 if channels > 3 else 1} of {channels} channels."]
-
-
-def _draw_histograms(method: FastMIM, values: Tensor, ids_masked: Tensor) -> Tensor:
-    """(B, M, values) to grey images (B, 1, h, w): a stroke for each bin of each cell, as bright as the bin is full."""
-    every_patch = values.new_zeros(len(values), method.mask_cells, values.shape[2])
-    every_patch.scatter_(1, ids_masked[..., None].expand_as(values), values)
-    grid = (method.size[0] // method.patch, method.size[1] // method.patch)
-    histograms = F.pixel_shuffle(unpatchify(every_patch, 1, grid), method.patch // method.cell)
-    histograms = histograms.unflatten(1, (-1, BINS)).mean(1).clamp(min=0)  # (B, 9, cell rows, cell columns)
-
-    # A bin's angle is the gradient's, from the vertical. Its edge runs across that, so where this projection is 0.
-    angles = (torch.arange(BINS, device=values.device)[:, None, None] + 0.5) * math.pi / BINS
-    offsets = torch.arange(GLYPH_SIDE, device=values.device) - GLYPH_SIDE // 2
-    strokes = (1 - (offsets * angles.sin() + offsets[:, None] * angles.cos()).abs()).clamp(min=0)  # (9, side, side)
-    strokes = strokes * (offsets**2 + offsets[:, None] ** 2 < (GLYPH_SIDE // 2) ** 2)
-    return F.conv_transpose2d(2 * histograms.square(), strokes[:, None], stride=GLYPH_SIDE)
 
 
 def lay_out(columns: Mapping[str, Tensor], notes: Sequence[str]) -> np.ndarray:
