@@ -1,12 +1,15 @@
 """The manual's code runs as it is printed."""
 
+import os
 import re
+import shutil
+import sys
 
 import numpy as np
 import pytest
 import timm
 import torch
-from running import NANO, ROOT, assert_same_losses, assert_same_run, metrics, refused, run, torchrun
+from running import NANO, ROOT, assert_same_losses, assert_same_run, checkpoint, finish, metrics, refused, run, torchrun
 
 import selfsight
 from selfsight.models.methods import METHODS
@@ -27,13 +30,36 @@ def rotation(tmp_path):
 
 
 def test_the_rotation_method_trains_alone_and_under_fsdp(rotation, tiny, tmp_path):
-    flags = f"{tiny} {NANO} --method rotation --plugin {rotation} --output_dir {tmp_path}"
+    flags = f"{tiny} {NANO} --method rotation --turns 2 --plugin {rotation} --output_dir {tmp_path}"
     run("pretrain", f"{flags}/alone")
     torchrun(
         2, ("pretrain", f"{flags}/sharded --fsdp"), ("pretrain", f"{tiny} {MEAN_POOLING} --output_dir {tmp_path}/mae")
     )
     assert_same_losses(tmp_path / "alone", tmp_path / "sharded")
     assert (tmp_path / "alone" / "encoder" / "config.json").exists() and metrics(tmp_path / "mae")[-1]["step"] == 8
+
+
+def test_a_plugins_flag_is_like_any_other(rotation, tiny, tmp_path):
+    flags = f"{tiny} {NANO} --plugin {rotation} --output_dir {tmp_path}/run"
+    assert "--turns {2,4}" in run("pretrain", f"--plugin {rotation} --help")
+    assert "--turns does not apply to --method mae" in refused("pretrain", f"{flags} --turns 2")
+    (tmp_path / "mine.yaml").write_text(f"plugin: {rotation}\nmethod: rotation\nturns: 2")
+    run("pretrain", f"{flags} --config {tmp_path}/mine.yaml", stop=3)
+    assert "has --turns 2, and this command 4" in refused("pretrain", f"{flags} --resume auto --turns 4")
+    run("pretrain", f"{flags} --resume auto")
+    assert len(checkpoint(tmp_path / "run")["model"]["head.weight"]) == 2
+    METHODS.pop("rotation")
+    assert "the --plugin that began" in refused("pretrain", f"--resume auto --output_dir {tmp_path}/run")
+
+
+def test_the_tool_finds_a_copied_image(pretrained, clothes, tmp_path):
+    images = shutil.copytree(clothes / "val", tmp_path / "images")
+    original = next(images.glob("bag/*"))
+    shutil.copy(original, images / "dress" / "copy.png")
+    (tmp_path / "twins.py").write_text(example("extending.md", "def list_twins"))
+    flags = ["--pretrained", pretrained / "encoder", "--root", images, "--above", "0.999999", "--num_workers", "0"]
+    printed = finish([sys.executable, tmp_path / "twins.py", *flags], env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert printed.splitlines()[-1:] == [f"{original} {images}/dress/copy.png"] and printed.count(".png") == 2
 
 
 MEAN_POOLING = "-m test_vit2 --patch_size 8 --decoder_dim 32 --decoder_depth 1"  # DDP must not wait for its fc_norm
@@ -76,7 +102,7 @@ def test_an_encoder_reaches_torchvision_and_transformers(tmp_path, monkeypatch):
 
 
 def test_every_link_leads_to_a_page_and_a_heading():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
