@@ -87,7 +87,7 @@ class Race:
 
     def tune_baseline(self) -> dict[float, float]:
         entries = {rate: baseline(rate, BASELINE_EPOCHS).with_seed(self.seeds[-1]) for rate in self.learning_rates}
-        if self.jobs == 1:  # these have the machine alone then, so the winner need not run again to be timed
+        if self.jobs == 1:  # these have the machine alone then, so the best one need not run again to be timed
             for entry in entries.values():
                 self.runner.pretrain(entry, timed=True)
         with ThreadPoolExecutor(self.jobs) as pool:

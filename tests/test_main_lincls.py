@@ -28,7 +28,7 @@ def test_a_probe_leaves_batch_norm_statistics_alone(tiny, tmp_path):
 
 
 def test_the_probe_notices_an_encoder_that_moves(tiny, tmp_path, monkeypatch):
-    monkeypatch.delattr("selfsight.models.tasks.classifiers.LinearProbe.train")
+    monkeypatch.delattr("selfsight.models.tasks.probes.Probe.train")
     assert "running_mean changed" in refused(
         "lincls", f"{tiny} -a resnet10t --pretrained random --output_dir {tmp_path}"
     )

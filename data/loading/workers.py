@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -27,12 +27,18 @@ HELD_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 SHARED_MEMORY = Path("/dev/shm")
 PR_SET_PDEATHSIG = 1
 START_ATTEMPTS, START_WAIT_S = 4, 10
+Request = TypeVar("Request", contravariant=True)
+Result = TypeVar("Result", covariant=True)
+
+
+class Work(Protocol[Request, Result]):
+    def __getitem__(self, request: Request, /) -> Result: ...
 
 
 @contextlib.contextmanager
 def map_in_workers(
-    task: Any, requests: Iterable[Any], *, workers: int, prefetch: int = 2, pin: bool = False
-) -> Iterator[Iterator[Any]]:
+    task: Work[Request, Result], requests: Iterable[Request], *, workers: int, prefetch: int = 2, pin: bool = False
+) -> Iterator[Iterator[Result]]:
     """Yields task[request] for each request, in order."""
     if workers == 0:
         yield (task[request] for request in requests)
@@ -44,8 +50,8 @@ def map_in_workers(
 
 @contextlib.contextmanager
 def lasting_workers(
-    task: Any, requests: Sequence[Any], *, workers: int, pin: bool = False
-) -> Iterator[Callable[[], Iterator[Any]]]:
+    task: Work[Request, Result], requests: Sequence[Request], *, workers: int, pin: bool = False
+) -> Iterator[Callable[[], Iterator[Result]]]:
     """As `map_in_workers`, for each call of what it yields. Between two calls the workers wait, and hold nothing."""
     if workers == 0:
         yield lambda: (task[request] for request in requests)
@@ -73,7 +79,7 @@ def _supervised(results: Any) -> Iterator[None]:
         _end_workers(results)
 
 
-def _start_workers(task: Any, requests: Iterable[Any], **options: Any) -> tuple[DataLoader, Any]:
+def _start_workers(task: Work[Request, Result], requests: Iterable[Request], **options: Any) -> tuple[DataLoader, Any]:
     """A child hangs for good if it is forked while another thread, such as gloo's, holds one of Python's locks.
 
     So each forked worker must report in, or all are started again.
@@ -130,7 +136,7 @@ def _end_workers(results: Any) -> None:
 class _ReturnsErrors(Dataset):
     """DataLoader would put a worker's whole traceback into the message."""
 
-    task: Any
+    task: Work
 
     def __getitem__(self, request: Any) -> Any:
         try:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -328,7 +328,12 @@ class DINOv2(Method):
         )
 
 
-def _logits(class_head: Any, patch_head: Any, class_tokens: Tensor, patches: Tensor) -> tuple[Tensor, Tensor]:
+def _logits(
+    class_head: Callable[[Tensor], Tensor],
+    patch_head: Callable[[Tensor], Tensor] | None,
+    class_tokens: Tensor,
+    patches: Tensor,
+) -> tuple[Tensor, Tensor]:
     if patch_head is not None:
         return class_head(class_tokens), patch_head(patches)
     return class_head(torch.cat([class_tokens, patches])).split([len(class_tokens), len(patches)])

@@ -48,9 +48,9 @@ def load_encoder(encoder: Encoder, spec: EncoderSpec, weights: Weights, *, keep_
     """Only the classifier and the norm before it may be missing or left over."""
     _require_same_heads(encoder, spec, weights)
     classifier = classifier_prefixes(spec.model)
-    offered = {name: tensor for name, tensor in weights.encoder.items() if keep_head or not name.startswith(classifier)}
-    report = _load(encoder, offered, encoder, spec, weights)
-    report.dropped += sorted(weights.encoder.keys() - offered.keys()) + list(weights.method_state)
+    stored = {name: tensor for name, tensor in weights.encoder.items() if keep_head or not name.startswith(classifier)}
+    report = _load(encoder, stored, encoder, spec, weights)
+    report.dropped += sorted(weights.encoder.keys() - stored.keys()) + list(weights.method_state)
 
     optional = (*classifier, *FINAL_NORMS)
     swaps_norm = any("fc_norm.weight" in state for state in (weights.encoder, encoder.state_dict()))
@@ -61,12 +61,12 @@ def load_encoder(encoder: Encoder, spec: EncoderSpec, weights: Weights, *, keep_
     if missing := [name for name in report.fresh if not name.startswith(optional)]:
         name = missing[0]
         problem = f"lacks {name}"
-        if name in offered:
-            problem = f"has {name} as {tuple(offered[name].shape)}, not {tuple(encoder.state_dict()[name].shape)}"
+        if name in stored:
+            problem = f"has {name} as {tuple(stored[name].shape)}, not {tuple(encoder.state_dict()[name].shape)}"
         more = f" ({len(missing)} tensors in all)" if len(missing) > 1 else ""
-        advice = "The file is incomplete; get it again." if model == spec.model and name not in offered else advice
+        advice = "The file is incomplete; get it again." if model == spec.model and name not in stored else advice
         raise UserError(f"{weights.source} does not fit {spec.model}: it {problem}{more}. {advice}")
-    if extra := [name for name in report.dropped if name in offered and not name.startswith((*optional, "mask_token"))]:
+    if extra := [name for name in report.dropped if name in stored and not name.startswith((*optional, "mask_token"))]:
         raise UserError(f"{weights.source} does not fit {spec.model}, which has no {extra[0]}. {advice}")
     return report
 
@@ -91,10 +91,10 @@ def _require_same_heads(encoder: Encoder, spec: EncoderSpec, weights: Weights) -
             )
 
 
-def _load(module: nn.Module, offered: State, encoder: Encoder, spec: EncoderSpec, weights: Weights) -> Report:
+def _load(module: nn.Module, stored: State, encoder: Encoder, spec: EncoderSpec, weights: Weights) -> Report:
     report, state = Report(), module.state_dict()
     for name, target in state.items():
-        value, change = _adapt(name, offered[name], target, encoder, spec, weights) if name in offered else (None, "")
+        value, change = _adapt(name, stored[name], target, encoder, spec, weights) if name in stored else (None, "")
         if value is not None and value.shape == target.shape:
             if not value.isfinite().all():
                 raise UserError(f"{weights.source} holds values that are not finite in {name}. Use other weights.")
@@ -104,7 +104,7 @@ def _load(module: nn.Module, offered: State, encoder: Encoder, spec: EncoderSpec
                 report.adapted.append(f"{name} ({change})")
         elif not name.endswith("num_batches_tracked"):
             report.fresh.append(name)
-    report.dropped = sorted(offered.keys() - set(report.loaded))
+    report.dropped = sorted(stored.keys() - set(report.loaded))
     return report
 
 

@@ -110,8 +110,7 @@ def test_a_stopped_race_ends_its_run_and_records_nothing(clothes, tmp_path):
 def test_typed_flags_overrule_what_a_recipe_sets_for_its_own_method_optimiser_and_length(tiny, tmp_path):
     flags = f"{tiny} -m vit_nano --patch_size 8 --knn_images 0 --output_dir {tmp_path}"
     run("pretrain", f"{flags}/a --config race_fast -opt adamw --method simmim", stop=2)
-    assert not checkpoint(tmp_path / "a")["settings"].keys() & {"momentum", "predict_ratio"}
-    assert not checkpoint(tmp_path / "a")["settings"]["zero_init"]
+    assert not checkpoint(tmp_path / "a")["settings"].keys() & {"momentum", "zero_init", "predict_ratio"}
     assert "8 images are too few" in run("pretrain", f"{flags}/c --config race_fast --batch_size 8", stop=2)
     run("pretrain", f"{flags}/b --config pretrain_fastmim_vit_b_800ep", stop=2)
     assert checkpoint(tmp_path / "b")["settings"]["wp_epoch"] == 0.2

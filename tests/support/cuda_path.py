@@ -71,18 +71,18 @@ def perform(script, flags, faults):
     return {"status": status, "printed": printed, "timeline": list(timeline)}
 
 
-def main(stand_in, runs, results):
+def main(mock_name, runs, results):
     with contextlib.ExitStack() as stack:
         leave = os._exit  # as a rank does that has failed, which would take its captured message with it
         stack.enter_context(
             mock.patch("os._exit", lambda status: (os.write(2, sys.stdout.getvalue().encode()), leave(status)))
         )
         try:
-            stack.enter_context(getattr(pretend_cuda, stand_in)())
+            stack.enter_context(getattr(pretend_cuda, mock_name)())
         except (AttributeError, NotImplementedError, OSError, TypeError) as error:
-            found = f"{stand_in} does not load with torch {torch.__version__}: {error}"
+            found = f"{mock_name} does not load with torch {torch.__version__}: {error}"
         else:
-            if stand_in == "pretend_device":
+            if mock_name == "pretend_device":
                 without_backward(stack)
             found = {name: perform(*run) for name, run in json.loads(Path(runs).read_text()).items()}
     if os.environ.get("RANK", "0") == "0":

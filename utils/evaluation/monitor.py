@@ -189,7 +189,7 @@ class Monitor:
     def _keep_best(self, method: Method, metrics: dict[str, float], epoch: int, *, is_start: bool = False) -> None:
         if self.starts_from_weights and "knn_acc1" in metrics and self.job.world.is_main:
             keeper = BestEncoder(self.job.folder, self._knn_set, self.accepts_change)
-            keeper.offer(
+            keeper.update(
                 metrics["knn_acc1"], epoch, partial(self._export, method, BEST_ENCODER, epoch), is_start=is_start
             )
 

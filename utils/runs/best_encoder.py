@@ -28,7 +28,7 @@ class BestEncoder:
     def path(self) -> Path:
         return self.folder.path / BEST_ENCODER
 
-    def offer(self, accuracy: float, epoch: int, export: Callable[..., None], *, is_start: bool = False) -> None:
+    def update(self, accuracy: float, epoch: int, export: Callable[..., None], *, is_start: bool = False) -> None:
         """`export` writes the encoder, with its keywords as the record."""
         best = export_config(self.path)
         if best and best.get("knn_set") != self.knn_set:

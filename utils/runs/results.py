@@ -1,7 +1,7 @@
 """Reads runs back from their folders, and groups those that differ only in their seed."""
 
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -70,7 +70,7 @@ class Result:
         line, prefix = self._better(self.metric)(scored, key=lambda found: found[0][found[1] + self.metric])
         return line.get(prefix + metric, line.get(metric))
 
-    def _better(self, metric: str) -> Any:
+    def _better(self, metric: str) -> Callable[..., Any]:
         return min if metric.removeprefix("ema_") in self._lower_is_better else max
 
     @cached_property

@@ -172,8 +172,8 @@ def test_sizes_are_the_published_ones(model, millions, gflops):
 
 
 def test_knn_in_chunks_is_the_plain_vote(monkeypatch):
-    monkeypatch.setattr("selfsight.utils.evaluation.knn.BANK_ROWS", 17)
-    monkeypatch.setattr("selfsight.utils.evaluation.knn.QUERY_ROWS", 7)
+    monkeypatch.setattr("selfsight.utils.evaluation.neighbours.BANK_ROWS", 17)
+    monkeypatch.setattr("selfsight.utils.evaluation.neighbours.QUERY_ROWS", 7)
     queries, bank, labels = torch.randn(30, 8), torch.randn(100, 8), torch.randint(6, (100,))
     expected = []
     for query in queries:

@@ -24,7 +24,7 @@ from selfsight.data.views.dense import DenseView
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.objective import Normalise
 from selfsight.models.tasks import TASKS
-from selfsight.models.tasks.dense import in_windows
+from selfsight.models.tasks.dense import DenseTask, in_windows
 from selfsight.models.tasks.segment import class_colours
 from selfsight.models.tasks.supervised import Classifier
 
@@ -131,7 +131,7 @@ def second_computation(task, scenes, predicted):
 def test_the_best_checkpoint_scores_what_a_second_computation_gives(task, trained, scenes, tmp_path):
     best, output = (
         checkpoint(trained / task, "best")["best"],
-        tmp_path / ("maps" if TASKS[task].is_dense else "found.csv"),
+        tmp_path / ("maps" if issubclass(TASKS[task], DenseTask) else "found.csv"),
     )
     run(
         "predict",
@@ -149,7 +149,7 @@ def test_the_best_checkpoint_scores_what_a_second_computation_gives(task, traine
     report = trained / task / "report"
     losses = [float(row["loss"]) for row in read_csv(report / "predictions.csv")]
     assert len(losses) == 10 and losses == sorted(losses, reverse=True)
-    assert (report / "pictures.png").exists() == TASKS[task].is_dense
+    assert (report / "pictures.png").exists() == issubclass(TASKS[task], DenseTask)
     if task in ("classify", "segment"):
         confusion = np.array([list(row.values())[1:] for row in read_csv(report / "confusion.csv")], int)
         accuracy = expected["acc1" if task == "classify" else "pixel_acc"]
@@ -185,7 +185,7 @@ def test_onnx_gives_the_predictions(task, trained, scenes, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["selfsight"])["crop_pct"] == 1  # as it is fed here
     found = session.run(None, {"images": pixels})[0][0]
-    output = tmp_path / ("maps" if TASKS[task].is_dense else "found.csv")
+    output = tmp_path / ("maps" if issubclass(TASKS[task], DenseTask) else "found.csv")
     run("predict", f"{weights} --root {image} --output {output} --num_workers 0")
     if task == "segment":
         assert np.array_equal(found.argmax(0), np.asarray(Image.open(output / "000000_25.png")))

@@ -40,9 +40,9 @@ PRECISIONS = ("bf16", "fp16")
 CASES = [f"{name}-{precision}" for name in RUNS for precision in PRECISIONS]
 
 
-def launch(python, stand_in, folder, runs):
+def launch(python, mock_name, folder, runs):
     (folder / "runs.json").write_text(json.dumps(runs))
-    python(ROOT / "tests" / "support" / "cuda_path.py", stand_in, folder / "runs.json", folder / "results.json")
+    python(ROOT / "tests" / "support" / "cuda_path.py", mock_name, folder / "runs.json", folder / "results.json")
     results = json.loads((folder / "results.json").read_text())
     if isinstance(results, str):
         pytest.skip(results)

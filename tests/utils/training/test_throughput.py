@@ -64,7 +64,7 @@ def test_default_workers_fit_into_shared_memory(tiny, machine, tmp_path, monkeyp
         printed = run("pretrain", f"{flags}/{workers}")
         assert f"room for {workers} loader workers on each rank, and the cores for 11" in printed
         assert f"loader workers on each: {workers}" in printed
-    assert yaml.safe_load((tmp_path / "2" / "config.yaml").read_text())["num_workers"] is None
+    assert "num_workers" not in yaml.safe_load((tmp_path / "2" / "config.yaml").read_text())
 
 
 def test_a_starved_run_says_so_once_and_a_fed_one_never(tiny, tmp_path, monkeypatch):
