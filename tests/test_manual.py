@@ -75,7 +75,8 @@ def test_a_model_a_task_and_an_optimiser_of_the_users_own(clothes, tiny, tmp_pat
     (tmp_path / "counts.csv").write_text(
         "path,count\n" + "".join(f"{path},{n // 13}\n" for n, path in enumerate(paths))
     )
-    flags = f"{tiny} --root {tmp_path}/counts.csv -m resnet_wide8 --task count --optimizer rmsprop --base_lr 1e-3"
+    flags = f"{tiny} --root {tmp_path}/counts.csv -m resnet_wide8 --task count --most 1.001"
+    flags += " --optimizer rmsprop --base_lr 1e-3"
     assert "There is no --optimizer rmsprop" in refused("finetune", f"{tiny} -opt rmsprop --output_dir {tmp_path}/a")
     run("finetune", f"{flags} {plugins} --output_dir {tmp_path}/whole")
     for faults in ({"stop": 2}, {}):
@@ -85,6 +86,7 @@ def test_a_model_a_task_and_an_optimiser_of_the_users_own(clothes, tiny, tmp_pat
     reported = np.loadtxt(tmp_path / "whole" / "report" / "predictions.csv", str, delimiter=",", skiprows=1)
     model = selfsight.load(weights.split()[1], plugin=plugins.split()[1::2])
     assert model.predict(reported[:, 0])[:, 0] == pytest.approx(reported[:, 3].astype(float), rel=1e-4)
+    assert model.objective.task.options.most == 1.001
     run("export", f"{weights} {plugins} --output {tmp_path}/export")
 
 

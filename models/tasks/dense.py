@@ -17,7 +17,7 @@ from selfsight.models.tasks.heads import enlarged
 from selfsight.models.tasks.task import Task, TaskOptions
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import UserError
-from selfsight.utils.settings.declaration import Scope, flag
+from selfsight.utils.settings.declaration import flag
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,6 @@ class DenseOptions(TaskOptions):
         "segment, depth: shrink an image to cover --img_size, or keep its pixels and work in windows",
         "fit",
         choices=["fit", "native"],
-        scope=Scope.TARGETS,
     )
 
 

@@ -16,24 +16,16 @@ from selfsight.models.tasks.dense import DenseOptions, DenseTask
 from selfsight.models.tasks.task import HIGHER, LOWER, Records, State, Table
 from selfsight.utils.errors import UserError
 from selfsight.utils.settings import types
-from selfsight.utils.settings.declaration import Scope, flag
+from selfsight.utils.settings.declaration import flag
 
 
 @dataclass(frozen=True)
 class DepthOptions(DenseOptions):
     depth_scale: float | None = flag(
-        "depth: stored units in a metre (default: 1000 for integers, 1 for floats)",
-        type=types.positive,
-        metavar="X",
-        scope=Scope.TARGETS,
+        "depth: stored units in a metre (default: 1000 for integers, 1 for floats)", type=types.positive, metavar="X"
     )
     depth_range: Sequence[float] = flag(
-        "depth: what is valid, in metres",
-        TargetOptions.depth_range,
-        type=types.amount,
-        nargs=2,
-        metavar=("LO", "HI"),
-        scope=Scope.TARGETS,
+        "depth: what is valid, in metres", TargetOptions.depth_range, type=types.amount, nargs=2, metavar=("LO", "HI")
     )
 
     def for_reading(self) -> TargetOptions:

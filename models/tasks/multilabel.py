@@ -11,7 +11,7 @@ from torch import Tensor
 from selfsight.data.sets.table_targets import MultiLabels
 from selfsight.data.sets.targets import TargetOptions
 from selfsight.models.tasks.task import HIGHER, BalancedOptions, Records, State, Table, Task, mean_percent
-from selfsight.utils.settings.declaration import Scope, flag
+from selfsight.utils.settings.declaration import flag
 
 # A crop may cut away the very thing that a label or a number is about.
 WHOLE_IMAGE = {"crop_min": 1.0, "crop_pct": 1.0, "crop_mode": "squash", "reprob": 0.0}
@@ -20,7 +20,7 @@ WHOLE_IMAGE = {"crop_min": 1.0, "crop_pct": 1.0, "crop_mode": "squash", "reprob"
 @dataclass(frozen=True)
 class MultiLabelOptions(BalancedOptions):
     label_separator: str | None = flag(
-        "multilabel: between the labels in a cell (default: |, ; or a comma)", metavar="MARK", scope=Scope.TARGETS
+        "multilabel: between the labels in a cell (default: |, ; or a comma)", metavar="MARK"
     )
 
     def for_reading(self) -> TargetOptions:

@@ -13,7 +13,7 @@ from selfsight.data.views.transforms import CentreView, RandomView, Transform
 from selfsight.models.objective import sum_over_ranks
 from selfsight.models.tasks import recipes
 from selfsight.utils.batch import Batch
-from selfsight.utils.settings.declaration import Section, switch
+from selfsight.utils.settings.declaration import Scope, Section, switch
 from selfsight.utils.settings.input_flags import TaskFlags
 
 Records = dict[str, np.ndarray]  # by name, a row for each image. A name that starts with "total_" is summed instead
@@ -35,7 +35,8 @@ class TaskOptions(Section):
 @dataclass(frozen=True)
 class BalancedOptions(TaskOptions):
     balance_classes: bool = switch(
-        "classify, multilabel: weigh the loss so that rare classes or labels count as much as others"
+        "classify, multilabel: weigh the loss so that rare classes or labels count as much as others",
+        scope=Scope.THIS_RUN,
     )
 
 

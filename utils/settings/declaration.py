@@ -8,7 +8,9 @@ class JigsawOptions(Section):
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, get_args, get_type_hints
+
+from selfsight.utils.settings import types
 
 
 class Scope(enum.Flag):
@@ -19,8 +21,7 @@ class Scope(enum.Flag):
     MACHINE = enum.auto()  # where and how fast the run goes: saved, but a resume takes it from its own command
     FIXED = enum.auto()  # shapes the weights or the optimiser's state, so a resume cannot change it
     MODEL_INPUT = enum.auto()  # describes the model or its input, and travels with the weights
-    TARGETS = enum.auto()  # a task's flag that says how its targets are read, and travels with the weights
-    THIS_RUN = enum.auto()  # a method's flag that a new run does not take over from its --pretrained checkpoint
+    THIS_RUN = enum.auto()  # a method's or task's flag that does not travel with the weights, as their others do
     FINE_TUNING = enum.auto()  # a task's flag that only main_finetune.py has
     INPUT_PATH = enum.auto()  # names something that is read: saved as an absolute path, and never written to
 
@@ -73,8 +74,24 @@ def declared_flags(section: type[Section]) -> dict[str, Flag]:
         if isinstance(each.default, Section):
             declared |= declared_flags(type(each.default))
         elif own := each.metadata.get(Flag):
-            declared[each.name] = replace(own, title=own.title or section.title)
+            declared[each.name] = replace(
+                own, title=own.title or section.title, arguments=_with_type(own, section, each.name)
+            )
     return declared
+
+
+def _with_type(own: Flag, section: type[Section], name: str) -> Mapping[str, Any]:
+    """Without a `type`, the field's annotation gives one. Else a number would arrive as text."""
+    if own.arguments.keys() & {"type", "action"}:
+        return own.arguments
+    annotation = get_type_hints(section)[name]
+    kinds = {annotation, *get_args(annotation)}
+    by_kind: dict[type, dict[str, Any]] = {
+        bool: {"action": "store_true"},
+        float: {"type": types.real},
+        int: {"type": types.integer},
+    }
+    return {**own.arguments, **next((found for kind, found in by_kind.items() if kind in kinds), {})}
 
 
 def field_names(section: type[Section]) -> list[str]:

@@ -26,7 +26,7 @@ from selfsight.utils.log import log
 from selfsight.utils.runs.checkpoint import TaskRecord
 from selfsight.utils.runs.manifest import Role
 from selfsight.utils.runs.run_folder import RunFolder
-from selfsight.utils.settings.declaration import Scope
+from selfsight.utils.settings.declaration import Scope, field_names
 from selfsight.utils.settings.input_flags import TaskFlags
 from selfsight.utils.settings.script_flags import SupervisedSettings
 from selfsight.utils.setup.checks import CheckedData, check_data
@@ -64,10 +64,12 @@ def build_task(run: SupervisedRun, train: ImageSet) -> Task:
 
 
 def describe_model(run: SupervisedRun, task: Task, train: ImageSet, pool: str | None, head: str | None) -> Description:
-    """With the flags by which an evaluation of the result reads its targets alike."""
+    """With the flags by which the result predicts, and reads the targets of an evaluation, as it did here."""
     assert train.targets
     columns = ["group_column"] if train.labels is not None else ["label_column", "group_column"]
-    values = {flag: run.sources[flag] for flag in (*columns, *run.sources.in_scope(Scope.TARGETS))}
+    for_training = run.sources.in_scope(Scope.THIS_RUN | Scope.FINE_TUNING)
+    options = [flag for flag in field_names(task.Options) if flag in run.sources and flag not in for_training]
+    values = {flag: run.sources[flag] for flag in (*columns, *options)}
     flags = {flag: value for flag, value in values.items() if value is not None} | train.targets.inferred_flags()
     record = TaskRecord(name=run.settings.labels.task, state=task.state, flags=flags, head=head)
     is_plain = record["name"] == TaskFlags.task and not (head or flags)
