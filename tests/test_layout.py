@@ -62,7 +62,7 @@ def upward_imports(module, source):
     return [name for name in own if LAYERS.index(layer_of(name)) > LAYERS.index(layer_of(module))]
 
 
-def test_no_folder_imports_one_above_it():
+def test_no_folder_imports_from_a_later_layer():
     modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text() for path in PRODUCT}
     assert {module: found for module, source in modules.items() if (found := upward_imports(module, source))} == {}
     assert {layer_of(module) for module in modules} == set(LAYERS)

@@ -81,7 +81,10 @@ def _find_reader(root: str, flag: str, table: TableOptions, *, is_packing: bool)
             raise UserError(NEEDS_PACKING.format(root=root, format=name))
     if path.suffix.lower() not in (".xlsx", ".ods"):  # These are zip files, and unpacking them would not help.
         refuse_compressed(path.absolute())
-    raise UserError(f"{flag} {root} is not a folder, a .tar or a list ({' '.join(TABLE_SUFFIXES)}). Convert it.")
+    raise UserError(
+        f"{flag} {root} is not a folder, a .tar or a list ({' '.join(TABLE_SUFFIXES)}). "
+        "Convert it, or give the --plugin that reads it."
+    )
 
 
 def _read(reader: Reader, root: str, table: TableOptions) -> list[Listing]:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.settings.config_file import Entry, as_words, find_config, read_config
-from selfsight.utils.settings.declaration import Flag, Scope, Section, declared_flags
+from selfsight.utils.settings.declaration import Flag, Scope, Section, declared_flags, field_names
 from selfsight.utils.settings.official_commands import OUR_NAME, translate
 from selfsight.utils.settings.sources import Source, Sources, show
 from selfsight.utils.settings.types import is_number
@@ -21,6 +21,7 @@ from selfsight.utils.settings.types import is_number
 # What --help needs from modules that import torch: the flags of the methods and tasks, and the recipes' defaults.
 # scripts.make_flags_page writes it.
 HELP_CACHE = Path(__file__).with_name("help_cache.json")
+NEEDS_PLUGIN = " If it is a plugin's, give that --plugin."
 FLAG = re.compile(r"--?[A-Za-z][\w-]*(=|$)")
 
 
@@ -97,7 +98,8 @@ class Parser(argparse.ArgumentParser):
     def add_options(self) -> dict[str, Flag]:
         """Adds the flags of the methods or tasks, and returns them. Their defaults wait until one is chosen."""
         added: dict[str, Flag] = {}
-        for section in self._options() if self._options else ():
+        sections = list(self._options()) if self._options else []
+        for section in sections:
             for name, flag in declared_flags(section).items():
                 if name in self.flags and self.flags[name].help != flag.help:
                     raise UserError(
@@ -107,6 +109,10 @@ class Parser(argparse.ArgumentParser):
                     added.setdefault(name, flag)
                     if name not in self.flags:
                         self._add(name, flag)
+        declared = {*self.flags, *(name for section in sections for name in declared_flags(section))}
+        for section in sections:
+            if plain := [name for name in field_names(section) if name not in declared]:
+                raise UserError(f"{section.__name__}.{plain[0]} names no flag. Declare one: = flag(HELP, DEFAULT).")
         return added
 
     def error(self, message: str) -> NoReturn:
@@ -129,7 +135,9 @@ class Parser(argparse.ArgumentParser):
         spellings = sorted([f"--{name}", *flag.aliases, *self._aliases.get(name, ())], key=lambda text: text[1] == "-")
         group = self._group(flag.title)
         self.flags[name] = flag
-        self.actions[name] = group.add_argument(*spellings, dest=name, help=help, default=hidden, **arguments)
+        self.actions[name] = group.add_argument(
+            *spellings, dest=name, help=help.replace("%", "%%"), default=hidden, **arguments
+        )
         if arguments.get("action") == "store_true":
             group.add_argument(f"--no_{name}", dest=name, action="store_false", default=hidden, help=hidden)
 
@@ -191,7 +199,9 @@ class Parser(argparse.ArgumentParser):
         if others := [script for script, cached in self._cache.items() if name[2:] in cached["defaults"]]:
             return f"{self.prog} has no flag {name}, which is one of main_{others[0]}.py. See --help."
         nearest = difflib.get_close_matches(name, list(self._spellings()), n=1)
-        return f"{self.prog} has no flag {name}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help.")
+        advice = f"Did you mean {nearest[0]}?" if nearest else "See --help."
+        is_slip = difflib.get_close_matches(name, nearest, cutoff=0.8)
+        return f"{self.prog} has no flag {name}. {advice}" + ("" if is_slip or not self._options else NEEDS_PLUGIN)
 
     def _entries(self, config: str) -> list[Entry]:
         return self._read_config(find_config(config))
