@@ -351,7 +351,7 @@ def test_masks_that_are_replaced_under_their_names_are_read_again(scenes, tmp_pa
 def test_the_sheet_shows_the_tasks_crops(scenes, tmp_path, monkeypatch):
     sheets = []
     monkeypatch.setattr(
-        "selfsight.utils.evaluation.pictures.lay_out",
+        "selfsight.utils.setup.sheet.lay_out",
         lambda columns, _: sheets.append(columns) or np.zeros((1, 1, 3), "u1"),
     )
     for task in ("regress", "classify"):
