@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import cv2
@@ -22,7 +23,7 @@ from selfsight.utils.settings.script_flags import PretrainSettings
 from selfsight.utils.settings.sources import Sources
 from selfsight.utils.setup.batches import evaluation_loader, training_batches
 from selfsight.utils.setup.checks import check_data, check_model
-from selfsight.utils.setup.inputs import centre_view, encoder_spec, normalisation, open_data, preparation, random_view
+from selfsight.utils.setup.inputs import centre_view, encoder_spec, normalisation, preparation, random_view
 from selfsight.utils.setup.method_rules import NO_DECODER, before_weights, pretraining_rules
 from selfsight.utils.setup.run import Run, Script
 from selfsight.utils.setup.start import start_run
@@ -44,7 +45,7 @@ def pretrain(sources: Sources, stop: StopRequest) -> None:
             require_same_teacher(digest := teacher.digest(), run.resumed)
         method = build_method(run, spec, options, teacher)
 
-        splits = open_data(settings.data, world)
+        splits = run.opener.open(run.sources)
         data = check_data(run, splits.train, splits.val)
         check_model(run, method, spec, settings.method)
         if settings.run.eval:
@@ -83,7 +84,7 @@ def build_method(
 
 
 def build_monitor(run: Run[PretrainSettings], splits: Splits, spec: EncoderSpec) -> Monitor:
-    settings = run.settings
+    settings, relate = run.settings, partial(run.opener.relate, run.sources, workers=run.workers)
     return Monitor(
         evaluation_loader(run, centre_view(settings.images)),
         splits,
@@ -93,6 +94,7 @@ def build_monitor(run: Run[PretrainSettings], splits: Splits, spec: EncoderSpec)
         settings.method,
         starts_from_weights=settings.encoder.is_pretrained,
         accepts_change=settings.run.accept_changed_data,
+        relate=None if run.opener.keeps_protocol(run.sources) else relate,
     )
 
 

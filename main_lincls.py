@@ -1,6 +1,7 @@
 """Measure a frozen encoder with a linear probe, or with k-NN."""
 
 import argparse
+import copy
 from collections.abc import Sequence
 
 from selfsight.utils.cluster.preemption import StopRequest
@@ -40,12 +41,14 @@ def build_parser() -> Parser:
 
 def probe(sources: Sources, stop: StopRequest) -> None:
     # Imported here, since torch takes seconds: --help is instant, and a signal during the import is caught.
-    from selfsight.engine_finetune import evaluate, report_best
     from selfsight.utils.setup.checks import check_model
-    from selfsight.utils.setup.labelled import build_task, describe_model, open_labelled
-    from selfsight.utils.setup.probe import SCRIPT, build_probe, check_flags, probe_batches, probe_validation
     from selfsight.utils.setup.start import start_run
-    from selfsight.utils.setup.training import build_training, fit
+    from selfsight.utils.setup.training import fit
+    from selfsight.utils.supervised.evaluation import evaluate, write_evaluation
+    from selfsight.utils.supervised.final_scores import finish
+    from selfsight.utils.supervised.labelled import build_task, describe_model
+    from selfsight.utils.supervised.probe import SCRIPT, FrozenEncoder, ProbeScoring, build_probe, check_flags
+    from selfsight.utils.supervised.splitting import open_labelled
 
     with start_run(SCRIPT, sources, stop) as run:
         settings = run.settings
@@ -54,21 +57,23 @@ def probe(sources: Sources, stop: StopRequest) -> None:
             return
         check_flags(settings)
 
-        data = open_labelled(run)
+        data = open_labelled(run, default_folds=10 if settings.cache_features or settings.run.eval else 5)
         task = build_task(run, data.train)
         model, spec = build_probe(run, task)
         check_model(run, model, spec, "probing" if run.weights or run.resumed else "probing random weights")
+        frozen = FrozenEncoder(run, model, spec, data)
         if settings.run.eval:
-            validation = probe_validation(run, model.to(run.job.compute.device), spec, data)
+            model.to(run.job.compute.device)
             run.claim_folder()
-            run.record_evaluation(validation.knn().metrics)
+            evaluation, scores = frozen.knn()
+            run.record_evaluation(evaluation.metrics)
+            write_evaluation(run, scores)
         else:
-            batches, lrs = probe_batches(run, model, spec, data), settings.base_lr
-            training = build_training(run, model, batches, lrs[0], lr_scales=model.head_lr_scales(lrs))
-            validation = probe_validation(run, model, spec, data)
+            template = None if data.folds is None else copy.deepcopy(model)
+            training = frozen.prepare_training(run, model, data)
             description = describe_model(run, task, data.train, spec.pool, task.probing_head(settings.head))
-            report_best(run, fit(run, training, data, validation, description))
-        validation.cache.clear()
+            finish(run, data, fit(run, training, data, ProbeScoring(frozen, template), description), frozen.loader)
+        frozen.cache.clear()
 
 
 def main(argv: Sequence[str] | None = None) -> None:

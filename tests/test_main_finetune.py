@@ -38,7 +38,8 @@ def test_reported_scores_are_those_of_the_exported_model(tiny, sample, tmp_path)
     in_five = ((logits > logits[range(50), labels][:, None]).sum(1) < 5).sum().item()
     assert (line["val_images"], line["acc1"], line["acc5"]) == (50, 2 * right.sum().item(), 2 * in_five)
     assert line["acc1"] < line["acc5"] < 100
-    assert line["val_loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), abs=1e-3)
+    as_trained = logits * checkpoint(folder)["calibration"]["temperature"]
+    assert line["val_loss"] == pytest.approx(torch.nn.functional.cross_entropy(as_trained, labels).item(), abs=1e-3)
     rows = list(csv.DictReader((folder / "per_class.csv").read_text().splitlines()))
     assert [(row["images"], int(row["correct"])) for row in rows] == [
         ("5", right[labels == n].sum()) for n in range(10)
@@ -85,7 +86,7 @@ def test_resume_is_exact_with_averages_and_the_best_score(script, flags, tiny, t
 def test_the_averaged_weights_are_used_when_they_won(tiny, tmp_path):
     run("finetune", f"{tiny} {NANO} --ema 0.5 --output_dir {tmp_path}/run --max_epoch 1")
     saved = checkpoint(tmp_path / "run")
-    saved["winner"]["weights"] = "ema"
+    saved["winner"]["weights"], saved["calibration"] = "ema", None
     torch.save(saved, tmp_path / "won.pth")
     assert "EMA weights" in run("export", f"--pretrained {tmp_path}/won.pth --output {tmp_path}/export")
     head = timm.create_model(f"local-dir:{tmp_path}/export", pretrained=True).head.weight
@@ -94,13 +95,13 @@ def test_the_averaged_weights_are_used_when_they_won(tiny, tmp_path):
     )
 
 
-def test_a_held_out_tenth_stays_held_out_in_evaluation(tiny, clothes, tmp_path):
+def test_an_evaluation_takes_only_what_was_not_trained_on(tiny, clothes, tmp_path):
     flags = f"--root {clothes}/train --num_workers 0 --output_dir {tmp_path}"
     assert "tenth is held out: 5 images" in run(
-        "finetune", f"{tiny} {NANO} {flags} --batch_size 8 --label_fraction 0.5"
+        "finetune", f"{tiny} {NANO} {flags} --batch_size 8 --label_fraction 0.5 --folds 0"
     )
     assert checkpoint(tmp_path)["data"]["images"] == 30
-    for root, count in (("train", 5), ("val", 25)):
+    for root, count in (("train", 65 - 30), ("val", 25)):
         run("finetune", f"--eval --pretrained {tmp_path}/checkpoint_last.pth {flags} --root {clothes}/{root}")
         assert metrics(tmp_path)[-1]["val_images"] == count
 

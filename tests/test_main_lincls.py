@@ -21,7 +21,9 @@ def test_each_head_learns_as_it_would_alone_and_cached_features_change_nothing(t
 def test_a_probe_leaves_batch_norm_statistics_alone(tiny, tmp_path):
     source = build_encoder(EncoderSpec("resnet10t", img_dim=1)).state_dict()
     torch.save(source, tmp_path / "encoder.pth")
-    printed = run("lincls", f"{tiny} -a resnet10t --pretrained {tmp_path}/encoder.pth --output_dir {tmp_path}/run")
+    printed = run(
+        "lincls", f"{tiny} -a resnet10t --pretrained {tmp_path}/encoder.pth --eval_epoch 1 --output_dir {tmp_path}/run"
+    )
     assert printed.count("The encoder is unchanged") == 2
     trained = checkpoint(tmp_path / "run")["model"]
     assert all(torch.equal(tensor, trained[f"encoder.{name}"]) for name, tensor in source.items())
@@ -30,7 +32,7 @@ def test_a_probe_leaves_batch_norm_statistics_alone(tiny, tmp_path):
 def test_the_probe_notices_an_encoder_that_moves(tiny, tmp_path, monkeypatch):
     monkeypatch.delattr("selfsight.models.tasks.probes.Probe.train")
     assert "running_mean changed" in refused(
-        "lincls", f"{tiny} -a resnet10t --pretrained random --output_dir {tmp_path}"
+        "lincls", f"{tiny} -a resnet10t --pretrained random --no_cache_features --output_dir {tmp_path}"
     )
 
 

@@ -76,7 +76,7 @@ def test_a_model_a_task_and_an_optimiser_of_the_users_own(clothes, tiny, tmp_pat
         "path,count\n" + "".join(f"{path},{n // 13}\n" for n, path in enumerate(paths))
     )
     flags = f"{tiny} --root {tmp_path}/counts.csv -m resnet_wide8 --task count --most 1.001"
-    flags += " --optimizer rmsprop --base_lr 1e-3"
+    flags += " --optimizer rmsprop --base_lr 1e-3 --folds 0"
     assert "There is no --optimizer rmsprop" in refused("finetune", f"{tiny} -opt rmsprop --output_dir {tmp_path}/a")
     run("finetune", f"{flags} {plugins} --output_dir {tmp_path}/whole")
     for faults in ({"stop": 2}, {}):

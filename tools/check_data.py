@@ -47,7 +47,13 @@ class CheckSettings(Section):
     images: SheetFlags = SheetFlags()
     labels: TaskFlags = TaskFlags()
     sheet: str | None = flag("draw some images after decoding and augmentation", type=types.path, metavar="FILE.png")
-    overwrite: bool = switch("replace an earlier sheet")
+    copies: str | None = flag(
+        "list the images that are copies of each other, with their labels",
+        type=types.path,
+        metavar="FILE.csv",
+        title="data",
+    )
+    overwrite: bool = switch("replace an earlier sheet or list")
     crops: CropFlags = CropFlags()
     plugins: PluginFlags = PluginFlags()
 
@@ -61,18 +67,16 @@ def build_parser() -> Parser:
 
 def check_data(sources: Sources) -> None:
     sheet = ToolOutput.of(sources, "sheet").require_png() if sources["sheet"] else None
+    table_of_copies = ToolOutput.of(sources, "copies") if sources["copies"] else None
     import numpy as np
 
     from selfsight.data.readers.layouts import open_splits
     from selfsight.data.readers.table_options import SeveralColumns
-    from selfsight.data.sets.split_checks import (
-        warn_about_one_sided_labels,
-        warn_about_shared_groups,
-        warn_about_unnamed_groups,
-    )
     from selfsight.data.sets.survey import Surveyor, advise_range, guess_channels
-    from selfsight.data.sets.survey_report import report_duplicates, report_set, training_flags, warn_about_outliers
+    from selfsight.data.sets.survey_report import report_set, training_flags, warn_about_outliers
     from selfsight.data.sets.targets import ClassLabels
+    from selfsight.data.splits.leaks import relate
+    from selfsight.data.splits.report import has_copies, report_relations, write_copies
     from selfsight.models.tasks import find_task
     from selfsight.utils.setup.input_rules import with_bands
     from selfsight.utils.setup.inputs import pixel_format, table_options
@@ -82,7 +86,11 @@ def check_data(sources: Sources) -> None:
     options = sources.resolve(kind.Options)
     table = table_options(data, kind.kind, forgives=SeveralColumns if kind.kind == ClassLabels.kind else None)
     splits = open_splits(sources.require("root"), data.val_root, table=table, target_options=options.for_reading())
-    sets = {"train": splits.train, "val": splits.val} if splits.val else {"all": splits.train}
+    sets = (
+        {name: images for name, images in vars(splits).items() if images}
+        if splits.val or splits.test
+        else {"all": splits.train}
+    )
     sources = with_bands(sources).add(Source.DATA, img_dim=guess_channels(splits.train))
     settings = sources.add(Source.RECIPE, **sources.known(kind.recipe)).resolve(CheckSettings)  # with the task's crops
     form = pixel_format(settings.images)
@@ -98,16 +106,25 @@ def check_data(sources: Sources) -> None:
 
     for (title, images), found in zip(sets.items(), findings, strict=True):
         report_set(title, images, form, found)
-    if splits.val:
-        report_duplicates(splits.train, splits.val, findings)
-        warn_about_shared_groups(splits.train, splits.val)
-    elif splits.train.targets:
-        warn_about_unnamed_groups(splits.train)
-    warn_about_one_sided_labels(splits.val or splits.train, "validation" if splits.val else "labelled")
+    relations = dict(zip(sets, relate(list(sets.values()), form.stored_channels, settings.workers.count), strict=True))
+    report_relations(sets, relations)
+    if table_of_copies:
+        with table_of_copies.writing_file() as file:
+            write_copies(file, sets, relations)
+        log.info(f"Copies and their labels: {table_of_copies.path}")
+    elif has_copies(relations):
+        log.info("--copies FILE.csv lists them all.")
+    if (scored := splits.val or splits.train).targets:
+        try:
+            kind(scored.classes).require_scorable(
+                scored.targets, len(scored), "validation" if splits.val else "labelled"
+            )
+        except UserError as error:
+            log.warning(str(error))
     unreadable = sum(len(found.unreadable) for found in findings)
     is_any_readable = len(findings[0].unreadable) < len(splits.train)
     if sheet and is_any_readable:
-        readable = splits.train.select(np.concatenate(findings[0].digests)[:, 0])
+        readable = splits.train.select(np.array(findings[0].readable))
         sheet.write_picture(
             draw_sheet(readable, form, kind(readable.classes, options=options), settings.images, settings.crops)
         )

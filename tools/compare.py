@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -62,18 +62,45 @@ def compare(sources: Sources) -> None:
     folders = {Path(run).resolve(): Path(run) for run in settings.runs}.values()
     # runs/* also matches logs and pictures.
     results = [read_result(folder) for folder in [path for path in folders if not path.is_file()] or folders]
-    metrics = settings.metric or list(dict.fromkeys(result.metric for result in results))
+    metrics = settings.metric or list(dict.fromkeys(name for result in results for name in result.columns))
     for metric in metrics:
-        if not any(result.curve(metric) for result in results) and settings.metric:
+        if not any(result.curve(metric) or result.score(metric) is not None for result in results) and settings.metric:
             known = {key for result in results for line in result.lines for key in line} - NO_RESULTS
             raise UserError(f"No run has the --metric {metric}. They have {', '.join(sorted(known))}.")
     results = with_data(results)
     differing = differing_settings(results, _without_effect())
     groups = group_by_seed(results, differing)
     if output:
-        output.write_picture(draw_curves(groups, metrics))
+        output.write_picture(draw_curves(groups, [name for name in metrics if any(r.curve(name) for r in results)]))
     header, rows = tabulate(groups, metrics, differing, is_for_reading=settings.format != "csv")
     {"text": print_text, "csv": print_csv, "markdown": print_markdown}[settings.format](header, rows)
+    for line in paired_verdicts(groups, metrics) if settings.format == "text" else ():
+        print(f"\n{printable(line)}")
+
+
+def paired_verdicts(groups: Groups, metrics: Sequence[str]) -> Iterator[str]:
+    """Each row against the first, by the last of the metrics for which both were scored on the same images."""
+    import numpy as np
+
+    from selfsight.utils.evaluation.intervals import paired_interval
+
+    for group in groups[1:]:
+        for metric in reversed(metrics):
+            sides = [[result.replicates(metric) for result in side] for side in (group, groups[0])]
+            if len({found and found[0] for side in sides for found in side}) > 1 or not sides[0][0]:
+                continue
+            own, first = (np.mean([found[1] for found in side if found], 0) for side in sides)
+            scores = [mean_and_std([result.score(metric) for result in side])[0] or 0 for side in (group, groups[0])]
+            low, high = paired_interval(scores[0] - scores[1], own, first)
+            verdict = "they really differ" if low > 0 or high < 0 else "that may be chance"
+            yield (
+                f"{name_of(group)} against {name_of(groups[0])}: {metric} {scores[0] - scores[1]:+.3g} "
+                f"({low:+.3g} to {high:+.3g}, paired, 95%), so {verdict}."
+            )
+            break
+        else:
+            if group[0].final_scores and groups[0][0].final_scores:
+                yield f"{name_of(group)} cannot be paired with {name_of(groups[0])}: its images or groups are others."
 
 
 def _without_effect() -> list[str]:

@@ -52,7 +52,7 @@ def export(sources: Sources) -> None:
         log.warning(
             f"{settings.format} has no place for this head, so only the encoder is written. --format onnx has both."
         )
-        model = replace(model, head=None, task=None, classes=None)
+        model = replace(model, head=None, task=None, classes=None, familiarity=None)
     with result.writing_file() if is_file else result.writing_folder(Role.TOOL_EXPORT) as staged:
         difference = export_checked(model, settings.format, staged)
     what = f"classifier of {model.spec.num_classes} classes" if model.spec.num_classes else "encoder"

@@ -45,8 +45,8 @@ def visualize(sources: Sources) -> None:
     images = open_everything(sources.require("root"), table_options(settings.data, "none"))
     images = images.select(images.spread(max(settings.knn_images if settings.neighbours else 0, settings.rows)))
     model = load_on_device(sources)
-    readable, features = zip(*model.run(images, embeds=True, workers=settings.workers.count), strict=True)
-    images = images.select(np.concatenate(readable))
+    results = list(model.run(images, embeds=True, workers=settings.workers.count))
+    images, features = images.select(np.concatenate([result.items for result in results])), [r.values for r in results]
 
     queries = torch.from_numpy(images.spread(settings.rows))
     shown = torch.column_stack([queries, nearest_others(torch.cat(features), queries, settings.neighbours)])

@@ -1,10 +1,19 @@
 """Where selfsight keeps what it can make again: listings, downloads and compiled code."""
 
+import contextlib
+import hashlib
 import os
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import platformdirs
+
+from selfsight.utils.atomic import atomic_file
+
+UNUSED_S = 30 * 24 * 3600  # After this, no job can still have a file mapped.
 
 
 def cache_folder() -> Path:
@@ -20,3 +29,20 @@ def cache_folder() -> Path:
 def temporary_cache_folder() -> Path:
     """For a user who has no home, or cannot write there."""
     return Path(tempfile.gettempdir()) / f"selfsight-{os.getuid()}"
+
+
+def cached_array(kind: str, key: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """Mapped from the cache if it has been computed for this `key`. Files that have long been unused are removed."""
+    path = cache_folder() / kind / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.npy"
+    with contextlib.suppress(OSError, ValueError, EOFError):  # it is absent or cut short
+        os.utime(path)
+        return np.asarray(np.load(path, mmap_mode="r"))
+    array = compute()
+    with contextlib.suppress(OSError):  # then it is computed again next time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(path) as partial, partial.open("wb") as file:
+            np.save(file, array)
+        for other in path.parent.iterdir():
+            if time.time() - other.stat().st_mtime > UNUSED_S:
+                other.unlink()
+    return array

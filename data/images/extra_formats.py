@@ -34,6 +34,19 @@ def _require(suffix: str, name: str) -> None:
         raise WrongFormat(f"it is {name}, which needs a library; run: {cure}")
 
 
+def dicom_patient(stream: BinaryIO) -> str:
+    """Empty for any other file, and for one that cannot be read."""
+    if not is_dicom(stream.read(132)) or ".dcm" in missing_libraries():
+        return ""
+    import pydicom
+
+    stream.seek(0)
+    try:
+        return str(pydicom.dcmread(stream, specific_tags=["PatientID"], stop_before_pixels=True).get("PatientID") or "")
+    except Exception:  # decoding it will say why
+        return ""
+
+
 def decode_dicom(stream: BinaryIO) -> Decoded:
     """In the modality's units, such as Hounsfield's, with the highest value white. A viewer's window is not applied."""
     _require(".dcm", "DICOM")

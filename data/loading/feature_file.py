@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from selfsight.data.loading.sampler import Sampler
+from selfsight.utils.batch import Batch
 from selfsight.utils.errors import UserError
 
 
@@ -50,8 +51,8 @@ class FeatureFile:
 
 
 @dataclass(frozen=True)
-class RepeatedFeatures:
-    """For a dry run: the features of a few images, repeated for all."""
+class FeatureArrays:
+    """Those of a fold; or for a dry run those of a few images, which are repeated for all."""
 
     features: np.ndarray
     labels: np.ndarray
@@ -60,7 +61,7 @@ class RepeatedFeatures:
         return self.features, self.labels
 
 
-Features = FeatureFile | RepeatedFeatures
+Features = FeatureFile | FeatureArrays
 
 
 class FeatureBatches:
@@ -76,12 +77,14 @@ class FeatureBatches:
     @contextlib.contextmanager
     def open(self, steps: range) -> Iterator[Iterator[dict[str, Tensor]]]:
         features, labels = self.load().read()
-        on_device: dict[str, Any] = {"device": self.device, "non_blocking": self.device.type == "cuda"}
-        dtype = np.int64 if labels.ndim == 1 else labels.dtype
-        yield (
-            {
-                "features": torch.from_numpy(features[request.items % len(labels)]).to(**on_device).float(),
-                "targets": torch.from_numpy(labels[request.items % len(labels)].astype(dtype)).to(**on_device),
-            }
-            for request in self.sampler.requests(steps.start, steps.stop)
-        )
+        requests = self.sampler.requests(steps.start, steps.stop)
+        yield (feature_batch(features, labels, request.items % len(labels), self.device) for request in requests)
+
+
+def feature_batch(features: np.ndarray, labels: np.ndarray, rows: np.ndarray, device: torch.device) -> Batch:
+    on_device: dict[str, Any] = {"device": device, "non_blocking": device.type == "cuda"}
+    targets = labels[rows].astype(np.int64 if labels.ndim == 1 else labels.dtype)
+    return {
+        "features": torch.from_numpy(features[rows]).to(**on_device).float(),
+        "targets": torch.from_numpy(targets).to(**on_device),
+    }

@@ -17,7 +17,6 @@ from selfsight.data.readers.shards import INCOMPLETE, MANIFEST, manifest_shards
 from selfsight.data.sets.image_set import ImageSet, Splits
 from selfsight.data.sets.labels import other_task
 from selfsight.data.sets.pixel_pairing import class_names, dense_targets
-from selfsight.data.sets.split_checks import warn_about_unnamed_groups
 from selfsight.utils.atomic import PARTIAL, atomic_file, sync
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log, progress_bar
@@ -40,7 +39,11 @@ class PackOptions:
 def write_pack(splits: Splits, output: Path, options: PackOptions) -> None:
     earlier = _own_shards(output)
     _describe_targets(splits)
-    parts = {"": splits.train} if splits.val is None else {"train": splits.train, "val": splits.val}
+    parts = (
+        {name: images for name, images in vars(splits).items() if images}
+        if splits.val or splits.test
+        else {"": splits.train}
+    )
     for path in (path for name in parts for path in (output / name).glob(SHARD_NAMES)):
         if path not in earlier:
             raise UserError(
@@ -96,9 +99,9 @@ def _describe_targets(splits: Splits) -> None:
             f"A pack holds one class for each image, and {other[0]!r} looks like none. For --task {other[1]}, "
             "train from the table itself."
         )
-    if splits.val is None:
-        warn_about_unnamed_groups(splits.train)
-    elif splits.val.labels is None and splits.train.labels is not None:
+    if splits.train.groups is not None:
+        log.info(f"The pack gets each image's group, by {splits.train.grouped_by}.")
+    if splits.val and splits.val.labels is None and splits.train.labels is not None:
         log.warning(f"The pack's validation images get no classes. {splits.val.why_unlabelled}")
     for images in filter(None, (splits.train, splits.val)):
         for kind in kinds:

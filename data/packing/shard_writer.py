@@ -5,7 +5,6 @@ import re
 import tarfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -108,12 +107,8 @@ class ShardWriter:
         return f"{item:09d}_{re.sub(r'[^A-Za-z0-9_-]', '_', Path(self.images.name(item)).stem)[:length]}"
 
     def _describe(self, item: int) -> dict[str, bytes]:
-        columns = {"cls": self.images.labels, "group": self._groups}
+        columns = {"cls": self.images.labels, "group": self.images.groups}
         return {suffix: b"%d" % values[item] for suffix, values in columns.items() if values is not None}
-
-    @cached_property
-    def _groups(self) -> np.ndarray | None:
-        return self.images.groups
 
     def _shrinks(self, decoded: Decoded) -> bool:
         return self.short_side is not None and min(decoded.pixels.shape[:2]) > self.short_side

@@ -12,6 +12,7 @@ from selfsight.data.errors import UnreadableImage
 from selfsight.data.images.decoded import Decoded
 from selfsight.data.packing.scenes import Scene, is_empty, tile_starts, windowed_tiff
 from selfsight.data.packing.shard_writer import ShardWriter, add_members
+from selfsight.data.readers.entries import group_numbers
 from selfsight.utils.errors import UserError
 
 TILES_OF_A_PICTURE = 16  # a guess at an image that tells its size only when decoded; it only spreads the work
@@ -63,7 +64,7 @@ class TileWriter(ShardWriter):
                     sizes = [" × ".join(map(str, found.shape[:2])) for found in (scene, target)]
                     raise UserError(f"{name} is {sizes[0]}, and its {kind} {sizes[1]}. Make them alike.")
             # A scene is a group, so no held-out split parts its tiles.
-            described = {"group": b"%d" % self.images.rows[item]} | self._describe(item)
+            described = {"group": b"%d" % group_numbers([self.images.name(item)])[0]} | self._describe(item)
             for top in tops or tile_starts(scene.shape[0], self.tile):
                 rows = (found.tiles(top, self.tile) for found in (scene, *targets.values()))
                 for (left, tile), *others in zip(*rows, strict=True):

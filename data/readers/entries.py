@@ -17,6 +17,8 @@ from selfsight.data.sets.pixel_pairing import FOLDERS
 from selfsight.data.sets.table_targets import COLUMN_MARK
 from selfsight.utils.errors import UserError
 
+NO_GROUP = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "unknown", "?", "-", "-1")
+
 
 class Entries:
     """Tables, Parquet and plugins all fill one of these, so that the same text means the same in each."""
@@ -42,6 +44,7 @@ class Entries:
         *,
         splits: Sequence[str] | None = None,
         groups: Sequence[str] | None = None,
+        likely_groups: Sequence[str] | None = None,
         lines: Sequence[int] = (),
     ) -> None:
         """`targets` has a column for each of `target_headings`. Each column has a cell for each path."""
@@ -69,8 +72,10 @@ class Entries:
         if groups is not None:
             if "" in groups:
                 raise self._error(lines[groups.index("")], f"its group is empty. Give each {self.unit} one.")
-            digests = {name: _group_digest(name) for name in set(groups)}
-            values["group"] = list(map(digests.__getitem__, groups))
+            values["group"] = group_numbers(groups)
+        if likely_groups is not None:  # An image without one is a group by itself.
+            cells = zip(likely_groups, paths, strict=True)
+            values["likely_group"] = group_numbers([path if cell.lower() in NO_GROUP else cell for cell, path in cells])
         self.index.add(paths, **values)
 
     def finish(self) -> Index:
@@ -126,6 +131,11 @@ def base_of(file: Path, options: TableOptions) -> Path:
 
 def as_paths(cells: Sequence[str]) -> list[str]:
     return "\n".join(cells).replace("\\", "/").split("\n") if cells else []
+
+
+def group_numbers(names: Sequence[str]) -> list[int]:
+    digests = {name: _group_digest(name) for name in set(names)}
+    return list(map(digests.__getitem__, names))
 
 
 def _group_digest(name: str) -> int:

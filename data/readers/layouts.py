@@ -1,15 +1,16 @@
 """Finds the reader for a path, and returns its images as training and validation sets."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from selfsight.data.readers import READERS
+from selfsight.data.readers.groups import with_groups
 from selfsight.data.readers.left_out import NEEDS_PACKING
 from selfsight.data.readers.reader import Listing, Reader
 from selfsight.data.readers.shards import refuse_compressed
 from selfsight.data.readers.splits import all_images, in_same_classes, make_sets
-from selfsight.data.readers.table_options import TableOptions
+from selfsight.data.readers.table_options import TEST, TRAIN, VAL, TableOptions
 from selfsight.data.readers.tables import TABLE_SUFFIXES
 from selfsight.data.sets.image_set import ImageSet, Splits
 from selfsight.data.sets.target_kinds import with_targets
@@ -24,46 +25,105 @@ def open_splits(
     known_classes: Collection[str] = (),
     table: TableOptions | None = None,
     target_options: TargetOptions | None = None,
+    *,
+    test_root: str | None = None,
+    first_edition: bool = False,
 ) -> Splits:
-    """`known_classes` lets a folder that holds just one of them count as labelled."""
+    """`known_classes` lets a folder that holds just one of them count as labelled.
+
+    `first_edition` gives the splits of a run that began before there were test sets, and groups without a flag.
+    """
     table = table or TableOptions()
-    train, val = _open_sets(root, val_root, known_classes, table)
+    splits = _open_sets(root, val_root, test_root, known_classes, table)
+    if first_edition:
+        is_usable = splits.test and (splits.test.labels is not None or not splits.test.index.tables.folders)
+        splits = Splits(splits.train, splits.val or (splits.test if is_usable else None))
+    splits = _grouped(splits, table, only_named=first_edition)
     if table.holds == "class":
-        return in_same_classes(train, val)
-    options = target_options or TargetOptions()
-    train = with_targets(train, table.holds, options)
-    return Splits(train, val and with_targets(val, table.holds, options, like=train))
+        splits = in_same_classes(splits)
+    else:
+        splits = _with_targets(splits, table.holds, target_options or TargetOptions())
+    if splits.test and not splits.test.targets and splits.train.targets:
+        if test_root:
+            raise UserError(f"--test_root needs the targets that the training data has. {splits.test.why_unlabelled}")
+        log.info(f"The test split of {root} is not scored. {splits.test.why_unlabelled}")
+    return splits if splits.test and splits.test.targets else replace(splits, test=None)
 
 
 def open_for_packing(root: str, val_root: str | None, table: TableOptions) -> Splits:
     """Also reads the formats that are too slow to train from."""
-    return in_same_classes(*_open_sets(root, val_root, (), table, is_packing=True))
+    splits = in_same_classes(_grouped(_open_sets(root, val_root, None, (), table, is_packing=True), table))
+    if splits.test and splits.test.labels is None and splits.train.labels is not None:
+        log.info(f"The test split of {root} has no labels, and is not used.")
+        return replace(splits, test=None)
+    return splits
 
 
 def open_everything(root: str, table: TableOptions | None = None) -> ImageSet:
     """All images under `root`, whatever their split, without labels, masks or depth."""
     table = replace(table or TableOptions(), holds="none")
-    first, *others = _read(_find_reader(root, "--root", table, is_packing=False), root, table)
+    first, *others = _read(_find_readers({"--root": root}, table, is_packing=False)["--root"], root, table)
     if others:
         raise UserError(f"{root} keeps each split in files of its own. Give --root one of them.")
     return all_images(first.index)
 
 
 def _open_sets(
-    root: str, val_root: str | None, known_classes: Collection[str], table: TableOptions, *, is_packing: bool = False
-) -> tuple[ImageSet, ImageSet | None]:
-    def sets_of(path: str, flag: str, classes: Collection[str]) -> tuple[ImageSet, ImageSet | None]:
-        reader = _find_reader(path, flag, table, is_packing=is_packing)
-        # Training sees such a format only through its pack, so that must not lose all labels because a few are missing.
-        options = replace(table, forgives=None) if reader.needs_packing else table
-        has_val_root = flag == "--root" and val_root is not None
-        return make_sets(_read(reader, path, options), path, options, classes, has_val_root)
+    root: str,
+    val_root: str | None,
+    test_root: str | None,
+    known_classes: Collection[str],
+    table: TableOptions,
+    *,
+    is_packing: bool = False,
+) -> Splits:
+    given = {"--root": root, "--val_root": val_root, "--test_root": test_root}
+    paths = {flag: path for flag, path in given.items() if path}
+    readers = _find_readers(paths, table, is_packing=is_packing)
 
-    train, val = sets_of(root, "--root", known_classes)
-    if val_root is not None:
-        whole, part = sets_of(val_root, "--val_root", train.classes)
-        val = whole if part is None else part
-    return train, val
+    def sets_of(flag: str, classes: Collection[str]) -> Splits:
+        # Training sees such a format only through its pack, so that must not lose all labels because a few are missing.
+        options = replace(table, forgives=None) if readers[flag].needs_packing else table
+        has_val_root = flag == "--root" and val_root is not None
+        return make_sets(_read(readers[flag], paths[flag], options), paths[flag], options, classes, has_val_root)
+
+    splits = sets_of("--root", known_classes)
+    if val_root:
+        found = sets_of("--val_root", splits.train.classes)
+        splits = replace(splits, val=found.val or (found.test if found.test and found.test.targets else found.train))
+    if test_root:
+        found = sets_of("--test_root", splits.train.classes)
+        splits = replace(splits, test=found.test or found.val or found.train)
+    return splits
+
+
+def _grouped(splits: Splits, table: TableOptions, *, only_named: bool = False) -> Splits:
+    if table.is_ungrouped:
+        return splits
+    val, test = (
+        part and with_groups(part, at, only_named=only_named) for at, part in ((VAL, splits.val), (TEST, splits.test))
+    )
+    return Splits(with_groups(splits.train, TRAIN, only_named=only_named), val, test)
+
+
+def _with_targets(splits: Splits, kind: str, options: TargetOptions) -> Splits:
+    train = with_targets(splits.train, kind, options)
+    try:
+        test = splits.test and with_targets(splits.test, kind, options, like=train)
+    except UserError as error:  # A competition's test images come without theirs.
+        test = splits.test and replace(splits.test, targets=None, why_unlabelled=str(error))
+    return Splits(train, splits.val and with_targets(splits.val, kind, options, like=train), test)
+
+
+def _find_readers(paths: Mapping[str, str], table: TableOptions, *, is_packing: bool) -> dict[str, Reader]:
+    readers = {flag: _find_reader(path, flag, table, is_packing=is_packing) for flag, path in paths.items()}
+    named = replace(table, group_column=None) if table.is_ungrouped else table
+    given = [name for name, value in vars(named).items() if value and name.endswith(("column", "root"))]
+    if given and not any(reader.has_columns for reader in readers.values()):
+        raise UserError(
+            f"--{given[0]} is for a table, which {paths['--root']} is not. Give --root the table, or leave it out."
+        )
+    return readers
 
 
 def _find_reader(root: str, flag: str, table: TableOptions, *, is_packing: bool) -> Reader:
@@ -71,9 +131,6 @@ def _find_reader(root: str, flag: str, table: TableOptions, *, is_packing: bool)
         raise UserError(f"{flag} {root} does not exist. Give a folder of images, a list file or tar shards.")
     usable = [name for name in reversed(READERS) if is_packing or not READERS[name].needs_packing]
     reader = next((READERS[name] for name in usable if READERS[name].recognises(path, table)), None)
-    given = [name for name, value in vars(table).items() if value and name.endswith(("column", "root"))]
-    if given and flag == "--root" and not (reader and reader.has_columns):
-        raise UserError(f"--{given[0]} is for a table, which {root} is not. Give --root the table, or leave it out.")
     if reader:
         return reader
     for name, other in READERS.items():

@@ -5,7 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from selfsight.data.readers.reader import Listing
-from selfsight.data.readers.table_options import LABEL_HEADINGS, TRAIN, TRAIN_NAMES, VAL, VAL_NAMES, TableOptions
+from selfsight.data.readers.table_options import (
+    LABEL_HEADINGS,
+    TEST,
+    TEST_NAMES,
+    TRAIN,
+    TRAIN_NAMES,
+    VAL,
+    VAL_NAMES,
+    TableOptions,
+)
 from selfsight.data.readers.tables import table_index
 from selfsight.utils.text import read_lines
 
@@ -19,6 +28,7 @@ def read(path: Path, options: TableOptions) -> list[Listing]:
     files: dict[int | None, Path | None] = {None: _find(path, [""], options)}
     if not files[None]:
         files = {TRAIN: _find(path, TRAIN_NAMES, options), VAL: _find(path, VAL_NAMES, options)}
+        files[TEST] = _find(path, TEST_NAMES, options)
     return [Listing(table_index(file, options), split, str(file)) for split, file in files.items() if file]
 
 

@@ -86,7 +86,7 @@ def read(path: Path, options: TableOptions) -> list[Listing]:
     if options.image_root:
         raise UserError("Parquet holds its images. Leave out --image_root.")
     parts = _by_split(path)
-    used = sorted(parts)[: 2 if TRAIN in parts else 1]
+    used = sorted(parts)[: 3 if TRAIN in parts else 1]
     if len(used) < len(parts):
         log.info(f"Not used in {path}: the test split, such as {parts[TEST][0].name}")
     return [Listing(_read_files(parts[split], options), split if len(used) > 1 else None) for split in used]
@@ -170,10 +170,10 @@ def _read_files(files: list[Path], options: TableOptions) -> ParquetIndex:
             tables.why_unlabelled = f"{place} holds neither class indices nor names."
     split, group = split_and_group_columns(names, len(names), options)
     entries.split_heading = "" if split is None else names[split]
-    if group is None:
-        tables.group_hint = next((names[column] for column in likely_group_columns(names)), "")
-    splits, groups = (None if at is None else _as_text(_column(files, names[at])) for at in (split, group))
-    entries.add(rows, targets, splits=splits, groups=groups)
+    likely = next((at for at in likely_group_columns(names) if group is None and names[at] != label), None)
+    tables.group_heading = next((names[at] for at in (group, likely) if at is not None), "")
+    described = [None if at is None else _as_text(_column(files, names[at])) for at in (split, group, likely)]
+    entries.add(rows, targets, splits=described[0], groups=described[1], likely_groups=described[2])
     return ParquetIndex(entries.finish(), row_groups, [image, label] if label and has_maps else [image])
 
 

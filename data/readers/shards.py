@@ -89,7 +89,11 @@ def add_shards(index: IndexBuilder, shards: list[str], manifests: list[str]) -> 
         names, texts, offsets, sizes = zip(*images, strict=True)
         if found.groups or groups:  # an image without a group is one by itself
             groups.extend(range(len(groups), len(index)))
-            groups.extend(found.groups.get(_key_of(name), len(index) + row) for row, name in enumerate(names))
+            own = {key: _group_number(name) for key, name in found.groups.items()}
+            groups.extend(own.get(_key_of(name), len(index) + row) for row, name in enumerate(names))
+            # Packs of tiles from before their scenes were named count those from 0.
+            is_counted = any(name.isdigit() and len(name) < 10 for name in found.groups.values())
+            index.tables.has_local_groups |= bool(manifests) and is_counted
         within = posixpath.dirname(shard)
         if split and is_split_by_name and not SPLIT_IN_NAME.fullmatch(posixpath.basename(within).lower()):
             within = posixpath.join(within, split[1])
@@ -148,7 +152,7 @@ def _read_manifest(path: Path, within: Path) -> list[str]:
 class _Contents(NamedTuple):
     images: dict[str, tuple[int, int]]  # name: offset and size
     labels: dict[str, str]  # by key
-    groups: dict[str, int]
+    groups: dict[str, bytes]
     others: set[str]  # some kinds of the other files
     left_out: Counter[str]  # by suffix, the other files that belong to no image
 
@@ -184,7 +188,7 @@ def _scan(path: Path) -> _Contents:
         raise UserError(f"{path} belongs to a pack that was interrupted. Run tools.pack again.")
     images: dict[str, tuple[int, int]] = {}
     labels: dict[str, str] = {}
-    groups: dict[str, int] = {}
+    groups: dict[str, bytes] = {}
     others: list[str] = []
     texts: dict[bytes, str] = {}  # so that each label is decoded once
     readable = readable_suffixes()
@@ -203,7 +207,7 @@ def _scan(path: Path) -> _Contents:
                     labels[name[:-4]] = texts[content]
                 elif name.endswith(".group") and member.isfile():
                     file.seek(member.offset_data)
-                    groups[name[:-6]] = _group_number(file.read(min(member.size, 1024)))
+                    groups[name[:-6]] = file.read(min(member.size, 1024)).strip()
                 elif name.lower().endswith(readable) and member.isfile():
                     if name in images:
                         raise UserError(f"{path} holds {name} twice. Give each sample a key of its own.")
@@ -226,4 +230,4 @@ def _scan(path: Path) -> _Contents:
 
 
 def _group_number(name: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(name.strip()).digest()[:8], signed=True)
+    return int.from_bytes(hashlib.sha256(name).digest()[:8], signed=True)

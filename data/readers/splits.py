@@ -2,11 +2,21 @@
 
 import unicodedata
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
 from selfsight.data.readers.reader import Listing
-from selfsight.data.readers.table_options import TEST, TRAIN, TRAIN_NAMES, UNLABELLED, VAL, VAL_NAMES, TableOptions
+from selfsight.data.readers.table_options import (
+    TEST,
+    TEST_NAMES,
+    TRAIN,
+    TRAIN_NAMES,
+    UNLABELLED,
+    VAL,
+    VAL_NAMES,
+    TableOptions,
+)
 from selfsight.data.sets.image_set import ImageSet, Splits
 from selfsight.data.sets.index import NO_LABEL, Index
 from selfsight.data.sets.labels import are_indices, as_index, find_ambiguous
@@ -25,27 +35,29 @@ Folders = dict[int, list[str]]  # the index's folder number: what is left of tha
 
 def make_sets(
     listings: list[Listing], root: str, options: TableOptions, known_classes: Collection[str], has_val_root: bool
-) -> tuple[ImageSet, ImageSet | None]:
-    """The training images, and the validation images if there are any."""
-    first, *others = listings
+) -> Splits:
+    first = listings[0]
     if first.split is None:
         return _split(first.index, first.place or root, known_classes, has_val_root, options)
-    train, *rest = (_split(part.index, part.place or root, (), False, options)[0] for part in listings[:2])
-    if rest and others[0].split == TEST and rest[0].labels is None and train.labels is not None:
-        log.info(f"The test split of {root} has no labels, and is not used.")
-        return train, None
-    return train, rest[0] if rest else None
+    parts = {part.split: _split(part.index, part.place or root, (), False, options).train for part in listings}
+    return Splits(parts[TRAIN], parts.get(VAL), parts.get(TEST))
 
 
-def in_same_classes(train: ImageSet, val: ImageSet | None) -> Splits:
-    if val is None or train.labels is None or val.labels is None:
-        return Splits(train, val)
-    if train.numbered and val.numbered:
-        train = train.with_classes(max(train.classes, val.classes, key=len))
-    try:
-        return Splits(train, val.in_classes(train.classes, "the training data"))
-    except UserError as error:  # Pre-training can do without these labels.
-        return Splits(train, ImageSet(val.source, val.rows, why_unlabelled=str(error)))
+def in_same_classes(splits: Splits) -> Splits:
+    train = splits.train
+    others = [images for images in (splits.val, splits.test) if images and images.numbered]
+    if train.numbered and others:
+        train = train.with_classes(max((images.classes for images in (train, *others)), key=len))
+
+    def matched(images: ImageSet | None) -> ImageSet | None:
+        if images is None or train.labels is None or images.labels is None:
+            return images
+        try:
+            return images.in_classes(train.classes, "the training data")
+        except UserError as error:  # Pre-training can do without these labels.
+            return replace(images, targets=None, why_unlabelled=str(error))
+
+    return Splits(train, matched(splits.val), matched(splits.test))
 
 
 def all_images(index: Index) -> ImageSet:
@@ -54,9 +66,7 @@ def all_images(index: Index) -> ImageSet:
     return ImageSet(index, np.flatnonzero(np.isin(index.columns["folder"], list(_image_folders(index)))))
 
 
-def _split(
-    index: Index, root: str, known_classes: Collection[str], has_val_root: bool, table: TableOptions
-) -> tuple[ImageSet, ImageSet | None]:
+def _split(index: Index, root: str, known_classes: Collection[str], has_val_root: bool, table: TableOptions) -> Splits:
     if not index.tables.folders:
         return _split_table(index, root, has_val_root, table)
     folders = _image_folders(index)
@@ -66,34 +76,30 @@ def _split(
     def first_of(names: tuple[str, ...]) -> str | None:
         return next((top for name in names for top in sorted(tops) if top.lower() == name), None)
 
-    train_name, val_name = first_of(TRAIN_NAMES), first_of(VAL_NAMES)
-    if train_name is None and len(tops) > 1 and all(top.lower() in VAL_NAMES for top in tops):
-        train_name, val_name = val_name, None
+    train_name, val_name, test_name = first_of(TRAIN_NAMES), first_of(VAL_NAMES), first_of(TEST_NAMES)
+    if train_name is None and len(tops) > 1 and all(top.lower() in VAL_NAMES + TEST_NAMES for top in tops):
+        train_name, val_name, test_name = val_name or test_name, None, None
     is_flat = all(len(parts) == 1 for parts in folders.values())
     if (
         train_name
         and is_flat
-        and val_name is None
+        and not (val_name or test_name)
         and not {top.lower() for top in tops} & {"unlabelled", "unlabeled", "extra"}
     ):
         train_name = None  # a class, beside bus and car
     if train_name is None:
-        return _from_folders(index, folders, root), None
-    train = _from_folders(index, _inside(folders, train_name), f"{root}/{train_name}")
-    val = None
-    if val_name and not has_val_root:
-        val = _from_folders(index, _inside(folders, val_name), f"{root}/{val_name}")
-        if val_name.lower().startswith("test"):
-            if val.labels is None:
-                val = None
-            else:
-                log.info(f"{root} has no val/, so {val_name}/ is the validation set.")
-    if unused := sorted(tops - {train_name, None if val is None else val_name}):
+        return Splits(_from_folders(index, folders, root))
+    used = (train_name, None if has_val_root else val_name, test_name)
+    train, val, test = (
+        _from_folders(index, _inside(folders, name), f"{root}/{name}") if name else None for name in used
+    )
+    assert train
+    if unused := sorted(tops.difference(used)):
         log.info(f"Not used in {root}: {', '.join(name + '/' if name else 'the images at the top' for name in unused)}")
-    return train, val
+    return Splits(train, val, test)
 
 
-def _split_table(index: Index, root: str, has_val_root: bool, table: TableOptions) -> tuple[ImageSet, ImageSet | None]:
+def _split_table(index: Index, root: str, has_val_root: bool, table: TableOptions) -> Splits:
     def part(rows: np.ndarray) -> ImageSet:
         if table.holds != "class":
             return ImageSet(index, rows)
@@ -107,14 +113,11 @@ def _split_table(index: Index, root: str, has_val_root: bool, table: TableOption
         return _from_labels(index, rows, root)
 
     if not len(splits := index.columns["split"]):
-        return part(np.arange(index.image_count)), None
+        return Splits(part(np.arange(index.image_count)))
     train, val, test = (np.flatnonzero(splits == number) for number in (TRAIN, VAL, TEST))
     if not len(train):
-        return part(val if len(val) else test), None
-    if len(test) and not has_val_root:
-        log.info(f"The {len(test)} test images of {root} are " + ("not used." if len(val) else "the validation set."))
-    val = val if len(val) else test
-    return part(train), part(val) if len(val) and not has_val_root else None
+        return Splits(part(val if len(val) else test))
+    return Splits(part(train), part(val) if len(val) and not has_val_root else None, part(test) if len(test) else None)
 
 
 def _image_folders(index: Index) -> Folders:

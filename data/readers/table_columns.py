@@ -1,6 +1,5 @@
 """Decides from a table's header and first entry what each column holds."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from selfsight.data.readers.table_cells import is_image
 from selfsight.data.readers.table_options import (
     COUNTER_HEADINGS,
     GROUP_HEADING,
+    GROUP_WORDS,
     IMAGE_HEADINGS,
     LABEL_HEADINGS,
     SPLIT_HEADINGS,
@@ -19,8 +19,6 @@ from selfsight.data.readers.table_options import (
 )
 from selfsight.data.readers.table_text import TableTop, line_error
 from selfsight.data.sets.pixel_pairing import FOLDERS
-
-GROUP_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|sub|case)[_-]?\d+)/", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,11 +31,11 @@ class Columns:
     group: int | None
     ignored: frozenset[int]  # named in the header, and of no use here
     has_ids: bool  # in place of paths
-    group_hint: str  # the heading of a column that looks like groups
+    likely_group: int | None  # No flag has named it.
 
     @property
     def used(self) -> list[int]:
-        columns = dict.fromkeys((self.path, *self.labels, self.split, self.group))
+        columns = dict.fromkeys((self.path, *self.labels, self.split, self.group, self.likely_group))
         return [column for column in columns if column is not None]
 
 
@@ -54,11 +52,6 @@ def choose_columns(table: Path, top: TableTop, options: TableOptions) -> Columns
         )
     split, group = split_and_group_columns(headings, width, options)
     likely_groups = likely_group_columns(headings)
-    group_hint = ""
-    if group is None and likely_groups:
-        group_hint = headings[likely_groups[0]]
-    elif group is None and GROUP_FOLDER.search(cells[path]):
-        group_hint = headings[path] if headings else str(path + 1)
     named = {column for column, name in enumerate(names) if name}
     counters = {column for column, name in enumerate(names) if name in COUNTER_HEADINGS or not (name or column)}
     others = {column for column, cell in enumerate(cells) if cell} | (named if options.holds == "labels" else set())
@@ -68,18 +61,22 @@ def choose_columns(table: Path, top: TableTop, options: TableOptions) -> Columns
     # A cell past the headings may be the rest of a number or a label that holds the delimiter.
     headed = len(names) if names and max(labels, default=width) < len(names) else width
     ignored = range(headed) if options.label_column or options.holds == "none" else counters | named
-    return Columns(path, tuple(labels), split, group, frozenset(ignored), not is_image(cells[path]), group_hint)
+    likely_group = next((at for at in likely_groups if group is None and at not in (path, *labels)), None)
+    return Columns(path, tuple(labels), split, group, frozenset(ignored), not is_image(cells[path]), likely_group)
 
 
 def split_and_group_columns(headings: list[str], width: int, options: TableOptions) -> tuple[int | None, int | None]:
     return (
         _column(options.split_column, "split_column", headings, width, sorted(SPLIT_HEADINGS)),
-        _column(options.group_column, "group_column", headings, width),
+        None if options.is_ungrouped else _column(options.group_column, "group_column", headings, width),
     )
 
 
 def likely_group_columns(headings: list[str]) -> list[int]:
-    return [column for column, heading in enumerate(headings) if GROUP_HEADING.fullmatch(plain_heading(heading))]
+    """The widest kind of group first."""
+    found = {column: GROUP_HEADING.fullmatch(plain_heading(heading)) for column, heading in enumerate(headings)}
+    breadth = {column: GROUP_WORDS.index(match[1]) for column, match in found.items() if match}
+    return sorted(breadth, key=breadth.__getitem__)
 
 
 def _column(wanted: str | None, flag: str, headings: list[str], width: int, usual: Iterable[str] = ()) -> int | None:

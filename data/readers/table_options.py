@@ -21,10 +21,12 @@ IMAGE_HEADINGS = (
 LABEL_HEADINGS = {"label", "labels", "class", "category", "target", "y", "class_id", "class_name", "classname"}
 COUNTER_HEADINGS = {"id", "index", "idx", "no", "nr", "#", "row", "unnamed:_0"}
 SPLIT_HEADINGS = {"split", "subset", "set", "partition", "is_valid"}
-GROUP_HEADING = re.compile(r"(patient|subject|case|study|lesion|scene|sequence|video|group)_?(id|name)?")
+GROUP_WORDS = ("patient", "subject", "case", "study", "lesion", "scene", "sequence", "video", "group")  # widest first
+GROUP_HEADING = re.compile(rf"({'|'.join(GROUP_WORDS)})_?(id|name)?")
+GROUP_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|sub|case)[_-]?\d+)/", re.IGNORECASE)
 TRAIN, VAL, TEST = range(3)
 TRAIN_NAMES = ("train", "training")  # of folders
-VAL_NAMES = ("val", "valid", "validation", "test", "testing")  # in order of preference
+VAL_NAMES, TEST_NAMES = ("val", "valid", "validation"), ("test", "testing")
 SPLITS = {"train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST}
 SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), VAL)
 IS_VALID = {"false": TRAIN, "0": TRAIN, "no": TRAIN, "true": VAL, "1": VAL, "yes": VAL}
@@ -48,6 +50,10 @@ class TableOptions:
     image_root: str | None = None
     holds: str = "class"  # what the labels are: class, labels, numbers, mask, depth, or none
     forgives: type[LabelError] | None = None  # such faults leave the images without labels, and are no error
+
+    @property
+    def is_ungrouped(self) -> bool:
+        return (self.group_column or "").lower() == "none"
 
 
 def plain_heading(heading: str) -> str:

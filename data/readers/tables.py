@@ -10,8 +10,9 @@ from pathlib import Path
 from selfsight.data.readers.entries import Entries, as_paths, base_of
 from selfsight.data.readers.reader import Listing
 from selfsight.data.readers.table_cells import Locator, is_image
-from selfsight.data.readers.table_columns import GROUP_FOLDER, Columns, choose_columns
+from selfsight.data.readers.table_columns import Columns, choose_columns
 from selfsight.data.readers.table_options import (
+    GROUP_FOLDER,
     LabelError,
     TableOptions,
 )
@@ -63,7 +64,8 @@ def _read_entries(path: Path, options: TableOptions) -> Index:
     entries.target_headings = [top.heading(column) for column in columns.labels]
     entries.split_heading = "" if columns.split is None else top.heading(columns.split)
     entries.expects_commas = top.delimiter == ";"
-    entries.index.tables.group_hint = columns.group_hint
+    if (grouping := columns.likely_group if columns.group is None else columns.group) is not None:
+        entries.index.tables.group_heading = top.heading(grouping)
     line, locator = top.line, None
     while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
         lines: Sequence[int] = range(line, line + len(chunk))
@@ -84,6 +86,7 @@ def _read_entries(path: Path, options: TableOptions) -> Index:
             [cells[column] for column in columns.labels],
             splits=None if columns.split is None else cells[columns.split],
             groups=list(map(_group_in_path, paths)) if columns.group == columns.path else groups,
+            likely_groups=None if columns.likely_group is None else cells[columns.likely_group],
             lines=lines,
         )
     return entries.finish()

@@ -1,5 +1,6 @@
 """A set of images with their labels, and the fixed subsets that are drawn from one."""
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,11 +8,13 @@ from typing import Protocol
 
 import numpy as np
 
+from selfsight.data.errors import UnreadableImage
 from selfsight.data.images.decoded import Decoded
 from selfsight.data.sets.index import Index
 from selfsight.data.sets.pixel_targets import PixelTargets
 from selfsight.data.sets.targets import ClassLabels, Targets
 from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
 
 
 class ImageSource(Protocol):
@@ -53,6 +56,8 @@ class ImageSet:
     rows: np.ndarray  # (N,) ascending rows of the source
     targets: Targets | None = None
     why_unlabelled: str = ""
+    groups: np.ndarray | None = None  # (N,) a number for each image's group, which no split may part
+    grouped_by: str = ""  # what names the groups, for the log
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -113,21 +118,31 @@ class ImageSet:
         digest.update(self.targets.identity() if self.targets else b"")
         return digest.hexdigest()[:16]
 
-    @property
-    def groups(self) -> np.ndarray | None:
-        """(N,) a number for each image's group, if there are groups."""
-        has_groups = self.has_files and len(self.index.columns["group"])
-        return self.index.columns["group"][self.rows] if has_groups else None
+    def files_key(self) -> tuple[str, str, str | None]:
+        """For a cache of what was read from the files. It does not change with the targets."""
+        files = ImageSet(self.source, self.rows)
+        return self.index.base, files.fingerprint(), files.sample_sizes(with_times=True)
+
+    def sample_contents(self) -> str | None:
+        """A digest of the first megabyte of up to 2,000 images and their targets."""
+        if not self.has_files:
+            return None
+        digest = hashlib.sha256()
+        for row in self._sampled_rows():
+            log.debug("reading")
+            with contextlib.suppress(OSError, UnreadableImage), self.index.open(row) as file:
+                digest.update(file.read(2**20))
+        return digest.hexdigest()[:16]
+
+    def _sampled_rows(self) -> list[int]:
+        items = self.spread(2000)
+        return self.rows[items].tolist() + (self.pixel_targets.rows[items].tolist() if self.pixel_targets else [])
 
     def sample_sizes(self, *, with_times: bool = False) -> str | None:
         """A digest of the sizes of up to 2,000 images and their targets, which shows most replacements."""
         if not self.has_files:
             return None
-        items = self.spread(2000)
-        rows = self.rows[items].tolist()
-        if self.pixel_targets:
-            rows += self.pixel_targets.rows[items].tolist()
-        found = [self.index.size_and_time(row) for row in rows]
+        found = [self.index.size_and_time(row) for row in self._sampled_rows()]
         return hashlib.sha256(repr(found if with_times else [size for size, _ in found]).encode()).hexdigest()[:16]
 
     def spread(self, count: int) -> np.ndarray:
@@ -135,7 +150,8 @@ class ImageSet:
         return np.unique(np.linspace(0, len(self) - 1, count).astype(int))
 
     def select(self, items: np.ndarray) -> "ImageSet":
-        return replace(self, rows=self.rows[items], targets=self.targets and self.targets.select(items))
+        targets, groups = self.targets and self.targets.select(items), self.groups
+        return replace(self, rows=self.rows[items], targets=targets, groups=None if groups is None else groups[items])
 
     def hold_out(self) -> tuple["ImageSet", "ImageSet"]:
         """The rest, and a fixed tenth of each class. A class with one image keeps it. Groups stay whole."""
@@ -198,4 +214,5 @@ class ImageSet:
 @dataclass(frozen=True)
 class Splits:
     train: ImageSet
-    val: ImageSet | None = None
+    val: ImageSet | None = None  # chooses the weights
+    test: ImageSet | None = None  # chooses nothing

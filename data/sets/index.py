@@ -29,6 +29,7 @@ STREAMED_FROM_BYTES = 32 * 2**20  # a larger member is not read whole before its
 # ends: where each name stops. folder, label: rows of the tables below. shard, offset, size: for tar members.
 COLUMNS = {"names": "B", "ends": "q", "folder": "i", "label": "i", "shard": "i", "offset": "q", "size": "q"}
 COLUMNS |= {"split": "b", "group": "q", "numbers": "d"}  # of a table; numbers has a value for each label column
+COLUMNS |= {"likely_group": "q"}  # of a column that no flag has named, and whose heading is such as patient_id
 NO_LABEL = -1
 
 
@@ -44,7 +45,8 @@ class Tables:
     target_count: int = 0  # so many last rows are no images, but masks or depth
     target_kind: str = ""  # of those rows, if there is one for each image and in the same order
     why_unlabelled: str = ""
-    group_hint: str = ""  # the heading of a column that looks like groups
+    group_heading: str = ""  # of the column group, or else of likely_group
+    has_local_groups: bool = False  # They are numbered anew in each split.
 
 
 class IndexBuilder:

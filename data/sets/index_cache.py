@@ -17,11 +17,10 @@ import numpy as np
 
 from selfsight.data.sets.index import COLUMNS, Index, Tables, stamp_of
 from selfsight.utils.atomic import atomic_files
-from selfsight.utils.cache import cache_folder, temporary_cache_folder
+from selfsight.utils.cache import UNUSED_S, cache_folder, temporary_cache_folder
 from selfsight.utils.log import log
 
-CACHE_VERSION = 5
-UNUSED_LISTING_S = 30 * 24 * 3600  # After this, no job can still have it mapped.
+CACHE_VERSION = 6
 TABLES, CHECKSUM = "tables.json", "crc32"  # beside an .npy file for each column
 
 
@@ -81,7 +80,7 @@ def _listings(cache: Path, stem: str) -> list[Path]:
             status = folder.stat()
             if status.st_uid == os.getuid():
                 folders.append(folder)
-                if len(folders) > 1 and time.time() - status.st_mtime > UNUSED_LISTING_S:
+                if len(folders) > 1 and time.time() - status.st_mtime > UNUSED_S:
                     shutil.rmtree(folders.pop())
     return folders
 

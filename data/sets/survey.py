@@ -1,6 +1,5 @@
 """Decodes every image of a set in full, and adds up what it finds."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,7 +23,7 @@ class Findings:
     kinds: Counter[str] = field(default_factory=Counter)
     spans: dict[np.dtype, list[tuple[float, float, str]]] = field(default_factory=dict)  # the lowest and highest image
     moments: np.ndarray | float = 0.0  # (3, C): count, sum and sum of squares of the values from 0 to 1
-    digests: list[np.ndarray] = field(default_factory=list)  # each (n, 2): item, hash of its pixels
+    readable: list[int] = field(default_factory=list)  # items
     unreadable: dict[str, str] = field(default_factory=dict)
     band_spans: dict[int, np.ndarray] = field(default_factory=dict)  # by the count of bands: (2, C), but not of 8 bits
     warnings: dict[str, str] = field(default_factory=dict)  # how a file was read: the first such file
@@ -37,7 +36,7 @@ class Findings:
         for dtype, spans in other.spans.items():
             self.add_spans(dtype, spans)
         self.moments = self.moments + other.moments
-        self.digests += other.digests
+        self.readable += other.readable
         self.unreadable |= other.unreadable
         for spans_of_bands in other.band_spans.values():
             self.add_band_spans(spans_of_bands)
@@ -76,7 +75,7 @@ class Surveyor:
     pixel_format: PixelFormat
 
     def __getitem__(self, items: range) -> Findings:
-        found, digests = Findings(), []
+        found = Findings()
         for item in items:
             name = self.images.shown_name(item)
             try:
@@ -99,10 +98,7 @@ class Surveyor:
                 found.unreadable[name] = str(error)
                 continue
             found.moments = found.moments + _moments(converted, self.pixel_format.measurements(decoded).missing())
-            digest = hashlib.sha256(repr(pixels.shape).encode())
-            digest.update(pixels.data)
-            digests.append((item, int.from_bytes(digest.digest()[:8], signed=True)))
-        found.digests.append(np.array(digests, np.int64).reshape(-1, 2))
+            found.readable.append(item)
         return found
 
 

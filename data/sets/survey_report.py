@@ -1,7 +1,5 @@
 """Logs what a survey has found, and the flags that follow from it."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from selfsight.data.images.pixels import PixelFormat, range_flag
@@ -85,15 +83,6 @@ def _report_classes(title: str, images: ImageSet) -> None:
             f"and always answering it scores {counts[common] / len(images):.0%}. Fine-tune or probe with "
             "--balance_classes --metric balanced_acc1."
         )
-
-
-def report_duplicates(train: ImageSet, val: ImageSet, findings: Sequence[Findings]) -> None:
-    of_train, of_val = (np.concatenate(found.digests) for found in findings)
-    shared, in_train, in_val = np.intersect1d(of_train[:, 1], of_val[:, 1], return_indices=True)
-    harm = ", which inflate the accuracy" if len(shared) else ""
-    log.info(f"Duplicates shared by train and val: {len(shared)}{harm}")
-    for first, second in sorted(zip(of_train[in_train, 0], of_val[in_val, 0], strict=True)):
-        log.info(f"  {train.name(first)} = {val.name(second)}")
 
 
 def warn_about_outliers(found: Findings) -> None:

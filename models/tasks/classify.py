@@ -47,6 +47,7 @@ class Classify(Task[ClassifyOptions]):
     kind = ClassLabels.kind
     directions: ClassVar = {"acc1": HIGHER, "balanced_acc1": HIGHER, "f1": HIGHER, "auroc": HIGHER}
     Options = ClassifyOptions
+    is_calibrated = True
 
     @classmethod
     def study(cls, targets: np.ndarray, names: Sequence[str], options: ClassifyOptions) -> State:
@@ -114,6 +115,15 @@ class Classify(Task[ClassifyOptions]):
         if len(self.names) == len(present) == 2:
             found["auroc"] = 100 * metrics.roc_auc_score(truth, records["of_second_class"])
         return found
+
+    def image_scores(self, records: Records) -> Records:
+        return {"acc1": records["truth"] == records["predicted"], "acc5": records["in_five"]}
+
+    def unscored(self, records: Records) -> list[str]:
+        return [self.names[label] for label in np.setdiff1d(np.arange(len(self.names)), records["truth"])]
+
+    def calibration_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(outputs, targets, label_smoothing=2 / (len(targets) + 2))
 
     def per_class(self, records: Records) -> Table:
         truth, count = records["truth"], len(self.names)

@@ -1,6 +1,7 @@
 """Heads that read an encoder's maps, and so lie outside timm's model."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,8 @@ PYRAMID_WIDTH = 128
 
 
 class MapHead(nn.Module):
+    last_layer: ClassVar[str]  # its name
+
     def __init__(self, sample: Tensor | Sequence[Tensor], outputs: int) -> None:
         """`sample` is what `read` gives for some image."""
         super().__init__()
@@ -24,6 +27,8 @@ class MapHead(nn.Module):
 
 
 class LinearMapHead(MapHead):
+    last_layer = "conv"
+
     def __init__(self, sample: Tensor, outputs: int) -> None:
         super().__init__(sample, outputs)
         self.norm, self.conv = nn.BatchNorm2d(sample.shape[1]), nn.Conv2d(sample.shape[1], outputs, 1)
@@ -36,6 +41,8 @@ class LinearMapHead(MapHead):
 
 class AttentiveHead(MapHead):
     """One learned query attends to the patches (CAPI, Darcet et al. 2025)."""
+
+    last_layer = "linear"
 
     def __init__(self, sample: Tensor, outputs: int) -> None:
         super().__init__(sample, outputs)
@@ -54,6 +61,8 @@ class AttentiveHead(MapHead):
 
 class PyramidHead(MapHead):
     """From the deepest of four maps to the shallowest, each is added to the enlarged sum so far."""
+
+    last_layer = "out.3"
 
     @staticmethod
     def read(encoder: Encoder, images: Tensor) -> list[Tensor]:

@@ -19,6 +19,7 @@ class Regress(Task[TaskOptions]):
     recipe: ClassVar = WHOLE_IMAGE | {"aa": "none"}
     reuses_head = False  # its outputs are in the units of other data
     learns_in_state = True
+    up_to_one = ("r2",)
     output_name = "values"
     problem_type = "regression"
     mean: Tensor

@@ -1,5 +1,6 @@
 """A class for each pixel. A target of -1 is ignored."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -11,10 +12,12 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from selfsight.data.errors import UnreadableImage
 from selfsight.data.sets.pixel_targets import Masks
-from selfsight.data.sets.targets import TargetOptions
+from selfsight.data.sets.targets import UNKNOWN, TargetOptions, Targets
 from selfsight.models.tasks.dense import DenseOptions, DenseTask
 from selfsight.models.tasks.task import HIGHER, Records, Table, mean_percent
+from selfsight.utils.errors import UserError
 from selfsight.utils.settings import types
 from selfsight.utils.settings.declaration import flag
 
@@ -44,28 +47,46 @@ class Segment(DenseTask[SegmentOptions]):
 
     def record(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         predicted, count = self.predict(outputs), len(self.names)
-        pairs = torch.where(targets >= 0, targets.long() * count + predicted, count**2).flatten()
-        confusion = pairs.new_zeros(count**2 + 1).index_add_(0, pairs, torch.ones_like(pairs))
-        return {"total_confusion": confusion[:-1].view(count, count), "right": (predicted == targets).sum((1, 2))}
+        pairs = torch.where(targets >= 0, targets.long() * count + predicted, count**2).flatten(1)
+        confusion = torch.zeros(len(pairs), count**2 + 1, dtype=torch.long, device=pairs.device)
+        confusion = confusion.scatter_add_(1, pairs, torch.ones_like(pairs))[:, :-1].view(-1, count, count)
+        return {
+            "total_confusion": confusion.sum(0),
+            "hits": confusion.diagonal(dim1=1, dim2=2).clone(),  # (B, classes), as the next two
+            "true_pixels": confusion.sum(2),
+            "predicted_pixels": confusion.sum(1),
+        }
 
     def _iou(self, records: Records) -> np.ndarray:
         """For each class; NaN for one that is neither in the truth nor predicted."""
-        from sklearn import metrics
+        hits = records["hits"].sum(0)
+        with np.errstate(invalid="ignore"):
+            return hits / (records["true_pixels"].sum(0) + records["predicted_pixels"].sum(0) - hits)
 
-        confusion = records["total_confusion"]
-        truth, predicted = confusion.nonzero()
-        options = {
-            "labels": np.arange(len(confusion)),
-            "sample_weight": confusion[truth, predicted],
-            "zero_division": 0,
-        }
-        iou = metrics.jaccard_score(truth, predicted, average=None, **options) if len(truth) else 0
-        return np.where(confusion.sum(0) + confusion.sum(1) > 0, iou, np.nan)
+    def unscored(self, records: Records) -> list[str]:
+        return [name for name, iou in zip(self.names, self._iou(records), strict=True) if np.isnan(iou)]
+
+    def class_scores(self, records: Records) -> dict[str, float]:
+        return {name: iou for name, _, iou in self.per_class(records)[1]}
+
+    def require_scorable(self, targets: Targets, count: int, title: str) -> None:
+        assert isinstance(targets, Masks)
+        present: set[int] = set()
+        for item in range(count):
+            with contextlib.suppress(UnreadableImage):
+                present |= set(np.unique(targets.read(item)).tolist()) - {UNKNOWN}
+            if len(present) > 1:
+                return
+        lacking = [name for number, name in enumerate(self.names) if number not in present]
+        raise UserError(
+            f"The {title} masks have no pixel of {', '.join(lacking[:5])}, so a model that has learnt nothing would "
+            "score 100. Add images that show those."
+        )
 
     def metrics(self, records: Records) -> dict[str, float]:
         return {
             "miou": mean_percent(self._iou(records)),
-            "pixel_acc": float(100 * records["right"].sum() / records["known"].sum()),
+            "pixel_acc": float(100 * records["hits"].sum() / records["known"].sum()),
         }
 
     def per_class(self, records: Records) -> Table:
@@ -75,7 +96,7 @@ class Segment(DenseTask[SegmentOptions]):
         ]
 
     def per_image(self, records: Records) -> Table:
-        return ("pixel_acc",), (100 * records["right"] / records["known"].clip(1)).round(3)[:, None].tolist()
+        return ("pixel_acc",), (100 * records["hits"].sum(1) / records["known"].clip(1)).round(3)[:, None].tolist()
 
     def confusion(self, records: Records) -> np.ndarray:
         return records["total_confusion"]

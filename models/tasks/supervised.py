@@ -34,6 +34,22 @@ class Supervised(Objective):
         """The logits for a batch of the task's evaluation view."""
         return self.task.infer(self.logits, batch, window)
 
+    def summarised(self, batch: Batch, window: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """`outputs`, and (B, D) what the head was given: averaged over a map, and over the windows of an image."""
+        seen: list[Tensor] = []
+
+        def see(_: nn.Module, inputs: tuple[Tensor | Sequence[Tensor]]) -> None:
+            given = inputs[0] if isinstance(inputs[0], Tensor) else inputs[0][-1]
+            seen.append(given.float().reshape(*given.shape[:2], -1).mean(2))
+
+        with self.head_entry().register_forward_pre_hook(see):
+            outputs = self.outputs(batch, window)
+        return outputs, torch.cat(seen).unflatten(0, (len(outputs), -1)).mean(1)
+
+    def head_entry(self) -> nn.Module:
+        """The first module after the encoder's features."""
+        raise NotImplementedError
+
     def augment(self, batch: Batch) -> Batch:
         return self.mixer(batch) if self.mixer else batch
 
@@ -63,6 +79,10 @@ class Classifier(Supervised):
     def logits(self, batch: Batch) -> Tensor:
         return self.encoder(self.normalise(batch["images"]))[:, None].float()
 
+    def head_entry(self) -> nn.Module:
+        head = self.encoder.get_classifier()
+        return head[0] if isinstance(head, tuple) else head  # a distilled DeiT has two
+
 
 class HeadedModel(Supervised):
     """A timm model without a head, and one that reads its maps."""
@@ -77,3 +97,6 @@ class HeadedModel(Supervised):
 
     def logits(self, batch: Batch) -> Tensor:
         return self.head(self.head.read(self.encoder, self.normalise(batch["images"])))[:, None].float()
+
+    def head_entry(self) -> nn.Module:
+        return self.head

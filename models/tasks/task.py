@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from selfsight.data.sets.targets import TargetOptions
+from selfsight.data.sets.targets import TargetOptions, Targets
 from selfsight.data.views.transforms import CentreView, RandomView, Transform
 from selfsight.models.objective import sum_over_ranks
 from selfsight.models.tasks import recipes
@@ -56,6 +56,10 @@ class Task(nn.Module, Generic[OwnOptions]):
     learns_in_state: ClassVar[bool] = False  # its head's outputs are in units of its state, so a resume keeps that
     output_name: ClassVar[str] = "logits"  # in ONNX. Anything but logits is what `predict` gives
     problem_type: ClassVar[str | None] = None  # in a config of transformers
+    is_calibrated: ClassVar[bool] = False  # It predicts probabilities, whose logits a temperature divides.
+    up_to_one: ClassVar[
+        tuple[str, ...]
+    ] = ()  # metrics such as R². Any other is percent, or an error if lower is better
     class_weights: Tensor
 
     def __init__(self, names: Sequence[str], state: State | None = None, options: OwnOptions | None = None) -> None:
@@ -136,6 +140,7 @@ class Task(nn.Module, Generic[OwnOptions]):
 
     def loss_sums(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """(B,), over the known values."""
+        outputs = outputs * self.state["temperature"] if "temperature" in self.state else outputs  # as in training
         return (self.losses(outputs, targets) * self.is_known(targets)).reshape(len(outputs), -1).sum(1)
 
     def predict(self, outputs: Tensor) -> Tensor:
@@ -152,6 +157,25 @@ class Task(nn.Module, Generic[OwnOptions]):
         return {"predicted": self.predict(outputs), "truth": targets}
 
     def metrics(self, records: Records) -> dict[str, float]:
+        raise NotImplementedError
+
+    def image_scores(self, records: Records) -> Records:
+        """For each metric that is the percentage of images that are right: whether each one is."""
+        return {}
+
+    def unscored(self, records: Records) -> list[str]:
+        """The names that these images cannot score, and that no mean covers."""
+        return []
+
+    def class_scores(self, records: Records) -> dict[str, float]:
+        """Each class's IoU, for the log."""
+        return {}
+
+    def require_scorable(self, targets: Targets, count: int, title: str) -> None:
+        """Refuses the targets of `count` images if it can tell at once that they give no score."""
+
+    def calibration_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The negative log-likelihood of targets that are smoothed as Platt does, so that it has a finite minimum."""
         raise NotImplementedError
 
     def per_class(self, records: Records) -> Table | None:

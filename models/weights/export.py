@@ -29,7 +29,7 @@ from selfsight.models.tasks.task import Task
 from selfsight.models.weights.model_io import DEFAULT_CROP_PCT, ModelIO
 from selfsight.models.weights.transformers_format import describe_processor, dinov2_for_transformers, to_transformers
 from selfsight.utils.errors import UserError
-from selfsight.utils.runs.checkpoint import TaskRecord
+from selfsight.utils.runs.checkpoint import Familiarity, TaskRecord
 from selfsight.utils.settings.declaration import fill
 
 TOLERANCE = 1e-3  # of the output's largest magnitude
@@ -58,6 +58,8 @@ class Trained:
     task: TaskRecord | None = None  # None for plain classification
     head: MapHead | None = None  # if it lies outside the encoder
     pools_as_trained: bool = True  # else its classifier's outputs mean nothing
+    trained_on: str | None = None
+    familiarity: Familiarity | None = None
 
     @property
     def has_head(self) -> bool:
@@ -79,7 +81,8 @@ class Trained:
 
     @property
     def io(self) -> ModelIO:
-        outputs = {"classes": self.classes, "held_out_of": self.held_out_of, "task": self.task}
+        outputs: dict[str, Any] = {"classes": self.classes, "held_out_of": self.held_out_of, "task": self.task}
+        outputs |= {"trained_on": self.trained_on, "familiarity": self.familiarity}
         return ModelIO.of(asdict(self.spec) | asdict(self.preparation) | outputs)
 
     def description(self) -> dict[str, Any]:

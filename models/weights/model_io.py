@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from selfsight.utils.runs.checkpoint import TaskRecord
+from selfsight.utils.runs.checkpoint import Familiarity, TaskRecord
 
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 DEFAULT_CROP_PCT = 0.875
@@ -34,6 +34,8 @@ class ModelIO(ModelFlags):
     classes: Sequence[str] | None = None
     task: TaskRecord | None = None  # None for plain classification
     held_out_of: str | None = None  # fingerprint of the data of which training kept a tenth aside
+    trained_on: str | None = None  # digests of the training images
+    familiarity: Familiarity | None = None
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "ModelIO":

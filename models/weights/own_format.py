@@ -3,11 +3,12 @@
 from selfsight.models.encoders.build import timm_config
 from selfsight.models.methods import METHODS
 from selfsight.models.tasks import TASKS
+from selfsight.models.tasks.heads import HEADS
 from selfsight.models.tasks.probes import fold_head
 from selfsight.models.weights.model_io import DEFAULT_CROP_PCT, ModelIO
 from selfsight.models.weights.tensor_names import State, under
-from selfsight.models.weights.weights import Weights, first_name
-from selfsight.utils.runs.checkpoint import Checkpoint
+from selfsight.models.weights.weights import Weights, classifier_prefixes, first_name
+from selfsight.utils.runs.checkpoint import Calibration, Checkpoint, TaskRecord
 from selfsight.utils.settings.declaration import field_names
 
 
@@ -15,6 +16,7 @@ def own_weights(source: str, kind: str, encoder: State, io: ModelIO, *, has_clas
     classes = list(io.classes) if io.classes and has_classifier else None
     weights = Weights(source, kind, encoder, io.flags(), pool=io.pool, classes=classes, held_out_of=io.held_out_of)
     weights.is_own, weights.task = True, io.task
+    weights.trained_on, weights.familiarity = io.trained_on, io.familiarity
     if not has_classifier and io.crop_pct == DEFAULT_CROP_PCT:
         weights.mere_defaults = ("crop_pct",)
     return weights
@@ -27,7 +29,7 @@ def read_checkpoint(source: str, checkpoint: Checkpoint) -> Weights:
     state = ema or checkpoint.state.model
     kind = f"a {run.script} checkpoint at step {progress.step}" + (", EMA weights" if ema else "")
     outputs = {"pool": run.pool, "classes": run.classes, "task": run.task, "held_out_of": run.data.held_out_of}
-    io = ModelIO.of(settings | outputs)
+    io = ModelIO.of(settings | outputs | {"trained_on": run.data.digests})
     method = METHODS.get(run.method or "")  # a plugin's may not be loaded
     prefix = method.result_prefix if method else "encoder."
     weights = own_weights(source, kind, under(state, prefix), io, has_classifier=not run.method)
@@ -38,6 +40,8 @@ def read_checkpoint(source: str, checkpoint: Checkpoint) -> Weights:
         weights.method_settings = {flag: settings.get(flag) for flag in (field_names(method.Options) if method else ())}
     else:
         _add_head(weights, state, best_head)
+        if checkpoint.calibration:
+            _calibrate(weights, checkpoint.calibration)
     return weights
 
 
@@ -54,3 +58,16 @@ def _add_head(weights: Weights, state: State, best_head: int) -> None:
     if weights.task and (kind := TASKS.get(weights.task_name)) and bias in encoder:  # a plugin's may not be loaded
         encoder[weight], encoder[bias], folded = kind.fold_state(encoder[weight], encoder[bias], weights.task["state"])
         weights.task = weights.task | {"state": folded}
+
+
+def _calibrate(weights: Weights, calibration: Calibration) -> None:
+    """The temperature goes into the last layer, so that every export has it."""
+    weights.familiarity = calibration.familiarity
+    if not (temperature := calibration.temperature):
+        return
+    task = weights.task or TaskRecord(name=weights.task_name, state={}, flags={}, head=None)
+    state, last = weights.encoder, classifier_prefixes(weights.settings["model"])
+    if task["head"]:
+        state, last = weights.method_state, (f"head.{HEADS[task['head']].last_layer}.",)
+    state |= {name: tensor / temperature for name, tensor in state.items() if name.startswith(last)}
+    weights.task = task | {"state": task["state"] | {"temperature": temperature}}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from selfsight.models.encoders.build import timm_config
 from selfsight.models.weights.model_io import ModelIO
 from selfsight.models.weights.tensor_names import State
-from selfsight.utils.runs.checkpoint import TaskRecord
+from selfsight.utils.runs.checkpoint import Familiarity, TaskRecord
 from selfsight.utils.settings.input_flags import TaskFlags
 
 
@@ -24,6 +24,8 @@ class Weights:
     pool: str | None = None
     classes: list[str] | None = None
     held_out_of: str | None = None  # fingerprint of the data of which training kept a tenth aside
+    trained_on: str | None = None  # digests of the training images
+    familiarity: Familiarity | None = None
     trained_for: tuple[int, int] = (0, 0)  # epoch and step, for our own checkpoints
     guessed: set[str] = field(default_factory=set)  # of "model", "mean" and "pool": what the file does not say
     mere_defaults: tuple[str, ...] = ()  # flags whose values nobody chose, so that a recipe's come first

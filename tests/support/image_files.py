@@ -41,3 +41,9 @@ def shard(path, members):
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     return str(path)
+
+
+def texture(seed, side):
+    """A smooth random picture, unlike that of any other seed."""
+    coarse = np.random.default_rng(seed).integers(30, 226, (6, 6, 3), np.uint8)
+    return np.array(Image.fromarray(coarse).resize((side, side), Image.Resampling.BICUBIC))

@@ -41,7 +41,8 @@ def resolve(command):
         raise Resolved(sources.values())
 
     script, *flags = command.replace("PACK", "STORED/pack").replace("STORED", str(STORED)).split()
-    with tempfile.TemporaryDirectory() as folder, mock.patch("selfsight.utils.setup.start.Run", leave):
+    as_if_large = mock.patch("selfsight.utils.setup.task_rules._count_images", return_value=1_281_167)
+    with as_if_large, tempfile.TemporaryDirectory() as folder, mock.patch("selfsight.utils.setup.start.Run", leave):
         try:
             with contextlib.redirect_stdout(io.StringIO()):
                 importlib.import_module(f"selfsight.main_{script}").main([*flags, "--output_dir", folder])

@@ -19,7 +19,7 @@ def test_check_data(clothes, tmp_path, capsys):
         "13  sandal",
         "28 × 28 (65)",
         "uint8 values: 0 to 255",
-        "train and val: 0",
+        "val with a copy in train: 0",
         "Every image is readable",
     ):
         assert words in printed

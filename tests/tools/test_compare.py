@@ -1,6 +1,7 @@
 """tools.compare."""
 
 import csv
+import itertools
 import shutil
 import statistics
 from typing import ClassVar
@@ -84,7 +85,7 @@ def test_a_metric_and_a_setting_of_one_name_get_two(finetuned, tmp_path):
 
 
 def test_a_plugins_metric_keeps_its_direction_without_the_plugin(tiny, clothes, tmp_path, monkeypatch):
-    errors = iter([3.0, 1.0, 2.0])
+    errors = itertools.chain([3.0, 1.0], itertools.repeat(2.0))
 
     class Estimate(Regress):
         directions: ClassVar = {"error": LOWER}
@@ -96,7 +97,7 @@ def test_a_plugins_metric_keeps_its_direction_without_the_plugin(tiny, clothes, 
     (tmp_path / "sizes.csv").write_text("\n".join(["path,size", *rows]))
     with monkeypatch.context() as patch:
         patch.setitem(TASKS, "estimate", Estimate)
-        flags = f"--root {tmp_path}/sizes.csv --task estimate --max_epoch 3 --eval_epoch 1 --ema 0"
+        flags = f"--root {tmp_path}/sizes.csv --task estimate --max_epoch 3 --eval_epoch 1 --ema 0 --folds 0"
         run("finetune", f"{tiny} {NANO} {flags} --output_dir {tmp_path}/run")
     (row,) = csv.DictReader(run("compare", f"{tmp_path}/run --format csv").splitlines())
     assert float(row["error"]) == checkpoint(tmp_path / "run", "best")["best"]["error"] == 1

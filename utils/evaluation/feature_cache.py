@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from selfsight.data.loading.feature_file import FeatureFile, RepeatedFeatures
+from selfsight.data.loading.feature_file import FeatureArrays, FeatureFile
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.models.objective import Objective
 from selfsight.utils.atomic import PARTIAL
@@ -51,11 +51,11 @@ class FeatureCache:
             raise UserError(f"Not every node sees {path}. Cached features need a run folder on a shared file system.")
         return file
 
-    def sample_of(self, images: ImageSet) -> RepeatedFeatures:
+    def sample_of(self, images: ImageSet) -> FeatureArrays:
         """For --dry_run, which writes nothing."""
         world = self.loader.job.world
         batches = list(self._extract(images.select(images.spread(self.loader.batch_size * world.size))))
-        return RepeatedFeatures(gather(batches, "features", world), gather(batches, "targets", world))
+        return FeatureArrays(gather(batches, "features", world), gather(batches, "targets", world))
 
     def bytes_for(self, images: ImageSet) -> int:
         return self._layout(images, Path()).bytes_for(len(images))

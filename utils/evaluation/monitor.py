@@ -1,5 +1,6 @@
 """Evaluation in pre-training: k-NN and feature spread, the pictures, and the encoders that it exports."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,6 +12,8 @@ import torch
 from selfsight.data.loading.loader import BatchMaker, load_grid
 from selfsight.data.loading.sampler import Request
 from selfsight.data.sets.image_set import ImageSet, Splits
+from selfsight.data.splits.folds import deal_folds
+from selfsight.data.splits.leaks import Relations, unseen
 from selfsight.models.encoders.build import EncoderSpec
 from selfsight.models.methods.masking import MaskedMethod
 from selfsight.models.objective import Method
@@ -19,7 +22,7 @@ from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.evaluation.feature_pictures import draw_features
 from selfsight.utils.evaluation.features import feature_spread, features_of, gather, seconds_to_extract
 from selfsight.utils.evaluation.loader import EvaluationLoader
-from selfsight.utils.evaluation.neighbours import knn_accuracy, nearest_others
+from selfsight.utils.evaluation.neighbours import knn_hits, knn_score, nearest_others
 from selfsight.utils.evaluation.pictures import draw_reconstructions
 from selfsight.utils.log import log
 from selfsight.utils.runs.adoption import export_config
@@ -56,6 +59,7 @@ class Monitor:
     method_name: str
     starts_from_weights: bool = False  # which pre-training must not make worse unnoticed
     accepts_change: bool = False  # of the images that choose the best encoder
+    relate: Callable[[list[ImageSet]], list[Relations]] | None = None  # None keeps a published set's splits as they are
 
     def __post_init__(self) -> None:
         self.job = self.loader.job
@@ -64,20 +68,14 @@ class Monitor:
         train, val = self.splits.train, self.splits.val
         if not self.knn_images:
             return
-        if train.labels is None and val and val.labels is not None:
-            train, val = val, None  # k-NN within the labelled set
-            if len(train) < 10 * FEW_QUERIES:  # a tenth would be too few
-                train, val = train.select(np.arange(0, len(train), 2)), train.select(np.arange(1, len(train), 2))
-        if train.labels is not None and val is None:
-            train, val = train.hold_out()  # for k-NN only: pre-training still takes all
-        if val and val.labels is not None and len(train.classes) > 1:
-            self.bank, self.queries = _at_most(train, self.knn_images), _at_most(val, self.knn_images)
+        if found := self._knn_sets(train, val):
+            self.bank, self.queries = found
             log.info(f"Monitor: k-NN of {len(self.queries)} images among {len(self.bank)}")
             if self.starts_from_weights and len(self.queries) < FEW_QUERIES:
                 log.info("With so few, a few points of k-NN accuracy are chance, and so is the choice of encoder_best.")
         else:
             self.queries = _at_most(replace(self.splits.train, targets=None), min(self.knn_images, SPREAD_IMAGES))
-            why = "no labels" if train.labels is None else "too few labels"
+            why = "no labels" if train.labels is None and (not val or val.labels is None) else "too few labels"
             if val and val.labels is None and val.why_unlabelled:
                 why = val.why_unlabelled.partition(". ")[0]
             log.info(f"Monitor: feature spread of {len(self.queries)} images; no k-NN ({why})")
@@ -85,6 +83,32 @@ class Monitor:
                 log.warning(
                     "Without k-NN, nothing shows whether these weights get worse. A few labels in --val_root do."
                 )
+
+    def _knn_sets(self, train: ImageSet, val: ImageSet | None) -> tuple[ImageSet, ImageSet] | None:
+        """The bank and the queries. No query has a copy, or its group, in the bank."""
+        is_given = val is not None and train.labels is not None
+        if train.labels is None and val and val.labels is not None:
+            train, val = val, None  # k-NN within the labelled set
+            if len(train) < 10 * FEW_QUERIES:  # a tenth would be too few
+                by_row = train.groups is None or self.relate is None
+                is_query = (np.arange(len(train)) % 2 if by_row else deal_folds(train, 2)) == 1
+                train, val = train.select(~is_query), train.select(is_query)
+        if train.labels is not None and val is None:
+            train, val = train.hold_out()  # for k-NN only: pre-training still takes all
+        if not (val and val.labels is not None and len(train.classes) > 1):
+            return None
+        bank, queries = _at_most(train, self.knn_images), _at_most(val, self.knn_images)
+        if self.relate:
+            of_bank, of_queries = self.relate([bank, queries])
+            kept, left_out = unseen(of_queries, [of_bank])
+            if left_out:
+                log.info(
+                    f"Monitor: {len(left_out)} queries are left out, as the bank has their copies or their groups."
+                )
+            queries = queries.select(kept)
+        if not queries:
+            return self._knn_sets(train, None) if is_given else None
+        return bank, queries
 
     def cost(self, trainer: Trainer) -> EvaluationCost:
         sets = [images for images in (self.bank, self.queries if self.knn_images else None) if images]
@@ -134,8 +158,8 @@ class Monitor:
         if self.bank:
             batches = features_of(method, self.bank, self.loader, "monitor")
             bank, labels = gather(batches, "features", world), gather(batches, "targets", world)
-            metrics["knn_acc1"] = knn_accuracy(queries, bank, labels, world)
-            line = f"k-NN Acc@1 {metrics['knn_acc1']:.3f}, {line}"
+            metrics["knn_acc1"], low, high = knn_score(knn_hits(queries, bank, labels, world), self.queries.groups)
+            line = f"k-NN Acc@1 {metrics['knn_acc1']:.3f} ({low:.1f} to {high:.1f}), {line}"
         log.info(f" * {line}")
         if may_warn and not metrics["feature_spread"] >= COLLAPSED_SPREAD:
             log.warning(COLLAPSED)

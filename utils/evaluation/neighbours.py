@@ -10,6 +10,7 @@ from torch import Tensor
 from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.distributed import World
 from selfsight.utils.errors import NONE_READABLE, UserError
+from selfsight.utils.evaluation.intervals import error_of_percentage, percent_interval
 from selfsight.utils.log import log
 
 NEIGHBOURS, TEMPERATURE = 20, 0.07
@@ -45,16 +46,25 @@ def knn_predict(queries: Tensor, bank: np.ndarray, bank_labels: np.ndarray) -> T
     return torch.cat([_vote(similarities[part], labels[part]) for part in _parts(queries)])
 
 
-def knn_accuracy(queries: Sequence[Batch], bank: np.ndarray, bank_labels: np.ndarray, world: World) -> float:
-    """Percent of all ranks' queries, which are batches of features, that their neighbours label right."""
-    right = total = 0
+def knn_hits(queries: Sequence[Batch], bank: np.ndarray, bank_labels: np.ndarray, world: World) -> dict[int, bool]:
+    """By item, whether its neighbours label it right. `queries` are this rank's batches of features."""
+    hits = {}
     if queries and len(bank):
-        features, labels = (torch.cat([batch[name] for batch in queries]) for name in ("features", "targets"))
-        right, total = int((knn_predict(features, bank, bank_labels) == labels).sum()), len(labels)
-    right, total = map(sum, zip(*world.gather((right, total)), strict=True))
-    if not total:
+        features, labels, items = (
+            torch.cat([batch[name] for batch in queries]) for name in ("features", "targets", "items")
+        )
+        hits = dict(zip(items.tolist(), (knn_predict(features, bank, bank_labels) == labels).tolist(), strict=True))
+    if not (of_all := {item: hit for own in world.gather(hits) for item, hit in own.items()}):
         raise UserError(NONE_READABLE)
-    return 100 * right / total
+    return of_all
+
+
+def knn_score(hits: dict[int, bool], groups: np.ndarray | None) -> tuple[float, float, float]:
+    """Percent, and the ends of its 95% interval."""
+    items, is_right = np.array(list(hits)), np.array(list(hits.values()))
+    value = 100 * int(is_right.sum()) / len(hits)
+    error = error_of_percentage(is_right, items if groups is None else groups[items])
+    return value, *percent_interval(value, *error, most_draws=len(hits))
 
 
 def _parts(queries: Tensor) -> list[slice]:

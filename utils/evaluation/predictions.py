@@ -1,6 +1,7 @@
 """Writes what a model gives for each of a set's images: features, a table, or masks and depth."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
@@ -13,31 +14,46 @@ from selfsight.models.tasks.task import Task
 from selfsight.utils.runs.file_names import MAP_LIST
 from selfsight.utils.spreadsheet import write_csv
 
-Results = Iterable[tuple[list[int], Tensor]]  # each batch's items, and a row for each of them
+
+@dataclass(frozen=True)
+class Result:
+    """Of a batch."""
+
+    items: list[int]
+    values: Tensor  # on the CPU, with a row for each item
+    unfamiliar: np.ndarray | None = None  # for weights that know their training set
+
+    def marks(self, row: int) -> list[int]:
+        """The last cell of a line."""
+        return [] if self.unfamiliar is None else [int(self.unfamiliar[row])]
+
+    @property
+    def heading(self) -> list[str]:
+        return [] if self.unfamiliar is None else ["unfamiliar"]
 
 
-def write_features(file: Path, results: Results, images: ImageSet) -> None:
-    items, features = zip(*results, strict=True)
+def write_features(file: Path, results: Iterable[Result], images: ImageSet) -> None:
+    results = list(results)
+    paths = np.array([images.name(item) for result in results for item in result.items])
     with file.open("wb") as stream:
-        paths = np.array([images.name(item) for item in chain(*items)])
-        np.savez(stream, paths=paths, features=np.concatenate(features))
+        np.savez(stream, paths=paths, features=np.concatenate([result.values for result in results]))
 
 
-def write_table(file: Path, results: Results, images: ImageSet, task: Task) -> None:
+def write_table(file: Path, results: Iterable[Result], images: ImageSet, task: Task) -> None:
     first = next(results := iter(results))
+    rows = (
+        [images.name(result.items[row]), *cells, *result.marks(row)]
+        for result in chain([first], results)
+        for row, cells in enumerate(task.prediction_table(result.values)[1])
+    )
+    write_csv(file, ["path", *task.prediction_table(first.values)[0], *first.heading], rows)
 
-    def rows() -> Iterator[list[str | float]]:
-        for items, predicted in chain([first], results):
-            for item, row in zip(items, task.prediction_table(predicted)[1], strict=True):
-                yield [images.name(item), *row]
 
-    write_csv(file, ["path", *task.prediction_table(first[1])[0]], rows())
-
-
-def write_maps(folder: Path, results: Results, images: ImageSet, task: DenseTask) -> None:
+def write_maps(folder: Path, results: Iterable[Result], images: ImageSet, task: DenseTask) -> None:
     """A file for each image, and a table of them."""
-    rows = []
-    for (item,), predicted in results:
-        stem = f"{item:06d}_{Path(images.name(item)).stem[:100]}"  # numbered, since stems may repeat
-        rows.append((images.name(item), task.save_prediction(predicted[0].numpy(), folder, stem).name))
-    write_csv(folder / MAP_LIST, ("path", "file_predicted"), rows)
+    rows: list[list[str | int]] = []
+    for result in results:
+        name = images.name(item := result.items[0])
+        stem = f"{item:06d}_{Path(name).stem[:100]}"  # numbered, since stems may repeat
+        rows.append([name, task.save_prediction(result.values[0].numpy(), folder, stem).name, *result.marks(0)])
+    write_csv(folder / MAP_LIST, ["path", "file_predicted", *result.heading], rows)

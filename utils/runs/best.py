@@ -15,12 +15,13 @@ class Verdict(Enum):
 
 
 def judge(score: Score, best: Score | None, *, accepts_change: bool) -> Verdict:
-    if best is None:
+    if best is None or score.is_cross_validated:
         return Verdict.BETTER
     if score.metric != best.metric:
         log.warning(f"The best so far was chosen by {best.metric}. It is chosen anew by {score.metric}.")
         return Verdict.NOT_COMPARABLE
     is_same_set = best.val_fingerprint in (None, score.val_fingerprint) and best.val_sizes in (None, score.val_sizes)
+    is_same_set = is_same_set and best.val_contents in (None, score.val_contents)
     now = score.val_images or 0
     before = best.val_images or now
     if is_same_set and before == now:

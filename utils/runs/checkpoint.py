@@ -12,6 +12,7 @@ from selfsight.utils.runs.metrics_file import read_metrics
 from selfsight.utils.runs.progress import Meter, Progress, Score
 
 FORMAT_VERSION = 1
+SPLIT_EDITION = 2  # The first had no test sets, no search for copies, and no groups without a flag.
 Part = TypeVar("Part")
 
 
@@ -23,6 +24,10 @@ class DataRecord:
     images: int
     held_out_of: str | None = None  # the fingerprint of the whole set, if a tenth of it was held out
     sizes: str | None = None  # a digest of some files' sizes
+    contents: str | None = None  # and of their contents
+    digests: str | None = None  # of each labelled image's pixels
+    inherited: str | None = None  # those of the digests that came with the starting weights
+    split_edition: int = 1
 
 
 class TaskRecord(TypedDict):
@@ -32,6 +37,22 @@ class TaskRecord(TypedDict):
     state: dict[str, Any]  # what the task took from the training targets
     flags: dict[str, Any]  # how the targets are read
     head: str | None  # if it lies outside timm's model
+
+
+class Familiarity(TypedDict):
+    """A plain dict, since exports hold it as JSON."""
+
+    gaussian: str  # (1 + C, D) in half precision, as base64. See models/tasks/familiarity.py.
+    width: int  # D
+    threshold: float
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Fitted to the checkpoint's very weights, on images that they were not trained on."""
+
+    temperature: float | None  # that divides the logits; None for a task without probabilities
+    familiarity: Familiarity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,13 +89,22 @@ class Checkpoint:
     run: RunRecord
     progress: Progress
     state: TrainerState
+    calibration: Calibration | None = None  # A run adds it when it has ended.
 
     def content(self) -> dict[str, Any]:
         """As it is stored: one flat dict, which torch.load opens without any class of ours."""
         progress = asdict(self.progress)
         del progress["latest"]
         scores = {"winner": _stored_score(self.progress.latest), "best": _stored_score(self.progress.best)}
-        return {"format_version": FORMAT_VERSION, **asdict(self.run), **progress, **scores, **vars(self.state)}
+        fitted = {"calibration": self.calibration and asdict(self.calibration)}
+        return {
+            "format_version": FORMAT_VERSION,
+            **asdict(self.run),
+            **progress,
+            **scores,
+            **fitted,
+            **vars(self.state),
+        }
 
 
 def is_checkpoint(content: object) -> TypeGuard[dict[str, Any]]:
@@ -96,7 +126,8 @@ def upgrade(content: Mapping[str, Any], path: Path) -> Checkpoint:
         "latest": _score(content["winner"], path.parent),
         "best": _score(content["best"], path.parent),
     }
-    return Checkpoint(_part(RunRecord, values), _part(Progress, values), _part(TrainerState, values))
+    calibration = Calibration(**content["calibration"]) if content.get("calibration") else None
+    return Checkpoint(_part(RunRecord, values), _part(Progress, values), _part(TrainerState, values), calibration)
 
 
 def _part(kind: type[Part], values: Mapping[str, Any]) -> Part:

@@ -49,6 +49,11 @@ def save_checkpoint(content: Mapping[str, Any], folder: Path, also_as: Sequence[
         ) from None
 
 
+def rewrite_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    with atomic_file(path) as partial, partial.open("wb") as file:
+        torch.save(checkpoint.content(), file)
+
+
 def load_checkpoint(path: Path, *, verify: bool = True) -> Checkpoint:
     if path.is_dir():
         raise UserError(f"--resume {path} is a folder. Name a checkpoint, or use --output_dir {path} --resume auto.")

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 METRICS = "metrics.jsonl"
+SCORES, REPLICATES = "scores.json", "jackknife.json"  # the second lies in a report
+REPORTS = {"validation": "report", "cross_validation": "report_folds", "test": "report_test"}
 IMAGE_LIST = ".training_images.gz"
 ENCODER, EMA_ENCODER, BEST_ENCODER = ENCODERS = ("encoder", "encoder_ema", "encoder_best")
 EXPORT_FILES = ("config.json", "model.safetensors", "preprocessor_config.json")

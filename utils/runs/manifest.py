@@ -31,6 +31,7 @@ class Role(StrEnum):
     PER_CLASS = auto()
     PICTURE = auto()
     REPORT = auto()
+    SCORES = auto()
     SPLIT = auto()
     TOOL_FILE = auto()
     TOOL_EXPORT = auto()

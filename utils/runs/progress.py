@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any, TypedDict
 
 
 @dataclass
@@ -47,9 +48,21 @@ class Score:
     val_images: int | None = None
     val_fingerprint: str | None = None
     val_sizes: str | None = None
+    val_contents: str | None = None
+    is_cross_validated: bool = False  # It is no score of these very weights, so the latest count as the best.
 
     def beats(self, other: "Score") -> bool:
         return self.value * self.direction > other.value * other.direction
+
+
+class CrossValidation(TypedDict):
+    """What the folds have shown. A plain dict, as a checkpoint stores it."""
+
+    scores: dict[str, Any]  # as in scores.json
+    weights: str  # the better of model and ema
+    head: int
+    temperature: float | None
+    distances: list[float]  # of some images from their fold's training set, as multiples of its typical one
 
 
 @dataclass
@@ -59,4 +72,5 @@ class Progress:
     has_baseline: bool = False  # what is measured before the first step has been measured
     latest: Score | None = None
     best: Score | None = None
+    cross_validation: CrossValidation | None = None
     meter: Meter = field(default_factory=Meter)  # of the open epoch

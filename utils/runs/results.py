@@ -1,5 +1,7 @@
 """Reads runs back from their folders, and groups those that differ only in their seed."""
 
+import contextlib
+import json
 import statistics
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -11,11 +13,14 @@ import yaml
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.runs.adoption import released_config
-from selfsight.utils.runs.file_names import LAST
+from selfsight.utils.runs.file_names import LAST, REPLICATES, REPORTS, SCORES
 from selfsight.utils.runs.manifest import Manifest, Role
 from selfsight.utils.runs.metrics_file import read_metrics
+from selfsight.utils.settings.declaration import declared_flags
+from selfsight.utils.settings.script_flags import FinetuneSettings
 
 LOWER_IS_BETTER = ("rmse", "mae", "abs_rel", "loss", "val_loss")  # besides those that a run's lines name
+OFF_AT_ZERO = {name for name, flag in declared_flags(FinetuneSettings).items() if flag.default == 0}
 NO_RESULTS = {
     "epoch", "step", "lr", "grad_norm", "images_per_s", "data_wait", "val_images", "best_lr", "lower_is_better",
 }  # fmt: skip
@@ -47,6 +52,29 @@ class Result:
             return self.settings.get("metric", "acc1")
         return "knn_acc1" if self.curve("knn_acc1") else "loss"
 
+    @cached_property
+    def final_scores(self) -> dict[str, Any]:
+        """scores.json; empty for a run that has not ended."""
+        return _read_json(self.folder / SCORES)
+
+    @property
+    def columns(self) -> list[str]:
+        """Its deciding metric, on each set that it has."""
+        prefixes = [
+            prefix for prefix, role in (("cv_", "cross_validation"), ("test_", "test")) if role in self.final_scores
+        ]
+        return [prefix + self.metric for prefix in [""] * bool(self.curve(self.metric) or not prefixes) + prefixes]
+
+    def replicates(self, metric: str) -> tuple[str, list[float]] | None:
+        """What tells the set that a column was scored on, and the score without each of that set's blocks."""
+        role = (
+            "test" if metric.startswith("test_") else "cross_validation" if metric.startswith("cv_") else "validation"
+        )
+        report = REPORTS["validation" if "validation" not in self.final_scores and role != "test" else role]
+        found = _read_json(self.folder / report / REPLICATES) if role in self.final_scores else {}
+        values = found.get("replicates", {}).get(metric.removeprefix("test_").removeprefix("cv_"))
+        return (found["set"], values) if values else None
+
     def curve(self, metric: str) -> dict[int, float]:
         """By epoch; the better of the online and the EMA weights."""
         keys = (metric,) if self.is_pretraining else (metric, f"ema_{metric}")
@@ -57,6 +85,9 @@ class Result:
 
     def score(self, metric: str) -> float | None:
         """Of the weights that the run leaves: the last in pre-training, and else the best checkpoint's."""
+        for prefix, role in (("test_", "test"), ("cv_", "cross_validation")):
+            if metric.startswith(prefix):
+                return self.final_scores.get(role, {}).get(metric.removeprefix(prefix), {}).get("value")
         if self.is_pretraining:
             return next(reversed(self.curve(metric).values()), None)
         scored = [
@@ -77,12 +108,18 @@ class Result:
     def _lower_is_better(self) -> set[str]:
         return {*LOWER_IS_BETTER, *(name for line in self.lines for name in line.get("lower_is_better", ()))}
 
-    def describe_data(self) -> str | None:
-        """Tells apart what one path held at different times. None without a checkpoint."""
+    def describe_data(self) -> dict[str, str | None]:
+        """Tells apart what one path held at different times. None for what the checkpoint does not tell."""
         from selfsight.utils.runs.checkpoint_files import peek_checkpoint  # --help does without torch
 
-        last = peek_checkpoint(self.folder / LAST)
-        return f"{last.run.data.images} images ({last.run.data.fingerprint[:6]})" if last else None
+        if not (last := peek_checkpoint(self.folder / LAST)):
+            return {}
+        data, latest = last.run.data, last.progress.latest
+        return {
+            "training_data": f"{data.images} images ({data.fingerprint[:6]})",
+            "training_files": data.contents and data.contents[:6],
+            "val_files": latest.val_contents[:6] if latest and latest.val_contents else None,
+        }
 
     @property
     def seconds(self) -> float:
@@ -112,28 +149,40 @@ def with_data(results: Sequence[Result]) -> list[Result]:
     for result, own, counts in zip(results, data, validated, strict=True):
         fellows = [number for number, other in enumerate(results) if other.script == result.script]
         found: dict[str, Any] = {}
-        if len({data[number] for number in fellows} - {None}) > 1:
-            found["training_data"] = own
+        for name, value in own.items():  # other names or labels imply other files
+            if len({data[number].get(name) for number in fellows} - {None}) > 1 and "training_data" not in found:
+                found[name] = value
         if len(set().union(*(validated[number] for number in fellows))) > 1:
+            found.pop("val_files", None)
             found["val_images"] = sorted(counts)
         described.append(replace(result, settings=result.settings | found))
     return described
+
+
+def _setting(result: Result, name: str) -> object:
+    """An earlier release did not store a switch that was off, nor a default of 0. --ignore_index 0 is a choice."""
+    value = result.settings.get(name)
+    return None if value is False or (value == 0 and name in OFF_AT_ZERO) else value
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes()))
+    return {}
 
 
 def differing_settings(results: Sequence[Result], ignored: Collection[str]) -> list[str]:
     names = dict.fromkeys(name for result in results for name in result.settings if name not in (*ignored, "seed"))
     # Two scripts differ in nearly all, which tells nothing.
     by_script = [[result for result in results if result.script == script] for script in {r.script for r in results}]
-    return [
-        name for name in names if any(len({repr(r.settings.get(name) or None) for r in own}) > 1 for own in by_script)
-    ]
+    return [name for name in names if any(len({repr(_setting(r, name)) for r in own}) > 1 for own in by_script)]
 
 
 def group_by_seed(results: Sequence[Result], differing: Sequence[str]) -> list[list[Result]]:
     """A run that has not got as far as its fellows stands alone, and so does a repeat of one seed."""
     groups: dict[str, list[Result]] = {}
     for result in results:
-        key = repr([result.script, result.epochs, *(result.settings.get(name) or None for name in differing)])
+        key = repr([result.script, result.epochs, *(_setting(result, name) for name in differing)])
         while any(other.settings["seed"] == result.settings["seed"] for other in groups.get(key, ())):
             key += "again"
         groups.setdefault(key, []).append(result)

@@ -19,7 +19,7 @@ import yaml
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import copy_log_to, log, optional_output
 from selfsight.utils.runs.adoption import adopt_run
-from selfsight.utils.runs.file_names import METRICS
+from selfsight.utils.runs.file_names import METRICS, REPORTS, SCORES
 from selfsight.utils.runs.manifest import Entry, Manifest, Role, digest_of
 from selfsight.utils.runs.metrics_file import as_line, read_metrics
 from selfsight.utils.runs.tracking import Dashboard, TensorBoard, WeightsAndBiases
@@ -99,6 +99,12 @@ class RunFolder:
             ):
                 for file, write in files.items():
                     write(staging / file)
+
+    def remove_scores(self) -> None:
+        """The final ones of a run that now goes on."""
+        if self.writes:
+            for path in (*self.manifest.unchanged([self.path / SCORES]), *self.report_files(REPORTS["test"])):
+                path.unlink()
 
     def report_files(self, name: str = "report") -> list[Path]:
         """Those that are still as they were written."""

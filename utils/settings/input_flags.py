@@ -32,7 +32,9 @@ class RootFlags(Section):
         "train, val or test (default: 'split', 'subset', 'is_valid' and the like)", metavar="COLUMN", title=TABLE
     )
     group_column: str | None = flag(
-        "such as a patient's id: a held-out split keeps each group whole", metavar="COLUMN", title=TABLE
+        "such as a patient's id: no split parts a group; none for off (default: 'patient_id' and the like)",
+        metavar="COLUMN",
+        title=TABLE,
     )
     image_root: str | None = flag(
         "where its paths start (default: beside it, or below)",

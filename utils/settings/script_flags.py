@@ -31,6 +31,21 @@ class LabelFlags(TaskFlags):
     metric: str = flag(
         "which one chooses the best checkpoint; each task has its own first", "acc1", type=str.lower, metavar="NAME"
     )
+    test_root: str | None = flag(
+        "test data kept elsewhere. It chooses nothing, and is scored at the end",
+        type=types.path,
+        metavar="PATH",
+        scope=Scope.INPUT_PATH,
+        title="data",
+    )
+    folds: int | None = flag(
+        "also cross-validate, in K folds; 0 to hold out a tenth instead (default: 5, or 10 on cached features, for "
+        "under 1,000 labels without a validation set)",
+        type=types.number(int, "0, or a whole number from 2 to 100", lambda value: value == 0 or 2 <= value <= 100),
+        metavar="K",
+        scope=Scope.FIXED,
+        title="data",
+    )
     label_fraction: float = flag(
         "train on a fixed, class-balanced fraction of the labels",
         1.0,

@@ -1,6 +1,9 @@
 """What a run checks and logs about its images and its model, before anything is written."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from selfsight.data.readers.builtin import BUILT_IN
 from selfsight.data.sets.image_set import ImageSet
@@ -10,7 +13,7 @@ from selfsight.models.encoders.build import EncoderSpec, count_gflops
 from selfsight.models.objective import Objective
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
-from selfsight.utils.runs.checkpoint import DataRecord
+from selfsight.utils.runs.checkpoint import SPLIT_EDITION, DataRecord
 from selfsight.utils.runs.file_names import IMAGE_LIST
 from selfsight.utils.setup import resume
 from selfsight.utils.setup.inputs import pixel_format
@@ -25,6 +28,9 @@ class CheckedData:
     record: DataRecord
     has_changed: bool  # since the checkpoint that the run resumes
     is_8_bit: bool
+    test: ImageSet | None = None
+    folds: np.ndarray | None = None  # (N,) of `train`, if it is cross-validated; -1 for an image that is not scored
+    left_out: Mapping[str, int] = field(default_factory=dict)  # of each score, by its key in scores.json
 
 
 def check_data(run: Run, train: ImageSet, val: ImageSet | None, whole: ImageSet | None = None) -> CheckedData:
@@ -38,8 +44,11 @@ def check_data(run: Run, train: ImageSet, val: ImageSet | None, whole: ImageSet 
     )
     if data.num_classes and data.num_classes < len(train.classes):
         raise UserError(f"--num_classes {data.num_classes} is too small for {labels}. Leave it out.")
-    sizes = world.from_main(train.sample_sizes() if world.is_main else None)
-    record = DataRecord(train.fingerprint(), len(train), whole.fingerprint() if whole else None, sizes)
+    sizes, contents = world.from_main(
+        (train.sample_sizes(), train.sample_contents()) if world.is_main else (None, None)
+    )
+    held_out_of, edition = whole.fingerprint() if whole else None, 1 if run.opener.is_first_edition else SPLIT_EDITION
+    record = DataRecord(train.fingerprint(), len(train), held_out_of, sizes, contents, split_edition=edition)
     has_changed = False
     if run.resumed and run.resumed_file:
         image_list = run.resumed_file.parent / IMAGE_LIST

@@ -34,7 +34,7 @@ def inherit(sources: Sources, checkpoint: Checkpoint, script: str) -> Sources:
     not_inherited = sources.in_scope(Scope.LAUNCH | Scope.MACHINE)
     saved = {flag: value for flag, value in _settings_of(checkpoint, sources).items() if flag not in not_inherited}
     if sources["eval"] and sources.is_given("root"):  # other images are to be evaluated, not the run's own again
-        saved.pop("val_root", None)
+        saved = {flag: value for flag, value in saved.items() if flag not in ("val_root", "test_root")}
     if sources["dataset"] not in (None, saved["dataset"]) and saved["dataset"] in BUILT_IN:
         saved.pop("root", None)
     effective = saved["batch_size"] * saved["grad_accumulate"]
@@ -71,7 +71,7 @@ def _without_later_revisions(sources: Sources, saved: Mapping[str, Any], edition
 def _require_same_model(sources: Sources, saved: Mapping[str, Any]) -> None:
     for flag in filter(sources.is_given, sources.in_scope(Scope.FIXED)):
         value = list(sources.resolve(ViewFlags).size) if flag == "img_size" else sources[flag]
-        if value != saved.get(flag, sources.flags[flag].default if flag in ("model_args", "task") else value):
+        if value != saved.get(flag, sources.flags[flag].default if flag in ("model_args", "task", "folds") else value):
             raise UserError(
                 f"The checkpoint has --{flag} {show(saved.get(flag))}, and this command {show(value)}. {CURE}"
             )
@@ -92,6 +92,8 @@ def check_data(
         _require_same_batch(settings, checkpoint)
         if before.sizes not in (None, data.sizes):
             log.warning("Training files have the same names as before, but other sizes: they have been replaced.")
+        elif before.contents not in (None, data.contents):
+            log.warning("Training files have the same names as before, but other contents: they have been replaced.")
         return False
     counts = f"The checkpoint was trained on {before.images} images, and this command has {data.images} images."
     change = describe_change() or "Their names or labels differ."

@@ -12,6 +12,7 @@ from selfsight.utils.runs.checkpoint import Checkpoint
 from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.settings.sources import Sources
 from selfsight.utils.settings.training_flags import RunFlags, TrainingSettings
+from selfsight.utils.setup.opening import DataOpener
 from selfsight.utils.training.job import Job
 
 Settings = TypeVar("Settings", bound=TrainingSettings, covariant=True)
@@ -24,6 +25,7 @@ class StartingPoint:
     weights: Weights | None = None
     is_resumed: bool = False
     ranks: int = 1
+    opener: DataOpener | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Run(Generic[Settings]):
     settings: Settings
     sources: Sources  # from which `settings` were resolved
     job: Job
+    opener: DataOpener
     workers: int  # loader processes on each rank
     weights: Weights | None  # to start from, or to evaluate
     resumed: Checkpoint | None

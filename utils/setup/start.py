@@ -18,6 +18,7 @@ from selfsight.utils.cluster.preemption import StopRequest
 from selfsight.utils.cluster.ranks import find_rank
 from selfsight.utils.errors import Stopped, UserError
 from selfsight.utils.log import log
+from selfsight.utils.runs.checkpoint import Checkpoint
 from selfsight.utils.runs.checkpoint_files import find_newest, load_checkpoint
 from selfsight.utils.runs.file_names import list_checkpoints
 from selfsight.utils.runs.run_folder import RunFolder
@@ -33,6 +34,7 @@ from selfsight.utils.setup.input_rules import (
     with_model,
 )
 from selfsight.utils.setup.inputs import read_weights
+from selfsight.utils.setup.opening import DataOpener
 from selfsight.utils.setup.resume import inherit
 from selfsight.utils.setup.run import Run, Script, Settings, StartingPoint
 from selfsight.utils.training.compiling import keep_compiled_code_in
@@ -84,12 +86,13 @@ def start_run(script: Script[Settings], sources: Sources, stop: StopRequest) -> 
             require_wandb()
         sources = with_input_of_weights(with_model(with_dataset(sources), weights), weights, has_recipe=True)
         sources = with_final_input(sources)
-        sources = script.rules(sources, StartingPoint(weights, resumed is not None, world.size))
+        opener = DataOpener(world, _is_first_edition(resumed, weights if launch.eval else None))
+        sources = script.rules(sources, StartingPoint(weights, resumed is not None, world.size, opener))
         settings = sources.resolve(script.settings)
 
         torch.manual_seed(settings.run.seed)
         job = Job(world, compute, folder, stop, resources)
-        run = Run(script, settings, sources, job, workers, weights, resumed, resumed_file)
+        run = Run(script, settings, sources, job, opener, workers, weights, resumed, resumed_file)
         del resumed, weights  # so that the run can let go of them
         try:
             yield run
@@ -120,6 +123,13 @@ def _starting_weights(sources: Sources, world: World) -> Weights | None:
     if source.startswith("hf"):
         return world.in_turn(lambda: read_weights(source, verify=world.is_main))  # one download
     return read_weights(source, verify=world.is_main)
+
+
+def _is_first_edition(resumed: Checkpoint | None, evaluated: Weights | None) -> bool:
+    """Of the splits. Weights of that edition know the tenth that they held out only by how it was drawn."""
+    if resumed:
+        return resumed.run.data.split_edition == 1
+    return bool(evaluated and evaluated.held_out_of and not evaluated.trained_on)
 
 
 def _folder_path(script: Script, sources: Sources, named_file: Path | None) -> Path:

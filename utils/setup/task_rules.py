@@ -1,6 +1,8 @@
 """Rules for the flags of main_finetune.py and main_lincls.py: which task it is, and what that brings."""
 
+import math
 from pathlib import Path
+from typing import Any
 
 from selfsight.models.tasks import TASKS, find_task
 from selfsight.models.tasks.dense import DenseTask
@@ -8,11 +10,22 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.settings.sources import Source, Sources
 from selfsight.utils.setup.input_rules import with_pool
-from selfsight.utils.setup.recipe_rules import flags_of_others, with_defaults_of, with_min_lr_below_peak, with_recipe
+from selfsight.utils.setup.recipe_rules import (
+    ACCUMULATED_BATCH,
+    flags_of_others,
+    with_defaults_of,
+    with_min_lr_below_peak,
+    with_recipe,
+)
 from selfsight.utils.setup.run import StartingPoint
 
 FINE_TUNING_RECIPE = {"batch_size": 256}  # of every model and task, unless its own says otherwise
 PROBING_RECIPE = {"batch_size": 1024, "eval_epoch": 1, "print_freq": 10}
+PUBLISHED_FROM = 100_000  # images. From so many on, the probe's default is the published protocol.
+# Standardised features suit any encoder. On three sets, from 20 to 900 labels, this matches logistic regression.
+OWN_DATA_PROBE = {"head": "bn_linear", "optimizer": "adamw", "weight_decay": 0.05, "max_epoch": 50, "wp_epoch": 0}
+OWN_DATA_PROBE |= {"lr_update": "step", "eval_epoch": 5, "print_freq": 1000}
+OWN_DATA_PEAK_LR = 3e-3
 CROPS = ("crop_min", "crop_pct", "crop_mode")
 
 
@@ -25,7 +38,11 @@ def fine_tuning_rules(sources: Sources, start: StartingPoint) -> Sources:
     elif not (start.weights or start.is_resumed):
         log.warning("No --pretrained weights: training from scratch.")
         recipe |= {"layer_decay": 1.0, "encoder_lr": None}  # they protect what the early layers have learnt
-    sources = with_recipe(sources, sources.known(recipe), start.ranks)
+    images = _count_images(sources, start)
+    if images < recipe["batch_size"]:
+        recipe |= {"batch_size": _batch_for(images, start.ranks), "grad_accumulate": None}
+    accumulate_to = ACCUMULATED_BATCH if images >= ACCUMULATED_BATCH else 1
+    sources = with_recipe(sources, sources.known(recipe), start.ranks, accumulate_to)
     evaluations = max(sources["max_epoch"] // 20, 1)  # each one keeps a checkpoint
     sources = sources.add(Source.RECIPE, eval_epoch=evaluations, loss="bce" if sources["optimizer"] == "lamb" else "ce")
     sources = with_defaults_of(sources, task.Options).override(rep_aug=max(sources["rep_aug"], 1))
@@ -39,10 +56,40 @@ def probing_rules(sources: Sources, start: StartingPoint) -> Sources:
     sources = _with_task(sources, start)
     task = find_task(sources["task"])
     recipe = PROBING_RECIPE | task.probing_recipe(sources["model"], sources["head"])
+    recipe |= _probe_for_own_data(sources, start, recipe["batch_size"])
     sources = with_defaults_of(with_recipe(sources, sources.known(recipe), start.ranks, accumulate_to=1), task.Options)
     if sources["eval"] and not sources.is_given("knn"):  # a checkpoint's --knn was for its training
         sources = sources.clear("knn")
     return with_min_lr_below_peak(sources, sources["base_lr"][0])
+
+
+def _count_images(sources: Sources, start: StartingPoint) -> float:
+    """The fewest that a training will get, where a recipe has to suit that; else infinity."""
+    if start.opener is None or start.is_resumed or sources["eval"] or sources["dataset"] != "custom":
+        return math.inf
+    splits = start.opener.open(sources)
+    return int(len(splits.train) * sources["label_fraction"] * (1 if splits.val else 0.8))
+
+
+def _batch_for(images: float, ranks: int) -> int:
+    """32, and more for a set of thousands."""
+    batch = min(32 * 2 ** max(int(math.log2(max(images, 1) / 1000)), 0), 256, int(images))
+    return max(batch // ranks, 1) * ranks
+
+
+def _probe_for_own_data(sources: Sources, start: StartingPoint, published_batch: int) -> dict[str, Any]:
+    """The published protocols were tuned for one encoder each, on ImageNet. Naming a part of one still selects it."""
+    if (images := _count_images(sources, start)) >= PUBLISHED_FROM:
+        return {}
+    batch = _batch_for(images, start.ranks)
+    if issubclass(find_task(sources["task"]), DenseTask) or any(
+        map(sources.is_given, ("base_lr", "optimizer", "head"))
+    ):
+        return {"batch_size": batch} if images < published_batch else {}
+    effective = (sources["batch_size"] or batch) * (sources["grad_accumulate"] or 1)
+    is_augmented = any(map(sources.is_given, ("crop_min", "hflip", "vflip", "rot90")))
+    own = {"batch_size": batch, "base_lr": [OWN_DATA_PEAK_LR * 256 / effective], "cache_features": not is_augmented}
+    return OWN_DATA_PROBE | own | {"sbn": True}
 
 
 def _with_task(sources: Sources, start: StartingPoint) -> Sources:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import TypeVar
 
+from selfsight.data.splits.trained_on import TrainedOn
 from selfsight.models.encoders.build import build_encoder
 from selfsight.models.tasks.heads import build_head
 from selfsight.models.weights.export import Trained
@@ -18,7 +19,7 @@ from selfsight.utils.setup.inputs import encoder_spec, pooling, preparation, rea
 ToolSettings = TypeVar("ToolSettings", bound=ModelSettings)
 
 
-def load_trained(settings: ModelSettings, weights: Weights, *, pool: str | None) -> Trained:
+def load_trained(settings: ModelSettings, weights: Weights, *, pool: str | None, is_quiet: bool = False) -> Trained:
     """The model that the weights hold, with its classifier if they have one, ready to evaluate."""
     spec = encoder_spec(settings, pool=pool, num_classes=weights.head_size(settings.encoder.model))
     encoder = build_encoder(spec).eval()
@@ -30,10 +31,13 @@ def load_trained(settings: ModelSettings, weights: Weights, *, pool: str | None)
         head = build_head(weights.task["head"], encoder, spec, len(weights.classes or ())).eval()
         head.load_state_dict(under(weights.method_state, "head."))
         report.dropped = [name for name in report.dropped if name not in weights.method_state]
-    report.print(weights)
-    return Trained(
+    if not is_quiet:
+        report.print(weights)
+    trained = Trained(
         encoder, spec, preparation(settings.images), weights.classes, weights.held_out_of, weights.task, head
     )
+    trained_on = weights.trained_on and TrainedOn.unpack(weights.trained_on).for_export().pack()
+    return replace(trained, trained_on=trained_on, familiarity=weights.familiarity)
 
 
 def load_for_tool(sources: Sources, kind: type[ToolSettings]) -> tuple[Trained, ToolSettings]:

@@ -15,12 +15,14 @@ from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.inspection import inspect_images
 from selfsight.data.views.transforms import Transform
 from selfsight.models.tasks.dense import DenseTask
+from selfsight.models.tasks.familiarity import is_unfamiliar
 from selfsight.models.weights.export import Outputs, Trained
 from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.device import Compute, choose_compute
 from selfsight.utils.cluster.ranks import RankInfo
 from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.evaluation.features import extract_features
+from selfsight.utils.evaluation.predictions import Result
 from selfsight.utils.log import log, progress_bar
 from selfsight.utils.settings.cli import Parser
 from selfsight.utils.settings.sources import Sources
@@ -41,17 +43,27 @@ class TrainedModel:
 
     def embed(self, images: Any) -> np.ndarray:
         """(N, D) features."""
-        return torch.cat(self._run_given(images, embeds=True)).numpy()
+        return torch.cat([result.values for result in self._run_given(images, embeds=True)]).numpy()
 
     def predict(self, images: Any) -> Any:
         """(N, classes) probabilities or values; for masks and depth, a list of arrays of the images' own sizes."""
         self.require_head()
-        parts = self._run_given(images, embeds=False)
+        parts = [result.values for result in self._run_given(images, embeds=False)]
         return (
             [part[0].numpy() for part in parts]
             if isinstance(self.objective.task, DenseTask)
             else torch.cat(parts).numpy()
         )
+
+    def unfamiliar(self, images: Any) -> np.ndarray:
+        """(N,) true for an image that is unlike the training set, so that its prediction means little."""
+        self.require_head()
+        if self.trained.familiarity is None:
+            raise UserError(
+                f"{self.settings.encoder.pretrained} does not know its training set. Use the checkpoint_best.pth of a "
+                "run that has ended."
+            )
+        return np.concatenate([result.unfamiliar for result in self._run_given(images, embeds=False)])
 
     def require_head(self) -> None:
         source = self.settings.encoder.pretrained
@@ -62,19 +74,17 @@ class TrainedModel:
         if not self.trained.pools_as_trained:
             raise UserError(f"The classifier in {source} was trained with another way of pooling. Leave out --pool.")
 
-    def _run_given(self, images: Any, *, embeds: bool) -> list[Tensor]:
+    def _run_given(self, images: Any, *, embeds: bool) -> list[Result]:
         given = GivenImages(images)
         if not given.images:
             raise UserError("There are no images. Give a path, a Pillow image, an array, or a list of those.")
         if not self.settings.images.value_range:
             given.require_plain_values()
         every = ImageSet(given, np.arange(len(given.images)))
-        return [values for _, values in self.run(every, embeds=embeds, workers=0, skips_unreadable=False)]
+        return list(self.run(every, embeds=embeds, workers=0, skips_unreadable=False))
 
-    def run(
-        self, images: ImageSet, *, embeds: bool, workers: int, skips_unreadable: bool = True
-    ) -> Iterator[tuple[list[int], Tensor]]:
-        """Each batch's items, and its features or predictions on the CPU."""
+    def run(self, images: ImageSet, *, embeds: bool, workers: int, skips_unreadable: bool = True) -> Iterator[Result]:
+        """Features or predictions, a batch at a time."""
         settings, model = self.settings, self.objective
         view = (
             centre_view(settings.images)
@@ -85,12 +95,18 @@ class TrainedModel:
         with _in_eval_mode(model):
             if embeds:
                 for batch in extract_features(model, batches, self._compute):
-                    yield batch["items"].tolist(), _finite(batch["features"]).cpu()
+                    yield Result(batch["items"].tolist(), _finite(batch["features"]).cpu())
                 return
             for batch in batches:
                 with torch.no_grad(), self._compute.autocast():
-                    outputs = model.outputs(batch, view.size)[:, 0]
-                yield batch["items"].tolist(), model.task.predict(_finite(outputs)).to("cpu", copy=True)
+                    outputs, summary = model.summarised(batch, view.size)
+                predicted, known = (
+                    model.task.predict(_finite(outputs[:, 0])).to("cpu", copy=True),
+                    self.trained.familiarity,
+                )
+                yield Result(
+                    batch["items"].tolist(), predicted, is_unfamiliar(summary.cpu().numpy(), known) if known else None
+                )
 
     def _batches(self, images: ImageSet, view: Transform, workers: int, skips_unreadable: bool) -> Iterator[Batch]:
         settings = self.settings

@@ -3,12 +3,13 @@
 import copy
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
+from selfsight.data.loading.feature_file import FeatureBatches
 from selfsight.data.sets.record import write_record
 from selfsight.models.objective import Objective
 from selfsight.utils.errors import UserError
@@ -79,7 +80,6 @@ def build_training(
     if hardware.grad_checkpoint:
         objective.use_grad_checkpointing()
     _require_batch_for_norm(run, objective)
-    _log_schedule(run, schedule)
     optimizer = OptimizerOptions(
         update.optimizer,
         momentum=OptimizerOptions.momentum if update.momentum is None else update.momentum,
@@ -105,7 +105,9 @@ def build_training(
 def fit(run: Run, training: Training, data: CheckedData, evaluator: Evaluator, description: Description) -> Progress:
     """Trains to the last epoch, or with --dry_run only tries it out."""
     job, trainer, batches = run.job, training.trainer, training.batches
-    progress, options = _starting_progress(run, training, data), _loop_options(run)
+    _log_schedule(run, trainer.schedule)
+    progress, options = _starting_progress(run, training, data), loop_options(run)
+    options = replace(options, saves_every_epoch=not isinstance(batches, FeatureBatches))
     if run.settings.run.dry_run:
         run.log_setup()
         dry_run = DryRun(job, trainer, batches, options, progress.step)
@@ -118,8 +120,10 @@ def fit(run: Run, training: Training, data: CheckedData, evaluator: Evaluator, d
     if run.resumed and run.resumed_file:
         best = go_back_to(job.folder, run.resumed, run.resumed_file) if job.world.is_main else None
         progress.best = job.world.from_main(best)
-    record = _run_record(run, data, description)
+    record = run_record(run, data, description)
     _write_image_lists(run, data)
+    if progress.epoch < trainer.schedule.max_epoch:
+        job.folder.remove_scores()
     job.folder.write_config(record.settings)
     if run.settings.run.wandb:
         job.folder.open_wandb(record.run_id, record.settings)
@@ -180,7 +184,7 @@ def _starting_progress(run: Run, training: Training, data: CheckedData) -> Progr
     return progress
 
 
-def _loop_options(run: Run) -> LoopOptions:
+def loop_options(run: Run) -> LoopOptions:
     flags, batch = run.settings.run, run.settings.batch
     return LoopOptions(
         batch_size=batch.batch_size,
@@ -196,7 +200,7 @@ def _loop_options(run: Run) -> LoopOptions:
     )
 
 
-def _run_record(run: Run, data: CheckedData, description: Description) -> RunRecord:
+def run_record(run: Run, data: CheckedData, description: Description) -> RunRecord:
     before = run.resumed.run if run.resumed else None
     return RunRecord(
         script=run.script.name,

@@ -31,6 +31,7 @@ class EvaluationCost:
     seconds_once: float = 0.0
     bytes_on_disk: int = 0  # exports, cached features
     keeps_best: bool = False
+    further_trainings: int = 0  # K folds take as many steps as K - 1 runs
 
 
 @dataclass
@@ -90,6 +91,7 @@ class DryRun:
         options, schedule, world, device = self.options, self.trainer.schedule, self.job.world, self.job.compute.device
         effective, step_seconds = options.batch_size * options.grad_accumulate, max(model_seconds, loader_seconds)
         steps = max(schedule.total_steps - self.first_step, 0)
+        steps += 0 if self.first_step else steps * cost.further_trainings
         epochs = range(self.first_step // schedule.steps_per_epoch + 1, schedule.max_epoch + 1)
         evaluations = sum(epoch % options.eval_epoch == 0 or epoch == schedule.max_epoch for epoch in epochs)
         seconds = steps * step_seconds + evaluations * cost.seconds_per_evaluation + cost.seconds_once

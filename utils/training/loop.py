@@ -26,6 +26,7 @@ from selfsight.utils.training.supply import StepSupply, until_stopped
 from selfsight.utils.training.trainer import StepResult, Trainer
 
 MAX_SKIPS_IN_A_ROW = 5
+FOLD_PRINT_S = 30
 MAX_UNREADABLE_FRACTION = 0.01
 DIVERGENCE_CURE = (
     "Resume from a checkpoint before them with a lower --base_lr, a longer --wp_epoch, --max_grad_norm 1, or "
@@ -65,6 +66,8 @@ class LoopOptions:
     num_workers: int = 0
     keep_checkpoints: int | None = None
     accept_changed_data: bool = False
+    saves_every_epoch: bool = True  # or only those that are evaluated, where an epoch is quicker than a save
+    fold: str = ""  # names one of a cross-validation, which prints little, and saves only by the clock or at a stop
 
 
 @dataclass
@@ -129,11 +132,12 @@ class Loop:
                     self._train_epoch(supply)
                     self._close_epoch()
             self._require_finite_end()
+            self.job.stop.has_advanced = True
         except Stopped:
             if self._saved != (progress.step, progress.epoch):
                 self._save()
             self._writer.wait()
-            self.job.stop.has_advanced = start != (progress.step, progress.epoch, progress.has_baseline)
+            self.job.stop.has_advanced |= start != (progress.step, progress.epoch, progress.has_baseline)
             log.info(f"Saved step {progress.step} in {self.job.folder.path / LAST}")
             raise
         except (RuntimeError, MemoryError) as error:
@@ -182,7 +186,7 @@ class Loop:
     def _train_epoch(self, supply: StepSupply) -> None:
         progress, options, per_epoch = self.progress, self.options, self.batches.steps_per_epoch
         end = (progress.epoch + 1) * per_epoch
-        label = f"epoch {progress.epoch + 1}/{self.trainer.schedule.max_epoch}"
+        label = f"{options.fold}epoch {progress.epoch + 1}/{self.trainer.schedule.max_epoch}"
         with progress_bar(per_epoch, label, shown=self.job.world.is_main, done=progress.step % per_epoch) as bar:
             under_way: deque[tuple[StepResult, float]] = deque()
             self._clock = time.perf_counter()
@@ -259,10 +263,12 @@ class Loop:
             with self.trainer.uncompiled():
                 evaluation = self.evaluate(self.trainer, progress)
             line |= evaluation.metrics
-        self._add_metrics(line)
+        if not self.options.fold:
+            self._add_metrics(line)
         copies = self._judge(evaluation, epoch) if evaluation else []
         progress.epoch, progress.meter = epoch, Meter()
-        self._save(*copies)
+        if not self.options.fold and (evaluation or self.options.saves_every_epoch):
+            self._save(*copies)
 
     def _add_metrics(self, line: dict[str, Any]) -> None:
         """If this or an export has failed, the epoch stays open, and the run saves what it can."""
@@ -300,6 +306,8 @@ class Loop:
         tidy_after_save(self.job.folder, self.options.keep_checkpoints)
 
     def _print(self, label: str, lr: float) -> None:
+        if self.options.fold and self._recent.seconds < FOLD_PRINT_S:
+            return
         step, total = self.progress.step, self.trainer.schedule.total_steps
         averages = self._recent.averages(self._images_per_step)
         seconds_left = (total - step) * self._recent.seconds / self._recent.steps

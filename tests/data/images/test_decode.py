@@ -243,9 +243,12 @@ def test_deep_and_many_band_sets_go_all_the_way(bands, method, tmp_path):
     printed = run("pretrain", f"{data} {model} {form} --method {method} --output_dir {tmp_path}/pretrain")
     assert ("no meaning" in printed and "grey, hue, saturation" in printed) == (method == "moco")
     assert "equalize, posterize, saturation" in run(
-        "finetune", f"{data} --pretrained {tmp_path}/pretrain/encoder --output_dir {tmp_path}/finetune"
+        "finetune", f"{data} --pretrained {tmp_path}/pretrain/encoder --folds 0 --output_dir {tmp_path}/finetune"
     )
-    run("lincls", f"{data} --pretrained {tmp_path}/pretrain/checkpoint_last.pth --output_dir {tmp_path}/lincls")
+    run(
+        "lincls",
+        f"{data} --pretrained {tmp_path}/pretrain/checkpoint_last.pth --folds 0 --output_dir {tmp_path}/lincls",
+    )
     for stage in ("finetune", "lincls"):
         settings = checkpoint(tmp_path / stage)["settings"]
         assert (settings["img_size"], settings["value_range"], settings["std"]) == ([64, 96], [0, 4095], [0.3] * bands)

@@ -42,7 +42,7 @@ def test_tiles_cover_each_scene_with_its_mask_and_stay_on_one_side(tmp_path):
     assert covered.all()
 
     flags = f"--root {tmp_path}/pack {NANO} --img_size 32 --img_dim 5 --value_range 0 4095 {STEP} --vflip --rot90"
-    run("finetune", f"{flags} --task segment --output_dir {tmp_path}/run")
+    run("finetune", f"{flags} --task segment --folds 0 --output_dir {tmp_path}/run")
     sides = [line.rsplit(",", 1) for line in (tmp_path / "run" / "split.csv").read_text().splitlines()[1:]]
     assert len({(place_of(name)[0], side) for name, side in sides}) == 4 and len({side for _, side in sides}) == 2
 

@@ -32,10 +32,10 @@ def test_splits_are_matched_by_name(val, tmp_path):
     assert contents(splits.val) == {2: "dog"} and splits.val.labels.tolist() == [1]
 
 
-def test_test_is_the_last_resort_and_the_log_says_so(tmp_path):
-    root = make(tmp_path / "wrapper" / "set", "train/a/0.png", "train/b/1.png", "test/b/2.png")
-    assert contents(open_splits(str(tmp_path)).val) == {2: "b"}
-    assert "test/ is the validation set" in run("check_data", f"--root {root} --num_workers 0")
+def test_a_test_folder_validates_only_a_run_of_the_first_edition(tmp_path):
+    make(tmp_path / "wrapper" / "set", "train/a/0.png", "train/b/1.png", "test/b/2.png")
+    splits, first = open_splits(str(tmp_path)), open_splits(str(tmp_path), first_edition=True)
+    assert contents(splits.test) == contents(first.val) == {2: "b"} and splits.val is first.test is None
 
 
 def test_val_root(tmp_path):

@@ -56,7 +56,7 @@ def test_parquet_is_split_by_its_column_and_patients_are_pointed_out(tmp_path):
         found = {images.decode(n).pixels[0, 0, 0]: images.classes[images.labels[n]] for n in range(len(images))}
         assert found == expected
     write_parquet(tmp_path / "b.parquet", range(2), label=[0, 1], patient_id=[7, 7])
-    assert "--group_column patient_id" in run("pack", f"--root {tmp_path}/b.parquet --output {tmp_path}/b")
+    assert "group, by patient_id" in run("pack", f"--root {tmp_path}/b.parquet --output {tmp_path}/b")
 
 
 def test_masks_and_groups_of_parquet_and_of_a_table_survive_packing(tmp_path):

@@ -137,8 +137,7 @@ def test_a_held_out_split_keeps_groups_whole_and_is_written(tiny, clothes, tmp_p
     rows = "".join(f"{path},{path.parent.name},{patients[str(path)]:0{n % 3}d}\n" for n, path in enumerate(paths))
     (tmp_path / "list.csv").write_text(f"path,finding,Patient ID\n{rows}")
     flags = f"{tiny} {NANO} --root {tmp_path}/list.csv --max_epoch 1 --output_dir {tmp_path}/run --overwrite"
-    assert "--group_column 'Patient ID'" in run("finetune", flags)
-    assert "--group_column" not in run("finetune", f"{flags} --group_column patient_id").partition("Command")[0]
+    assert "Groups: 22, by Patient ID" in run("finetune", f"{flags} --folds 0")
     header, *lines = (line.split(",") for line in (tmp_path / "run" / "split.csv").read_text().splitlines())
     train, val = ({patients[path] for path, split in lines if split == name} for name in ("train", "val"))
     held = sum(split == "val" for _, split in lines)
@@ -235,22 +234,21 @@ def test_what_would_flatter_a_score_is_named(tmp_path):
     data = f"--root {tmp_path}/a.csv --task multilabel --num_workers 0"
     flags = f"{data} {NANO} --img_size 16 --config few_labels --max_epoch 1 --overwrite --output_dir {tmp_path}/run"
     checked = run("check_data", data)
-    for words in ("Normal: 13 with it, 0 without, 7 unknown", "--group_column Path", "has a 0 for Normal"):
+    for words in ("Normal: 13 with it, 0 without, 7 unknown", "by folders such as patient00"):
         assert words in checked
-    assert "--group_column Path" in run("finetune", f"{flags} --dry_run")
-    assert "has a 0 for Normal" in run("finetune", f"{flags} --group_column Path")
+    assert "cannot score Normal" in run("finetune", f"{flags} --folds 0")
     held = [line for line in (tmp_path / "run" / "split.csv").read_text().splitlines() if line.endswith(",val")]
     assert len(held) == 2 and len({line.split("/")[-3] for line in held}) == 1
     assert checkpoint(tmp_path / "run")["settings"]["crop_min"] == 1
 
     (tmp_path / "a.csv").write_text("Path,Edema,Normal\n" + "".join(reversed(lines)))
     weights = f"--pretrained {tmp_path}/run/checkpoint_best.pth --output_dir {tmp_path}/run"
-    assert "trained on 18 of the 20" in run("finetune", f"{data} --eval {weights}")
+    assert "Left out of the 20 validation images: 18 that" in run("finetune", f"{data} --eval {weights}")
     (tmp_path / "a.csv").write_text("Path,Edema,Normal\n" + "".join(lines + lines[3:4]))
     assert "study1/3.png on several lines" in refused("finetune", flags)
     (tmp_path / "a.csv").write_text("path,time\n" + "".join(f"{path},{17e8 + n}\n" for n, path in enumerate(paths * 2)))
     printed = attempt("finetune", f"{flags} --task regress")[1]
-    assert "Subtract an offset" in printed and "are in the training set too" in printed
+    assert "Subtract an offset" in printed and "Copies: 20 training images repeat" in printed
 
 
 def test_patients_on_both_sides_of_a_given_split_are_named(tmp_path):
@@ -260,9 +258,8 @@ def test_patients_on_both_sides_of_a_given_split_are_named(tmp_path):
     data = f"--root {tmp_path}/a.csv --num_workers 0"
     probe = f"{data} {NANO} --pretrained random --img_size 16 --batch_size 2 --max_epoch 1 --output_dir {tmp_path}/run"
     for printed in (run("check_data", data), run("lincls", probe)):
-        assert "--group_column 'Patient ID' checks that" in printed
-    printed = run("check_data", f"{data} --group_column 'Patient ID'")
-    assert "1 groups have images in both" in printed and "checks that" not in printed
+        assert "1 further images in val are of groups in train" in printed or "1 of groups that it sees" in printed
+    assert "of groups" not in run("check_data", f"{data} --group_column none")
 
 
 def test_a_spreadsheets_mark_for_unknown_is_no_silent_class(tmp_path):

@@ -193,7 +193,7 @@ def test_onnx_gives_the_predictions(task, trained, scenes, tmp_path):
         expected = (
             np.load(output / "000000_25.npy")
             if task == "depth"
-            else list(map(float, list(read_csv(output)[0].values())[1:]))
+            else list(map(float, list(read_csv(output)[0].values())[1:-1]))
         )
         assert (1 / (1 + np.exp(-found)) if task == "multilabel" else found) == pytest.approx(
             np.array(expected), rel=1e-3

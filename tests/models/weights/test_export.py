@@ -110,10 +110,11 @@ def test_every_format_predicts_from_files_what_the_checkpoint_does(seed, sample,
         run(
             "finetune",
             f"--root {tmp_path}/images -m vit_nano --patch_size 8 {flags} --batch_size 15 -accu 1 --max_epoch 1 "
-            f"--num_workers 0 --output_dir {tmp_path}/run",
+            f"--num_workers 0 --folds 0 --output_dir {tmp_path}/run",
         )
     saved, source = checkpoint(tmp_path / "run"), tmp_path / "sharp.pth"
     saved["model"]["encoder.head.weight"].normal_(std=0.15, generator=torch.Generator().manual_seed(seed))
+    saved["calibration"] = None  # it was fitted to the other head
     torch.save(saved, source)  # a head that tells images apart, so that a wrong crop shows
     run("predict", f"--pretrained {source} --root {tmp_path}/images --output {tmp_path}/top.csv --num_workers 0")
     rows = list(csv.DictReader((tmp_path / "top.csv").read_text("utf-8-sig").splitlines()))

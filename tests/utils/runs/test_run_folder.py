@@ -230,7 +230,10 @@ def test_a_users_own_split_csv_stays_though_it_looks_like_ours(tiny, clothes, tm
     own = b"path,split\r\na.png,train\r\n"
     (tmp_path / "split.csv").write_bytes(own)
     for _ in range(2):
-        run("finetune", f"{tiny} {NANO} --root {clothes}/train --max_epoch 1 --output_dir {tmp_path} --overwrite")
+        run(
+            "finetune",
+            f"{tiny} {NANO} --root {clothes}/train --max_epoch 1 --folds 0 --output_dir {tmp_path} --overwrite",
+        )
         assert (tmp_path / "split.csv").read_bytes() == own
         assert len((tmp_path / "selfsight_split.csv").read_text().splitlines()) == 1 + 65
 

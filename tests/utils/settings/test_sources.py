@@ -146,8 +146,9 @@ def test_a_moved_root_keeps_the_validation_set_and_an_evaluation_of_other_images
     run("finetune", f"{tiny} {NANO} --root {clothes}/train --val_root {clothes}/val --output_dir {folder}", stop=2)
     run("finetune", f"--resume auto --root {moved} --output_dir {folder} --num_workers 0")
     assert metrics(folder)[-1]["val_images"] == 25
-    run("finetune", f"--eval --resume {folder}/checkpoint_last.pth --root {moved} --num_workers 0")
-    assert metrics(folder)[-1]["val_images"] == 65
+    other = shutil.copytree(clothes / "val" / "bag", tmp_path / "other" / "bag").parent
+    run("finetune", f"--eval --resume {folder}/checkpoint_last.pth --root {other} --num_workers 0")
+    assert metrics(folder)[-1]["val_images"] == 5
 
 
 @pytest.mark.parametrize(("typed", "expected"), [("", 0.95), ("--crop_pct 0.9", 0.9)])

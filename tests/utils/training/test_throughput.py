@@ -99,7 +99,8 @@ def test_evaluation_keeps_its_workers(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("multiprocessing.context._default_context._actual_context", multiprocessing.get_context("fork"))
     monkeypatch.setattr("os.fork", lambda: forks.append(None) or fork())
     run("finetune", f"{flags}/workers --num_workers 1")
-    assert len(forks) == 3 and not multiprocessing.active_children()  # training, the first evaluation, all the others
+    # The search for copies, training, the first evaluation, all the others, and the training images' features.
+    assert len(forks) == 5 and not multiprocessing.active_children()
     assert_same_run(tmp_path / "alone", tmp_path / "workers")
 
 
@@ -151,7 +152,7 @@ def files_in(folder):
     [
         ("pretrain", f"{METHODS['moco']} --ema 0.9 --eval_epoch 1 --num_workers 1"),
         ("finetune", f"{NANO} --max_batch_per_gpu 4"),
-        ("lincls", f"{NANO} --pretrained random --cache_features --knn"),
+        ("lincls", f"{NANO} --pretrained random --cache_features --knn --eval_epoch 1"),
     ],
 )
 def test_a_dry_run_writes_nothing_and_foretells_the_disk(script, flags, tiny, tmp_path):

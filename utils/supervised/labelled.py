@@ -1,57 +1,23 @@
-"""Labelled data for fine-tuning and probing: its validation set, its task, and its fit to a trained head."""
+"""The task of a labelled set, and the fit of its targets to a trained head."""
 
-from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
 
-import numpy as np
-
-from selfsight.data.sets.image_set import ImageSet, Splits
-from selfsight.data.sets.labels import other_task
+from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.pixel_pairing import require_same_classes
 from selfsight.data.sets.pixel_targets import Masks
-from selfsight.data.sets.split_checks import (
-    warn_about_classes_for_unknown,
-    warn_about_one_sided_labels,
-    warn_about_shared_files,
-    warn_about_shared_groups,
-    warn_about_training_images,
-    warn_about_unnamed_groups,
-)
 from selfsight.models.tasks import find_task
 from selfsight.models.tasks.task import Task
 from selfsight.models.weights.weights import Weights
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.runs.checkpoint import TaskRecord
-from selfsight.utils.runs.manifest import Role
-from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.settings.declaration import Scope, field_names
 from selfsight.utils.settings.input_flags import TaskFlags
 from selfsight.utils.settings.script_flags import SupervisedSettings
-from selfsight.utils.setup.checks import CheckedData, check_data
-from selfsight.utils.setup.inputs import open_data
 from selfsight.utils.setup.run import Run
 from selfsight.utils.setup.training import Description
 
 SupervisedRun = Run[SupervisedSettings]
-
-
-def open_labelled(run: SupervisedRun) -> CheckedData:
-    """Without a validation set, a tenth is held out."""
-    splits = _open_for_task(run)
-    train, whole = _require_labels(splits.train), None
-    if train.labels is not None:
-        _check_classes(train, is_meant=run.sources.is_set("task"))
-    if splits.val is None:
-        whole, (train, val) = train, _hold_out(train)
-    else:
-        val = _require_labels(splits.val)
-        warn_about_shared_groups(train, val)
-    if run.job.world.is_main:
-        warn_about_shared_files(train, val)
-    warn_about_one_sided_labels(val, "validation")
-    return check_data(run, train.fraction(run.settings.labels.label_fraction), val, whole)
 
 
 def build_task(run: SupervisedRun, train: ImageSet) -> Task:
@@ -76,27 +42,13 @@ def describe_model(run: SupervisedRun, task: Task, train: ImageSet, pool: str | 
     return Description(task.names, pool, None if is_plain else record, inferred={"num_classes": len(task.names)})
 
 
-def open_to_evaluate(run: SupervisedRun, weights: Weights, outputs: int) -> ImageSet:
-    """The validation set, with its targets in the order of the weights' `outputs`."""
-    names, splits = weights.classes or (), _open_for_task(run, weights.classes or ())
-    val = _require_labels(splits.val or splits.train)
-    if splits.val is None and weights.held_out_of == val.fingerprint():
-        val = val.hold_out()[1]
-        log.info("These weights were trained on the same data, so only the tenth that was held out is evaluated.")
-    elif weights.held_out_of and run.job.world.is_main:
-        for file in RunFolder(Path(weights.source).parent, writes=False).manifest.listed(Role.SPLIT)[-1:]:
-            warn_about_training_images(val, file)
-    if val.labels is not None:
-        return _in_classes_of_head(val, weights, outputs)
-    if isinstance(val.targets, Masks):
-        require_same_classes(val, names, "the model")
-    return replace(val, targets=val.targets and val.targets.in_order(names, "the model"))
-
-
-def _open_for_task(run: SupervisedRun, known_classes: Collection[str] = ()) -> Splits:
-    kind = find_task(run.settings.labels.task)
-    targets = run.sources.resolve(kind.Options).for_reading()
-    return open_data(run.settings.data, run.job.world, kind.kind, targets, known_classes)
+def in_order_of(images: ImageSet, weights: Weights, outputs: int) -> ImageSet:
+    """With its targets in the order of the weights' `outputs`."""
+    if images.labels is not None:
+        return _in_classes_of_head(images, weights, outputs)
+    if isinstance(images.targets, Masks):
+        require_same_classes(images, weights.classes or (), "the model")
+    return replace(images, targets=images.targets and images.targets.in_order(weights.classes or (), "the model"))
 
 
 def _output_names(train: ImageSet, num_classes: int | None) -> list[str]:
@@ -110,38 +62,6 @@ def _output_names(train: ImageSet, num_classes: int | None) -> list[str]:
         log.warning(f"--num_classes is {num_classes}, and the data has {len(own)}. Some stay unused.")
     spare = [str(number) for number in range(len(own), num_classes)]
     return own + ([f"unused_{name}" for name in spare] if set(spare) & set(own) else spare)
-
-
-def _check_classes(train: ImageSet, *, is_meant: bool) -> None:
-    if len(train.classes) < 2:
-        raise UserError(f"The data has only the class {train.classes[0]!r}. Telling classes apart needs two.")
-    if train.has_table_labels and not is_meant and (other := other_task(train.classes)):
-        raise UserError(
-            f"The label {other[0]!r} looks like no class. Give --task {other[1]}, or --task classify if it is one."
-        )
-    warn_about_classes_for_unknown(train)
-    used = np.count_nonzero(np.bincount(train.labels)) if train.labels is not None else 0
-    if train.numbered and len(train.classes) > 1.25 * used + 5:
-        log.warning(
-            f"Whole numbers are class indices, so {used} different labels make a head of {len(train.classes):,} "
-            "classes. For amounts, such as ages, give --task regress; write codes as names, such as c7."
-        )
-
-
-def _hold_out(whole: ImageSet) -> tuple[ImageSet, ImageSet]:
-    train, val = whole.hold_out()
-    if not val:
-        raise UserError("No class has two images or groups, so none can be held out for validation. Give --val_root.")
-    how = "of whole groups" if whole.groups is not None else "class-balanced" if whole.labels is not None else "random"
-    log.info(f"There is no validation set, so a fixed tenth is held out: {len(val)} images, {how}.")
-    warn_about_unnamed_groups(whole)
-    return train, val
-
-
-def _require_labels(images: ImageSet) -> ImageSet:
-    if images.targets is None:
-        raise UserError(f"Labels are needed. {images.why_unlabelled}")
-    return images
 
 
 def _in_classes_of_head(images: ImageSet, weights: Weights, classes: int) -> ImageSet:

@@ -1,0 +1,1 @@
+"""Splits without leaks: copies of an image, folds, and what a score must leave out."""

@@ -1,0 +1,31 @@
+"""Temperature scaling (Guo et al. 2017), on the logits of images that were not trained on."""
+
+import math
+
+import torch
+from scipy.optimize import minimize_scalar
+
+from selfsight.models.tasks.task import Records, Task
+
+LOG_TEMPERATURES = (math.log(1 / 30), math.log(100))
+MOST_IMAGES = 10_000
+
+
+def fit_temperature(task: Task, records: Records) -> float | None:
+    if not task.is_calibrated:
+        return None
+    every = -(-len(records["logits"]) // MOST_IMAGES)
+    logits, targets = (torch.from_numpy(records[key][::every]) for key in ("logits", "targets"))
+
+    def loss(log_temperature: float) -> float:
+        return float(task.calibration_loss(logits / math.exp(log_temperature), targets))
+
+    return math.exp(minimize_scalar(loss, bounds=LOG_TEMPERATURES, method="bounded").x)
+
+
+def calibrated(task: Task, records: Records, temperature: float | None) -> Records:
+    """With the probabilities that the calibrated model gives."""
+    if temperature is None:
+        return records
+    found = task.record(torch.from_numpy(records["logits"]) / temperature, torch.from_numpy(records["targets"]))
+    return records | {key: value.numpy() for key, value in found.items()}

@@ -1,0 +1,40 @@
+"""Writes the report of an evaluation: its results by image and by class."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from selfsight.data.sets.image_set import ImageSet
+from selfsight.models.tasks.task import Records, Task
+from selfsight.utils.evaluation.records import of_images
+from selfsight.utils.evaluation.report import confusion_picture
+from selfsight.utils.runs.run_folder import RunFolder, Writer, png_writer
+from selfsight.utils.spreadsheet import write_csv
+
+
+def write_report(
+    folder: RunFolder,
+    name: str,
+    task: Task,
+    records: Records,
+    images: ImageSet,
+    more: Mapping[str, Writer] | None = None,
+) -> None:
+    if not folder.writes:
+        return
+    losses = records["loss"] / records["known"].clip(1)
+    worst_first = np.argsort(-losses, kind="stable")
+    header, rows = task.per_image(of_images(records, worst_first))
+    named = zip(records["items"][worst_first].tolist(), losses[worst_first].tolist(), rows, strict=True)
+    lines = ((images.name(item), round(loss, 6), *row) for item, loss, row in named)
+    files: dict[str, Writer] = {"predictions.csv": partial(write_csv, header=("path", "loss", *header), rows=lines)}
+    if table := task.per_class(records):
+        files["per_class.csv"] = partial(write_csv, header=table[0], rows=table[1])
+    if (confusion := task.confusion(records)) is not None:
+        counts = [(label, *row) for label, row in zip(task.names, confusion.tolist(), strict=True)]
+        files["confusion.csv"] = partial(write_csv, header=("truth", *task.names), rows=counts)
+        files["confusion.png"] = png_writer(confusion_picture(confusion, task.names))
+    if "previews" in records:
+        files["pictures.png"] = png_writer(records["previews"])
+    folder.write_report(name, files | dict(more or {}))

@@ -1,0 +1,71 @@
+"""Opens a run's data. A rule may need its size before the settings are resolved, so it is opened only once."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from selfsight.data.readers.builtin import BUILT_IN, open_built_in
+from selfsight.data.readers.layouts import open_splits
+from selfsight.data.readers.table_options import LabelError
+from selfsight.data.sets.image_set import ImageSet, Splits
+from selfsight.data.sets.targets import ClassLabels
+from selfsight.data.splits.leaks import Relations, relate
+from selfsight.models.tasks import find_task
+from selfsight.utils.cluster.distributed import World
+from selfsight.utils.errors import UserError
+from selfsight.utils.settings.input_flags import ViewFlags
+from selfsight.utils.settings.sources import Sources
+from selfsight.utils.settings.training_flags import DataFlags
+from selfsight.utils.setup.inputs import pixel_format, table_options
+
+
+@dataclass
+class DataOpener:
+    world: World
+    is_first_edition: bool = False  # The run began before there were test sets, and keeps the splits that it had.
+    _splits: Splits | None = None
+
+    def open(self, sources: Sources, known_classes: Collection[str] = ()) -> Splits:
+        """With the targets of --task. A script without that takes the images even if their labels are at fault."""
+        if self._splits is None:
+            self._splits = self.world.in_turn(lambda: self._open(sources, known_classes))
+            seen = (self._splits.train.fingerprint(), len(self._splits.val or ()), len(self._splits.test or ()))
+            if len(set(self.world.gather(seen))) > 1:
+                raise UserError(
+                    f"The ranks see different files in {sources['root']}. Wait until it is copied whole to every node."
+                )
+        return self._splits
+
+    def keeps_protocol(self, sources: Sources) -> bool:
+        """A published set's splits stay as they are, so that scores on it compare with the published ones."""
+        return self.is_first_edition or sources["dataset"] != "custom"
+
+    def relate(self, sources: Sources, sets: list[ImageSet], workers: int) -> list[Relations]:
+        """A collective, in which rank 0 looks for copies."""
+        channels = pixel_format(sources.resolve(ViewFlags)).stored_channels
+        return self.world.from_main(relate(sets, channels, workers) if self.world.is_main else [])
+
+    def _open(self, sources: Sources, known_classes: Collection[str]) -> Splits:
+        data, task = sources.resolve(DataFlags), find_task(sources["task"]) if "task" in sources else None
+        test_root = sources["test_root"] if task else None
+        if data.dataset in BUILT_IN:
+            if task and task.kind != ClassLabels.kind:
+                raise UserError(
+                    f"--dataset {data.dataset} has one class for each image. Give --root for another --task."
+                )
+            if data.val_root or test_root:
+                flag = "--val_root" if data.val_root else "--test_root"
+                raise UserError(f"--dataset {data.dataset} has its own validation set. Leave out {flag}.")
+            return open_built_in(data.dataset, data.root)
+        if not data.root:
+            raise UserError(f"--dataset {data.dataset} needs --root: a folder of images, a list file or tar shards.")
+        table = table_options(data, task.kind if task else ClassLabels.kind, forgives=None if task else LabelError)
+        targets = replace(sources.resolve(task.Options).for_reading(), num_classes=data.num_classes) if task else None
+        return open_splits(
+            data.root,
+            data.val_root,
+            known_classes,
+            table,
+            targets,
+            test_root=test_root,
+            first_edition=self.is_first_edition,
+        )

@@ -1,0 +1,1 @@
+"""What fine-tuning and probing share: labelled splits, cross-validation, and the final scores."""

@@ -1,0 +1,203 @@
+"""Cross-validation: the run's own training, repeated without each fold in turn, and scored on that fold."""
+
+import copy
+import hashlib
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from selfsight.data.sets.image_set import ImageSet
+from selfsight.models.tasks.familiarity import distances, fit_gaussian, typical_distance
+from selfsight.models.tasks.supervised import Supervised
+from selfsight.models.tasks.task import Records
+from selfsight.utils.atomic import atomic_file
+from selfsight.utils.batch import Batch
+from selfsight.utils.errors import UserError
+from selfsight.utils.evaluation.calibration import calibrated, fit_temperature
+from selfsight.utils.evaluation.feature_cache import tensor_digests
+from selfsight.utils.evaluation.loader import EvaluationLoader
+from selfsight.utils.evaluation.records import collect_records, joined, metrics_of, of_images
+from selfsight.utils.evaluation.scores import Scored, log_scores
+from selfsight.utils.log import log
+from selfsight.utils.runs.checkpoint_files import load_checkpoint
+from selfsight.utils.runs.file_names import LAST, REPORTS
+from selfsight.utils.runs.progress import CrossValidation, Progress
+from selfsight.utils.runs.run_folder import RunFolder
+from selfsight.utils.settings.declaration import Scope
+from selfsight.utils.setup.checks import CheckedData
+from selfsight.utils.setup.run import Run
+from selfsight.utils.setup.training import Description, Training, loop_options, run_record
+from selfsight.utils.training.loop import Evaluation, Loop
+from selfsight.utils.training.trainer import Trainer
+
+# The folds' models share most of their training images, so their errors are not independent (Bates et al. 2023).
+WIDENING = 1.2
+GAUSSIAN_IMAGES, KEPT_DISTANCES = 512, 2000
+WORK_FOLDERS = ".folds_" + "[0-9a-f]" * 16
+
+Candidate = tuple[str, int]  # the online or the EMA weights, and a head
+Prepare = Callable[[Run, Supervised, CheckedData], Training]
+
+
+@dataclass
+class CrossValidator:
+    """Finished folds are kept in the run folder until the run ends, and one that is stopped resumes."""
+
+    run: Run
+    data: CheckedData
+    template: Supervised  # a copy of the model from before a trainer took it
+    prepare: Prepare
+    loader: EvaluationLoader
+    batches_of: Callable[[ImageSet], Iterable[Batch]]
+    metric: str
+    what: str  # is trained, for the log
+
+    @property
+    def folds(self) -> list[int]:
+        assert self.data.folds is not None
+        return [fold for fold in np.unique(self.data.folds).tolist() if fold >= 0]
+
+    def __call__(self, trainer: Trainer) -> CrossValidation | None:
+        """`trainer` has not taken a step yet. None if no image may be scored."""
+        if not self.folds:
+            return None
+        self.template.load_state_dict(dict(trainer.weights_to_evaluate())["model"].state_dict())
+        train, job, task = self.data.train, self.run.job, self.template.task
+        how = "of whole groups" if train.groups is not None else "stratified" if train.labels is not None else "random"
+        log.info(
+            f"Cross-validation in {len(self.folds)} folds, {how}: {self.what}, with this run's settings, is repeated "
+            f"without each fold, and scored on it. The run's own model then trains on all {len(train)} images."
+        )
+        folder = self._work_folder()
+        by_fold = [self._fold(fold, folder) for fold in self.folds]
+
+        # A fold does not choose for itself, or the best of several heads would flatter.
+        others = (by_fold[:at] + by_fold[at + 1 :] or by_fold for at in range(len(by_fold)))
+        records = joined([own[self._best(rest)] for own, rest in zip(by_fold, others, strict=True)])
+        weights, head = best = self._best(by_fold)
+        of_best = joined([own[best] for own in by_fold])
+        is_learnt = self._is_learnt_elsewhere()[of_best["items"]]
+        temperature = fit_temperature(task.cpu(), of_images(of_best, is_learnt)) if is_learnt.any() else None
+        if not np.isfinite(metrics_of(task, records).get(self.metric, np.nan)):
+            raise UserError(f"These images give no {self.metric}: they lack known targets. Choose another --metric.")
+        scored = Scored(
+            task, calibrated(task, records, temperature), train, self.data.left_out["cross_validation"], WIDENING
+        )
+        scores = scored.report(job.folder, REPORTS["cross_validation" if self.data.val else "validation"])
+        scores |= {"folds": len(self.folds), "epochs": trainer.schedule.max_epoch}
+        log_scores("Cross-validation", scores, self.metric)
+        kept = of_best["distance"][:: -(-len(of_best["distance"]) // KEPT_DISTANCES)].tolist()
+        return CrossValidation(scores=scores, weights=weights, head=head, temperature=temperature, distances=kept)
+
+    def _is_learnt_elsewhere(self) -> np.ndarray:
+        """(N,) whether another fold has an image's class. If none has, its logits say nothing about the final model."""
+        train, folds = self.data.train, self.data.folds
+        if train.labels is None or folds is None:
+            return np.ones(len(train), bool)
+        folds_of_class = np.bincount(np.unique(np.column_stack([train.labels, folds]), axis=0)[:, 0])
+        if lone := [train.classes[label] for label in np.flatnonzero(folds_of_class == 1)]:
+            log.warning(
+                f"One image or group holds all of {', '.join(lone[:10])}, so the fold that is scored on such a class "
+                "cannot have learnt it, and the score is too low. Label more of those, from other groups."
+            )
+        return folds_of_class[train.labels] > 1
+
+    def _best(self, by_fold: list[dict[Candidate, Records]]) -> Candidate:
+        candidates, task = list(by_fold[0]), self.template.task
+
+        def score(candidate: Candidate) -> float:
+            value = metrics_of(task, joined([own[candidate] for own in by_fold])).get(self.metric, np.nan)
+            return float(np.nan_to_num(value * task.directions[self.metric], nan=-np.inf))
+
+        return max(candidates, key=score) if len(candidates) > 1 else candidates[0]
+
+    def _work_folder(self) -> Path:
+        """Named after all that decides the folds' results."""
+        sources, job = self.run.sources, self.run.job
+        ignored = sources.in_scope(Scope.LAUNCH | Scope.MACHINE | Scope.INPUT_PATH)
+        settings = {flag: value for flag, value in sources.values().items() if flag not in (*ignored, "num_classes")}
+        key = (sorted(settings.items()), self.data.record, tensor_digests(self.template))
+        folder = job.folder.path / f".folds_{job.world.from_main(hashlib.sha256(repr(key).encode()).hexdigest()[:16])}"
+        remove_work_folders(job.folder, keep=folder)
+        return folder
+
+    def _fold(self, fold: int, folder: Path) -> dict[Candidate, Records]:
+        world, file = self.run.job.world, folder / f"{fold}.npz"
+        if (found := world.from_main(_read_fold(file) if world.is_main and file.exists() else None)) is not None:
+            return found
+        assert self.data.folds is not None
+        items = np.flatnonzero(self.data.folds == fold)
+        train, held = self.data.train.select(self.data.folds != fold), self.data.train.select(items)
+        log.info(f"  Fold {self.folds.index(fold) + 1} of {len(self.folds)}: training on {len(train)} images")
+        found, some = {}, train.select(train.spread(GAUSSIAN_IMAGES))
+        for name, model in self._train(
+            train, folder / str(fold), f"fold {self.folds.index(fold) + 1}, "
+        ).weights_to_evaluate():
+            assert isinstance(model, Supervised)
+            known = collect_records(model, some, self.loader, self.batches_of(some), to_calibrate=True)[0]["features"]
+            gaussian, typical = fit_gaussian(known), typical_distance(known)
+            for head, records in enumerate(
+                collect_records(model, held, self.loader, self.batches_of(held), to_calibrate=True)
+            ):
+                own = {
+                    "items": items[records["items"]],
+                    "distance": distances(records.pop("features"), gaussian) / typical,
+                }
+                found[name, head] = records | own
+        if world.is_main:
+            _write_fold(file, found)
+            shutil.rmtree(folder / str(fold), ignore_errors=True)
+        return found
+
+    def _train(self, train: ImageSet, path: Path, label: str) -> Trainer:
+        run, world = self.run, self.run.job.world
+        folder = RunFolder(path, writes=world.is_main)
+        if world.is_main:
+            path.mkdir(parents=True, exist_ok=True)
+        is_begun = world.from_main((path / LAST).exists())
+        resumed = load_checkpoint(path / LAST, verify=world.is_main) if is_begun else None
+        batch = run.settings.batch
+        if len(train) < batch.effective:  # the run's batch fits only with this fold's images
+            batch = replace(batch, batch_size=max(len(train) // world.size, 1) * world.size, grad_accumulate=1)
+        own = replace(
+            run, settings=replace(run.settings, batch=batch), job=replace(run.job, folder=folder), resumed=resumed
+        )
+        data = replace(self.data, train=train)
+        training = self.prepare(own, copy.deepcopy(self.template), data)
+        options = replace(loop_options(own), fold=label, keeps_numbered=False)
+        record, progress = (
+            run_record(own, data, Description(train.classes)),
+            resumed.progress if resumed else Progress(),
+        )
+        Loop(
+            own.job, training.trainer, training.batches, options, progress, record, _no_evaluation, _no_evaluation
+        ).fit()
+        return training.trainer
+
+
+def remove_work_folders(folder: RunFolder, keep: Path | None = None) -> None:
+    for path in folder.path.glob(WORK_FOLDERS) if folder.writes else ():
+        if path != keep:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _no_evaluation(trainer: Trainer, progress: Progress) -> Evaluation:
+    return Evaluation({})
+
+
+def _write_fold(path: Path, found: dict[Candidate, Records]) -> None:
+    arrays = {f"{name} {head} {key}": value for (name, head), own in found.items() for key, value in own.items()}
+    with atomic_file(path) as partial, partial.open("wb") as file:
+        np.savez(file, **arrays)  # type: ignore[arg-type]
+
+
+def _read_fold(path: Path) -> dict[Candidate, Records]:
+    found: dict[Candidate, Records] = {}
+    with np.load(path) as arrays:
+        for entry, value in arrays.items():
+            name, head, key = entry.split(" ", 2)
+            found.setdefault((name, int(head)), {})[key] = value
+    return found

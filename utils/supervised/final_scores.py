@@ -1,0 +1,127 @@
+"""The end of a supervised run. Its checkpoints are calibrated, and then scored as a user would load them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from selfsight.data.sets.image_set import ImageSet
+from selfsight.models.tasks.familiarity import distances, fit_familiarity, fit_gaussian, typical_distance
+from selfsight.models.tasks.task import Records
+from selfsight.models.weights.own_format import read_checkpoint
+from selfsight.utils.evaluation.calibration import calibrated, fit_temperature
+from selfsight.utils.evaluation.loader import EvaluationLoader
+from selfsight.utils.evaluation.records import collect_records
+from selfsight.utils.evaluation.scores import Scored, log_scores
+from selfsight.utils.evaluation.validation import TITLES
+from selfsight.utils.log import log, optional_output
+from selfsight.utils.runs.checkpoint import Calibration
+from selfsight.utils.runs.checkpoint_files import load_checkpoint, rewrite_checkpoint
+from selfsight.utils.runs.file_names import BEST, LAST, REPORTS, SCORES
+from selfsight.utils.runs.manifest import Role
+from selfsight.utils.runs.progress import Progress
+from selfsight.utils.runs.run_folder import RunFolder
+from selfsight.utils.setup.checks import CheckedData
+from selfsight.utils.setup.trained import load_trained
+from selfsight.utils.supervised.cross_validation import GAUSSIAN_IMAGES, remove_work_folders
+from selfsight.utils.supervised.labelled import SupervisedRun
+
+Scores = dict[str, dict[str, Any]]
+
+
+def finish(run: SupervisedRun, data: CheckedData, progress: Progress, loader: EvaluationLoader) -> None:
+    folder, world, best = run.job.folder, run.job.world, progress.best
+    if run.settings.run.dry_run or best is None:
+        return
+    is_last = best.epoch == progress.epoch
+    if not is_last:
+        _Finisher(run, data, loader, [LAST]).calibrate()
+    if not world.from_main((folder.path / BEST).exists()):
+        return
+    finisher = _Finisher(run, data, loader, [BEST, LAST] if is_last else [BEST])
+    temperature, scores = finisher.calibrate(), {}
+    if found := progress.cross_validation:
+        scores["cross_validation"] = found["scores"]
+    for role, images in (("validation", data.val), ("test", data.test)):
+        if images:
+            records = calibrated(finisher.model.task, finisher.records(images), temperature)
+            scored = Scored(finisher.model.task, records, images, data.left_out.get(role, 0))
+            scores[role] = scored.report(folder, REPORTS[role]) if world.is_main else {}
+    if world.is_main:
+        _log_result(run, progress, scores)
+        write_scores(folder, scores)
+    remove_work_folders(folder)
+
+
+def write_scores(folder: RunFolder, scores: Mapping[str, Any], name: str = SCORES) -> None:
+    text = json.dumps(scores, indent=1, ensure_ascii=False) + "\n"
+    if path := folder.write_optional(
+        name, Role.SCORES, lambda file: file.write_text(text, "utf-8", "backslashreplace")
+    ):
+        log.info(f"Scores: {path}")
+
+
+def _log_result(run: SupervisedRun, progress: Progress, scores: Scores) -> None:
+    best, path = progress.best, run.job.folder.path / BEST
+    assert best
+    weights = "EMA" if best.weights == "ema" else "online"
+    if best.is_cross_validated:
+        log.info(f"The last {weights} weights, trained on every label: {path}")
+    else:
+        name = TITLES.get(best.metric, best.metric)
+        log.info(f"Best {name} {best.value:.3f}, at epoch {best.epoch} with the {weights} weights: {path}")
+    titles = {"validation": "Validation, which chose these weights and so may flatter", "test": "Test"}
+    for role, entry in scores.items():
+        log_scores(titles.get(role) or f"Cross-validation in {entry['folds']} folds", entry, best.metric)
+        if entry.get("epochs", progress.epoch) != progress.epoch:
+            log.warning(f"The folds trained for {entry['epochs']} epochs, and this run for {progress.epoch}.")
+    if not scores:
+        log.warning("No image was left to score these weights on. Give --test_root other images, with --resume auto.")
+
+
+class _Finisher:
+    """For checkpoint files that hold the same weights."""
+
+    def __init__(self, run: SupervisedRun, data: CheckedData, loader: EvaluationLoader, names: list[str]) -> None:
+        self.run, self.data, self.loader, self.names = run, data, loader, names
+        world, path = run.job.world, run.job.folder.path / names[0]
+        weights = self._calibration = self._folds = None
+        if world.is_main:  # another node may not see the file
+            checkpoint = load_checkpoint(path, verify=False)
+            weights = read_checkpoint(str(path), replace(checkpoint, calibration=None))
+            self._calibration, self._folds = checkpoint.calibration, checkpoint.progress.cross_validation
+        weights, self._calibration, self._folds = world.from_main((weights, self._calibration, self._folds))
+        assert weights
+        self.model = load_trained(run.settings, weights, pool=weights.pool, is_quiet=True).objective()
+        self._records: dict[str, Records] = {}
+
+    def records(self, images: ImageSet) -> Records:
+        if (key := f"{images.name(0)} {images.fingerprint()}") not in self._records:
+            model, batches = self.model.to(self.run.job.compute.device), self.loader.batches(images, "scoring")
+            self._records[key] = collect_records(model, images, self.loader, batches, to_calibrate=True)[0]
+            self.model.cpu()
+        return self._records[key]
+
+    def calibrate(self) -> float | None:
+        """Adds the calibration to the files, unless they have it. Returns the temperature."""
+        train, val, folder = self.data.train, self.data.val, self.run.job.folder
+        if self._calibration or not (val or self._folds):
+            return self._calibration.temperature if self._calibration else None
+        known = self.records(train.select(train.spread(GAUSSIAN_IMAGES)))["features"]
+        gaussian = fit_gaussian(known)
+        if val:
+            temperature = fit_temperature(self.model.task, self.records(val))
+            unseen_distances = distances(self.records(val)["features"], gaussian)
+        else:
+            assert self._folds
+            temperature = self._folds["temperature"]
+            unseen_distances = np.array(self._folds["distances"]) * typical_distance(known)
+        calibration = Calibration(temperature, fit_familiarity(gaussian, unseen_distances))
+        for name in self.names if folder.writes else ():
+            with optional_output(f"The calibration of {name}"):
+                checkpoint = load_checkpoint(folder.path / name, verify=False)
+                rewrite_checkpoint(replace(checkpoint, calibration=calibration), folder.path / name)
+                folder.add_checkpoints([name], checkpoint.run.run_id)
+        return temperature

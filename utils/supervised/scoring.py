@@ -1,0 +1,41 @@
+"""The evaluator of a supervised run: cross-validation before its first step, and validation as it goes."""
+
+from dataclasses import dataclass
+
+from selfsight.utils.evaluation.features import seconds_to_extract
+from selfsight.utils.evaluation.validation import Validation
+from selfsight.utils.runs.progress import Progress, Score
+from selfsight.utils.supervised.cross_validation import CrossValidator
+from selfsight.utils.training.dry_run import EvaluationCost
+from selfsight.utils.training.loop import Evaluation
+from selfsight.utils.training.trainer import Trainer
+
+
+@dataclass
+class Scoring:
+    metric: str
+    validation: Validation | None
+    cross_validator: CrossValidator | None
+
+    def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:
+        if self.cross_validator:
+            progress.cross_validation = self.cross_validator(trainer)
+        return Evaluation({})
+
+    def evaluate(self, trainer: Trainer, progress: Progress) -> Evaluation:
+        if self.validation:
+            return self.validation.of(trainer.weights_to_evaluate(), progress.epoch + 1)
+        # Nothing chooses an epoch, so the latest is the best.
+        if not (found := progress.cross_validation):
+            return Evaluation({}, Score(metric=self.metric, value=0.0, is_cross_validated=True))
+        value, weights, head = found["scores"].get(self.metric, {}).get("value", 0.0), found["weights"], found["head"]
+        return Evaluation(
+            {}, Score(metric=self.metric, value=value, weights=weights, head=head, is_cross_validated=True)
+        )
+
+    def cost(self, trainer: Trainer) -> EvaluationCost:
+        seconds = 0.0
+        if own := self.validation:
+            seconds = seconds_to_extract(trainer.weights_to_evaluate(), own.val, own.loader)
+        folds = len(self.cross_validator.folds) if self.cross_validator else 0
+        return EvaluationCost(seconds, seconds_once=seconds, keeps_best=True, further_trainings=max(folds - 1, 0))

@@ -1,0 +1,222 @@
+"""Gives labelled images their roles, so that no score is of an image that the model has seen.
+
+Training images are learnt from, a validation set chooses the weights, and a test set is only scored.
+"""
+
+import csv
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from selfsight.data.sets.image_set import ImageSet
+from selfsight.data.sets.labels import other_task
+from selfsight.data.sets.split_checks import warn_about_classes_for_unknown
+from selfsight.data.splits.folds import deal_folds
+from selfsight.data.splits.leaks import Relations, conflicts, unseen, with_copies_grouped
+from selfsight.data.splits.trained_on import TrainedOn
+from selfsight.models.tasks import find_task
+from selfsight.models.weights.weights import Weights
+from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
+from selfsight.utils.runs.manifest import Role
+from selfsight.utils.runs.run_folder import RunFolder
+from selfsight.utils.setup.checks import CheckedData, check_data
+from selfsight.utils.supervised.labelled import SupervisedRun
+from selfsight.utils.text import read_lines
+
+HELD_OUT_FROM = 1000  # labels. Of fewer, a tenth would give a poor score, and be missed in training.
+UNGROUP = "If those are no groups, give --group_column none."
+
+Sets = dict[str, ImageSet]  # by their keys in scores.json
+
+
+def open_labelled(run: SupervisedRun, default_folds: int = 5) -> CheckedData:
+    splits, flags = run.opener.open(run.sources), run.settings.labels
+    train = _require_labels(splits.train)
+    if train.labels is not None:
+        _check_classes(train, is_meant=run.sources.is_set("task"))
+    scored = {role: _require_labels(images) for role, images in _roles(splits.val, splits.test).items()}
+    inherited = run.resumed.run.data.inherited if run.resumed else run.weights.trained_on if run.weights else None
+    earlier, relations = TrainedOn.unpack(inherited), None
+    left_out: dict[str, int] = {}
+    if not run.opener.keeps_protocol(run.sources):
+        relations, *others = run.opener.relate(run.sources, [train, *scored.values()], run.workers)
+        _describe_relations(train, relations)
+        scored, left_out = _without_leaks(scored, others, [relations, *earlier.seen_among([relations, *others])])
+        train = with_copies_grouped(train, relations)
+
+    if run.opener.is_first_edition and run.settings.data.dataset == "custom":
+        log.warning(
+            "This run keeps the split that it began with, which was not checked for copies or groups, so its scores "
+            "may flatter. A new run checks both."
+        )
+    every, val, whole = train, scored.get("validation"), None
+    is_new = np.ones(len(every), bool)  # to the starting weights
+    if relations and inherited:
+        is_new = np.isin(np.arange(len(every)), unseen(relations, earlier.seen_among([relations]))[0])
+    count = _count_folds(run, len(train), default_folds, has_val=val is not None)
+    if val is None and not count:
+        whole, (train, val) = train, _hold_out(train)
+        kept = is_new[_items_in(every, val)]
+        val, left_out["validation"] = val.select(kept), int((~kept).sum())
+        if not val:
+            raise UserError(
+                "The starting weights were trained on all the images that could be held out. Give --val_root."
+            )
+    train = train.fraction(flags.label_fraction)
+    items = _items_in(every, train)
+    folds = _deal(train, count, is_new[items]) if count else None
+    if folds is not None:
+        left_out["cross_validation"] = int((folds < 0).sum())
+    _require_scorable(run, _roles(val, None) | ({"cross-validated": train} if count else {}))
+
+    data = check_data(run, train, val, whole)
+    digests = earlier.with_images(relations.select(items)).pack() if relations else None
+    record = replace(data.record, digests=digests, inherited=inherited)
+    return replace(data, record=record, test=scored.get("test"), folds=folds, left_out=left_out)
+
+
+def open_to_evaluate(run: SupervisedRun, weights: Weights) -> tuple[Sets, dict[str, int]]:
+    """For --eval: the validation and test sets, or else all images; and how many of each these weights have seen."""
+    splits = run.opener.open(run.sources, weights.classes or ())
+    scored = {role: _require_labels(images) for role, images in _roles(splits.val, splits.test).items()}
+    train = [splits.train] if scored else []
+    scored = scored or {"validation": _require_labels(splits.train)}
+    if run.opener.is_first_edition:
+        return _as_first_held_out(run, scored, weights, has_val=bool(train))
+    if not weights.is_own or run.opener.keeps_protocol(run.sources):
+        return scored, {}
+    relations = run.opener.relate(run.sources, [*train, *scored.values()], run.workers)
+    # Weights that do not know their images are likely to have seen those of this training set.
+    seen = TrainedOn.unpack(weights.trained_on).seen_among(relations) if weights.trained_on else relations[: len(train)]
+    scored, left_out = _without_leaks(scored, relations[len(train) :], seen, are_ordered=False)
+    if not scored:
+        raise UserError(
+            "These weights were trained on all of these images, or on their copies or groups, so no score would mean "
+            "anything. Give other images; the run's own scores are in its scores.json."
+        )
+    return scored, left_out
+
+
+def _roles(val: ImageSet | None, test: ImageSet | None) -> Sets:
+    return {role: images for role, images in (("validation", val), ("test", test)) if images}
+
+
+def _items_in(whole: ImageSet, part: ImageSet) -> np.ndarray:
+    return np.searchsorted(whole.rows, part.rows)
+
+
+def _describe_relations(train: ImageSet, relations: Relations) -> None:
+    if train.groups is not None:
+        log.info(f"Groups: {len(np.unique(train.groups))}, by {train.grouped_by}. No split parts one.")
+    if copies := len(train) - len(np.unique(relations.copies)):
+        log.info(f"Copies: {copies} training images repeat another. No split parts them.")
+    if len(items := conflicts(train, relations)):
+        log.warning(
+            f"{len(items)} training images have a copy in another class, such as {train.shown_name(items[0])} and "
+            f"{train.shown_name(items[1])}. tools.check_data --copies lists them all."
+        )
+
+
+def _without_leaks(
+    sets: Sets, relations: Sequence[Relations], seen: Sequence[Relations], *, are_ordered: bool = True
+) -> tuple[Sets, dict[str, int]]:
+    """If they `are_ordered`, a later set does not repeat an earlier one either: a test set must have chosen nothing."""
+    kept, counts, seen = {}, {}, list(seen)
+    for (role, images), own in zip(sets.items(), relations, strict=True):
+        items, left_out = unseen(own, seen)
+        counts[role] = len(left_out)
+        if left_out:
+            reasons = [f"{left_out.copies} that the model sees, or copies of those"] * bool(left_out.copies)
+            reasons += [f"{left_out.of_groups} of groups that it sees, by {images.grouped_by}"] * bool(
+                left_out.of_groups
+            )
+            rest = f"{len(items)} remain" if len(items) else f"That leaves no {role} set"
+            line = f"Left out of the {len(images)} {role} images: {', and '.join(reasons)}. {rest}."
+            log.warning(f"{line} {UNGROUP}" if left_out.of_groups else line)
+        if len(items):
+            kept[role] = with_copies_grouped(images.select(items), own.select(items))
+            seen += [own.select(items)] * are_ordered
+    return kept, counts
+
+
+def _count_folds(run: SupervisedRun, labels: int, default: int, *, has_val: bool) -> int:
+    if (given := run.settings.labels.folds) is not None:
+        return given
+    if has_val or run.opener.keeps_protocol(run.sources):
+        return 0
+    is_small = run.resumed.run.data.held_out_of is None if run.resumed else labels < HELD_OUT_FROM
+    return default if is_small else 0
+
+
+def _deal(train: ImageSet, count: int, is_new: np.ndarray) -> np.ndarray:
+    folds = deal_folds(train, count)
+    if folds.max() < 1:
+        raise UserError(
+            f"All images are of one group or copies of one, so none can be scored. Give --val_root. {UNGROUP}"
+        )
+    if not is_new.all():
+        log.warning(
+            f"The starting weights were trained on {(~is_new).sum()} of the {len(train)} images, or on their copies or "
+            "groups, so cross-validation does not score those."
+        )
+    return np.where(is_new, folds, -1)
+
+
+def _hold_out(whole: ImageSet) -> tuple[ImageSet, ImageSet]:
+    train, val = whole.hold_out()
+    if not val:
+        cure = "Give --val_root." + (f" {UNGROUP}" if whole.grouped_by else "")
+        raise UserError(f"No class has two images or groups, so none can be held out for validation. {cure}")
+    how = "of whole groups" if whole.groups is not None else "class-balanced" if whole.labels is not None else "random"
+    log.info(f"There is no validation set, so a fixed tenth is held out: {len(val)} images, {how}.")
+    return train, val
+
+
+def _as_first_held_out(
+    run: SupervisedRun, sets: Sets, weights: Weights, *, has_val: bool
+) -> tuple[Sets, dict[str, int]]:
+    """For weights that know their training images only by the whole set's fingerprint, and by their split.csv."""
+    val = sets["validation"]
+    if not has_val and weights.held_out_of == val.fingerprint():
+        log.info("These weights were trained on the same data, so only the tenth that was held out is evaluated.")
+        return {"validation": val.hold_out()[1]}, {}
+    files = RunFolder(Path(weights.source).parent, writes=False).manifest.listed(Role.SPLIT)[-1:]
+    rows = (row for file in files if run.job.world.is_main for row in csv.reader(read_lines(file)))
+    trained = run.job.world.from_main({row[0] for row in rows if row[1:] == ["train"]})
+    kept = np.array([val.name(item) not in trained for item in range(len(val))])
+    if not kept.any():
+        raise UserError(f"{files[0]} shows that these weights were trained on all of these images. Give others.")
+    if not kept.all():
+        log.warning(f"Left out of the {len(val)} images: {(~kept).sum()} that {files[0]} lists for training.")
+    return {"validation": val.select(kept)}, {"validation": int((~kept).sum())}
+
+
+def _require_scorable(run: SupervisedRun, sets: Sets) -> None:
+    for title, images in sets.items():
+        if run.job.world.is_main and images.targets and not run.opener.is_first_edition:
+            find_task(run.settings.labels.task)(images.classes).require_scorable(images.targets, len(images), title)
+
+
+def _check_classes(train: ImageSet, *, is_meant: bool) -> None:
+    if len(train.classes) < 2:
+        raise UserError(f"The data has only the class {train.classes[0]!r}. Telling classes apart needs two.")
+    if train.has_table_labels and not is_meant and (other := other_task(train.classes)):
+        raise UserError(
+            f"The label {other[0]!r} looks like no class. Give --task {other[1]}, or --task classify if it is one."
+        )
+    warn_about_classes_for_unknown(train)
+    used = np.count_nonzero(np.bincount(train.labels)) if train.labels is not None else 0
+    if train.numbered and len(train.classes) > 1.25 * used + 5:
+        log.warning(
+            f"Whole numbers are class indices, so {used} different labels make a head of {len(train.classes):,} "
+            "classes. For amounts, such as ages, give --task regress; write codes as names, such as c7."
+        )
+
+
+def _require_labels(images: ImageSet) -> ImageSet:
+    if images.targets is None:
+        raise UserError(f"Labels are needed. {images.why_unlabelled}")
+    return images
