@@ -69,7 +69,8 @@ def has_match(sketches: np.ndarray, known: np.ndarray) -> np.ndarray:
         rows = tree.query(sketches["point"].astype(float), NEAREST, distance_upper_bound=SKETCH_DISTANCE)[1]
         own, place = np.nonzero(rows < len(known))
         found[own[_bits_apart(sketches["phash"][own], known["phash"][rows[own, place]]) <= SKETCH_BITS]] = True
-    return found
+    # Images without any shading have one hash, and differ in little but their colour.
+    return found & (np.linalg.norm(sketches["point"][:, 3:].astype(float), axis=1) > SKETCH_DISTANCE)
 
 
 def _bits_apart(hashes: np.ndarray, others: np.ndarray) -> np.ndarray:
