@@ -76,7 +76,8 @@ def test_a_timm_folder_gives_what_timm_builds_from_it_through_training_and_expor
     exported = timm.create_model(f"local-dir:{tmp_path}/export", pretrained=True)
     images = torch.randn(4, 3, 32, 32)  # in train mode, since the run has moved BatchNorm's averages
     sorted_rows = np.argsort(CLOTHES).tolist()
-    torch.testing.assert_close(exported(images), source.train()(images)[:, sorted_rows], atol=1e-4, rtol=1e-3)
+    as_trained = exported(images) * checkpoint(tmp_path / "run")["calibration"]["temperature"]
+    torch.testing.assert_close(as_trained, source.train()(images)[:, sorted_rows], atol=1e-4, rtol=1e-3)
 
 
 def test_a_bare_file_takes_its_statistics_from_a_timm_tag_or_warns(tmp_path):
@@ -199,7 +200,10 @@ def test_a_registered_model_goes_through_every_stage(tiny, tmp_path):
     assert "checkpoint_path" in run("export", f"--pretrained {tmp_path}/b/checkpoint_last.pth --output {tmp_path}/c")
     assert len(json.loads((tmp_path / "c" / "config.json").read_text())["label_names"]) == 5
     exported = timm.create_model(f"local-dir:{tmp_path}/c", checkpoint_path=f"{tmp_path}/c/model.safetensors")
-    assert torch.equal(exported.head.weight, checkpoint(tmp_path / "b")["model"]["encoder.head.weight"])
+    saved = checkpoint(tmp_path / "b")
+    assert torch.equal(
+        exported.head.weight, saved["model"]["encoder.head.weight"] / saved["calibration"]["temperature"]
+    )
 
 
 def test_a_transformers_vit_of_any_shape_needs_no_model(tmp_path):
