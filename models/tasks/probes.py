@@ -60,9 +60,6 @@ class LinearProbe(Probe):
         logits = F.linear(self.norm(self.features(batch)), weight, bias)
         return logits.unflatten(1, (len(self.heads), -1)).float()  # (B, heads, K)
 
-    def head_entry(self) -> nn.Module:
-        return self.norm
-
 
 class MapProbe(Probe):
     """Its heads read the encoder's last map."""
@@ -77,9 +74,6 @@ class MapProbe(Probe):
     def logits(self, batch: Batch) -> Tensor:
         maps = self.features(batch)
         return torch.stack([head(maps) for head in self.heads], dim=1).float()  # (B, heads, K, ...)
-
-    def head_entry(self) -> nn.Module:
-        return self.heads[0]
 
 
 def fold_head(state: Mapping[str, Tensor], head: int) -> tuple[Tensor, Tensor]:

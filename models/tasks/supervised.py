@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from selfsight.models.encoders.build import Encoder, EncoderSpec
 from selfsight.models.objective import Normalise, Objective, freeze_unused
+from selfsight.models.tasks.familiarity import summaries_of
 from selfsight.models.tasks.heads import MapHead
 from selfsight.models.tasks.task import Task
 from selfsight.utils.batch import Batch
@@ -35,20 +36,10 @@ class Supervised(Objective):
         return self.task.infer(self.logits, batch, window)
 
     def summarised(self, batch: Batch, window: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """`outputs`, and (B, D) what the head was given: averaged over a map, and over the windows of an image."""
-        seen: list[Tensor] = []
-
-        def see(_: nn.Module, inputs: tuple[Tensor | Sequence[Tensor]]) -> None:
-            given = inputs[0] if isinstance(inputs[0], Tensor) else inputs[0][-1]
-            seen.append(given.float().reshape(*given.shape[:2], -1).mean(2))
-
-        with self.head_entry().register_forward_pre_hook(see):
+        """`outputs`, and each image's (B, D) summary for `familiarity`, averaged over its windows."""
+        with summaries_of(self.encoder) as seen:
             outputs = self.outputs(batch, window)
         return outputs, torch.cat(seen).unflatten(0, (len(outputs), -1)).mean(1)
-
-    def head_entry(self) -> nn.Module:
-        """The first module after the encoder's features."""
-        raise NotImplementedError
 
     def augment(self, batch: Batch) -> Batch:
         return self.mixer(batch) if self.mixer else batch
@@ -79,10 +70,6 @@ class Classifier(Supervised):
     def logits(self, batch: Batch) -> Tensor:
         return self.encoder(self.normalise(batch["images"]))[:, None].float()
 
-    def head_entry(self) -> nn.Module:
-        head = self.encoder.get_classifier()
-        return head[0] if isinstance(head, tuple) else head  # a distilled DeiT has two
-
 
 class HeadedModel(Supervised):
     """A timm model without a head, and one that reads its maps."""
@@ -97,6 +84,3 @@ class HeadedModel(Supervised):
 
     def logits(self, batch: Batch) -> Tensor:
         return self.head(self.head.read(self.encoder, self.normalise(batch["images"])))[:, None].float()
-
-    def head_entry(self) -> nn.Module:
-        return self.head

@@ -27,14 +27,18 @@ def collect_records(
     batches: Iterable[Batch],
     *,
     to_calibrate: bool = False,
+    summarises: bool = False,
 ) -> list[Records]:
-    """For each head, of all ranks' `batches` of `images`. `to_calibrate` adds the features, and any logits."""
+    """For each head, of all ranks' `batches` of `images`.
+
+    `to_calibrate` adds the logits, if the task has any to calibrate, and `summarises` each image's "features".
+    """
     task, job, shown = model.task, loader.job, set(images.spread(PREVIEWS).tolist())
     heads: dict[int, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     for batch in batches:
         targets, further = batch["targets"], {"items": batch["items"]}
         with job.compute.autocast():
-            if to_calibrate:
+            if summarises:
                 outputs, further["features"] = model.summarised(batch, loader.view.size)
             else:
                 outputs = model.outputs(batch, loader.view.size)

@@ -62,7 +62,6 @@ class CrossValidation(TypedDict):
     weights: str  # the better of model and ema
     head: int
     temperature: float | None
-    distances: list[float]  # of some images from their fold's training set, as multiples of its typical one
 
 
 @dataclass

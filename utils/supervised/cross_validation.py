@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.models.tasks.familiarity import distances, fit_gaussian, typical_distance
 from selfsight.models.tasks.supervised import Supervised
 from selfsight.models.tasks.task import Records
 from selfsight.utils.atomic import atomic_file
@@ -35,7 +34,6 @@ from selfsight.utils.training.trainer import Trainer
 
 # The folds' models share most of their training images, so their errors are not independent (Bates et al. 2023).
 WIDENING = 1.2
-GAUSSIAN_IMAGES, KEPT_DISTANCES = 512, 2000
 WORK_FOLDERS = ".folds_" + "[0-9a-f]" * 16
 
 Candidate = tuple[str, int]  # the online or the EMA weights, and a head
@@ -89,8 +87,7 @@ class CrossValidator:
         scores = scored.report(job.folder, REPORTS["cross_validation" if self.data.val else "validation"])
         scores |= {"folds": len(self.folds), "epochs": trainer.schedule.max_epoch}
         log_scores("Cross-validation", scores, self.metric)
-        kept = of_best["distance"][:: -(-len(of_best["distance"]) // KEPT_DISTANCES)].tolist()
-        return CrossValidation(scores=scores, weights=weights, head=head, temperature=temperature, distances=kept)
+        return CrossValidation(scores=scores, weights=weights, head=head, temperature=temperature)
 
     def _is_learnt_elsewhere(self) -> np.ndarray:
         """(N,) whether another fold has an image's class. If none has, its logits say nothing about the final model."""
@@ -132,21 +129,11 @@ class CrossValidator:
         items = np.flatnonzero(self.data.folds == fold)
         train, held = self.data.train.select(self.data.folds != fold), self.data.train.select(items)
         log.info(f"  Fold {self.folds.index(fold) + 1} of {len(self.folds)}: training on {len(train)} images")
-        found, some = {}, train.select(train.spread(GAUSSIAN_IMAGES))
-        for name, model in self._train(
-            train, folder / str(fold), f"fold {self.folds.index(fold) + 1}, "
-        ).weights_to_evaluate():
+        trainer, found = self._train(train, folder / str(fold), f"fold {self.folds.index(fold) + 1}, "), {}
+        for name, model in trainer.weights_to_evaluate():
             assert isinstance(model, Supervised)
-            known = collect_records(model, some, self.loader, self.batches_of(some), to_calibrate=True)[0]["features"]
-            gaussian, typical = fit_gaussian(known), typical_distance(known)
-            for head, records in enumerate(
-                collect_records(model, held, self.loader, self.batches_of(held), to_calibrate=True)
-            ):
-                own = {
-                    "items": items[records["items"]],
-                    "distance": distances(records.pop("features"), gaussian) / typical,
-                }
-                found[name, head] = records | own
+            by_head = collect_records(model, held, self.loader, self.batches_of(held), to_calibrate=True)
+            found |= {(name, head): own | {"items": items[own["items"]]} for head, own in enumerate(by_head)}
         if world.is_main:
             _write_fold(file, found)
             shutil.rmtree(folder / str(fold), ignore_errors=True)

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.models.tasks.familiarity import distances, fit_familiarity, fit_gaussian, typical_distance
+from selfsight.data.splits.folds import deal_folds
+from selfsight.models.tasks.familiarity import cross_fitted_distances, distances, fit_familiarity, fit_gaussian
 from selfsight.models.tasks.task import Records
 from selfsight.models.weights.own_format import read_checkpoint
 from selfsight.utils.evaluation.calibration import calibrated, fit_temperature
@@ -25,9 +24,10 @@ from selfsight.utils.runs.progress import Progress
 from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.setup.checks import CheckedData
 from selfsight.utils.setup.trained import load_trained
-from selfsight.utils.supervised.cross_validation import GAUSSIAN_IMAGES, remove_work_folders
+from selfsight.utils.supervised.cross_validation import remove_work_folders
 from selfsight.utils.supervised.labelled import SupervisedRun
 
+GAUSSIAN_IMAGES, GAUSSIAN_FOLDS = 512, 10
 Scores = dict[str, dict[str, Any]]
 
 
@@ -100,7 +100,8 @@ class _Finisher:
     def records(self, images: ImageSet) -> Records:
         if (key := f"{images.name(0)} {images.fingerprint()}") not in self._records:
             model, batches = self.model.to(self.run.job.compute.device), self.loader.batches(images, "scoring")
-            self._records[key] = collect_records(model, images, self.loader, batches, to_calibrate=True)[0]
+            found = collect_records(model, images, self.loader, batches, to_calibrate=True, summarises=True)
+            self._records[key] = found[0]
             self.model.cpu()
         return self._records[key]
 
@@ -109,15 +110,16 @@ class _Finisher:
         train, val, folder = self.data.train, self.data.val, self.run.job.folder
         if self._calibration or not (val or self._folds):
             return self._calibration.temperature if self._calibration else None
-        known = self.records(train.select(train.spread(GAUSSIAN_IMAGES)))["features"]
-        gaussian = fit_gaussian(known)
+        some = train.select(train.spread(GAUSSIAN_IMAGES))
+        known = self.records(some)
+        gaussian = fit_gaussian(known["features"])
         if val:
             temperature = fit_temperature(self.model.task, self.records(val))
             unseen_distances = distances(self.records(val)["features"], gaussian)
         else:
             assert self._folds
-            temperature = self._folds["temperature"]
-            unseen_distances = np.array(self._folds["distances"]) * typical_distance(known)
+            temperature, folds = self._folds["temperature"], deal_folds(some, GAUSSIAN_FOLDS)[known["items"]]
+            unseen_distances = cross_fitted_distances(known["features"], folds)
         calibration = Calibration(temperature, fit_familiarity(gaussian, unseen_distances))
         for name in self.names if folder.writes else ():
             with optional_output(f"The calibration of {name}"):
