@@ -73,7 +73,7 @@ def probe(sources: Sources, stop: StopRequest) -> None:
             training = frozen.prepare_training(run, model, data)
             description = describe_model(run, task, data.train, spec.pool, task.probing_head(settings.head))
             finish(run, data, fit(run, training, data, ProbeScoring(frozen, template), description), frozen.loader)
-        frozen.cache.clear()
+        frozen.cache.files.clear()
 
 
 def main(argv: Sequence[str] | None = None) -> None:

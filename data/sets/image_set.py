@@ -118,10 +118,22 @@ class ImageSet:
         digest.update(self.targets.identity() if self.targets else b"")
         return digest.hexdigest()[:16]
 
-    def files_key(self) -> tuple[str, str, str | None]:
-        """For a cache of what was read from the files. It does not change with the targets."""
-        files = ImageSet(self.source, self.rows)
-        return self.index.base, files.fingerprint(), files.sample_sizes(with_times=True)
+    def files_key(self) -> tuple[str, str, str]:
+        """For a cache of what was read from the files. It changes with any file, and not with the targets."""
+        return self.index.base, ImageSet(self.source, self.rows).fingerprint(), self._stamps(self.rows)
+
+    def cache_key(self) -> tuple[str, str | None]:
+        """For a cache of what was made of the images and their targets."""
+        rows = [self.rows, self.pixel_targets.rows] if self.pixel_targets else [self.rows]
+        return self.fingerprint(), self._stamps(np.concatenate(rows)) if self.has_files else None
+
+    def _stamps(self, rows: np.ndarray) -> str:
+        digest = hashlib.sha256()
+        for number, row in enumerate(rows.tolist()):
+            if number % 1000 == 0:
+                log.debug("looking at files")
+            digest.update(repr(self.index.size_and_time(row)).encode())
+        return digest.hexdigest()[:16]
 
     def sample_contents(self) -> str | None:
         """A digest of the first megabyte of up to 2,000 images and their targets."""
@@ -138,12 +150,12 @@ class ImageSet:
         items = self.spread(2000)
         return self.rows[items].tolist() + (self.pixel_targets.rows[items].tolist() if self.pixel_targets else [])
 
-    def sample_sizes(self, *, with_times: bool = False) -> str | None:
+    def sample_sizes(self) -> str | None:
         """A digest of the sizes of up to 2,000 images and their targets, which shows most replacements."""
         if not self.has_files:
             return None
-        found = [self.index.size_and_time(row) for row in self._sampled_rows()]
-        return hashlib.sha256(repr(found if with_times else [size for size, _ in found]).encode()).hexdigest()[:16]
+        sizes = [self.index.size_and_time(row)[0] for row in self._sampled_rows()]
+        return hashlib.sha256(repr(sizes).encode()).hexdigest()[:16]
 
     def spread(self, count: int) -> np.ndarray:
         """Up to `count` items, evenly spaced from the first to the last."""

@@ -15,8 +15,8 @@ from selfsight.models.tasks.task import Records
 from selfsight.utils.atomic import atomic_file
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import UserError
+from selfsight.utils.evaluation.cache_files import tensor_digests
 from selfsight.utils.evaluation.calibration import calibrated, fit_temperature
-from selfsight.utils.evaluation.feature_cache import tensor_digests
 from selfsight.utils.evaluation.loader import EvaluationLoader
 from selfsight.utils.evaluation.records import collect_records, joined, metrics_of, of_images
 from selfsight.utils.evaluation.scores import Scored, log_scores

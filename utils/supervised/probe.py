@@ -21,7 +21,8 @@ from selfsight.models.tasks.task import Task
 from selfsight.models.weights.loading import load_encoder
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import UserError
-from selfsight.utils.evaluation.feature_cache import FeatureCache, tensor_digests
+from selfsight.utils.evaluation.cache_files import CacheFiles, tensor_digests
+from selfsight.utils.evaluation.feature_cache import FeatureCache
 from selfsight.utils.evaluation.features import features_of, seconds_to_extract
 from selfsight.utils.evaluation.loader import EvaluationLoader
 from selfsight.utils.evaluation.neighbours import knn_hits, knn_score
@@ -89,7 +90,9 @@ class FrozenEncoder:
         settings, task = self.run.settings, self.probe.task
         view, is_guest = task.cached_view(centre_view(settings.images), self.spec.img_dim), settings.run.eval
         made_with = (self.spec, type(self.probe).__name__, task.options.for_reading(), is_guest)
-        return FeatureCache(self.probe, evaluation_loader(self.run, view), made_with, is_guest)
+        return FeatureCache(
+            self.probe, evaluation_loader(self.run, view), made_with, CacheFiles(self.run.job, is_guest)
+        )
 
     def prepare_training(self, run: ProbeRun, probe: Supervised, data: CheckedData) -> Training:
         """For the run itself, or for a fold."""
