@@ -16,9 +16,9 @@ from selfsight.utils.evaluation.validation import Validation
 from selfsight.utils.log import log
 from selfsight.utils.settings.script_flags import FinetuneSettings
 from selfsight.utils.settings.sources import Sources
-from selfsight.utils.setup.batches import training_batches
 from selfsight.utils.setup.checks import CheckedData, check_model
 from selfsight.utils.setup.inputs import encoder_spec, normalisation, pooling, random_view
+from selfsight.utils.setup.partial import TrainingViews, freeze_trunk, plan_views
 from selfsight.utils.setup.run import Run, Script
 from selfsight.utils.setup.start import start_run
 from selfsight.utils.setup.task_rules import fine_tuning_rules
@@ -46,23 +46,31 @@ def finetune(sources: Sources, stop: StopRequest) -> None:
         check_model(run, model, spec, "fine-tuning")
 
         template = None if data.folds is None else copy.deepcopy(model)
-        training = prepare_training(run, model, data)
         loader, metric = task_loader(run, task), settings.labels.metric
+        view = training_view(settings, task)
+        views = plan_views(
+            run, model, data.train, view, rep_aug=settings.rep_aug, of_folds=loader if template else None
+        )
+        prepare = partial(prepare_training, views)
+        training = prepare(run, model, data)
+        loader.workers = run.workers  # the training batches may have lowered them
         batches_of = partial(loader.batches, label="evaluation")
+        of_folds = views.cache.evaluation_batches if views.cache else batches_of
         scoring = Scoring(
             metric,
             Validation(loader, data.val, metric, batches_of) if data.val else None,
-            CrossValidator(run, data, template, prepare_training, loader, batches_of, metric, "fine-tuning")
-            if template
-            else None,
+            CrossValidator(run, data, template, prepare, loader, of_folds, metric, "fine-tuning") if template else None,
         )
         description = describe_model(run, task, data.train, spec.pool, task.fine_tuning_head)
-        finish(run, data, fit(run, training, data, scoring, description), loader)
+        finish(run, data, fit(run, training, data, scoring, description, views.cache), loader)
+        views.clear_cache()
 
 
-def prepare_training(run: Run[FinetuneSettings], model: Supervised, data: CheckedData) -> Training:
-    settings = run.settings
-    batches = training_batches(run, data, training_view(settings, model.task), settings.rep_aug)
+def prepare_training(
+    views: TrainingViews, run: Run[FinetuneSettings], model: Supervised, data: CheckedData
+) -> Training:
+    """For the run itself, or for a fold."""
+    settings, batches = run.settings, views.batches(run, data)
     scales = layer_lr_scales(model, settings)
     return build_training(run, model, batches, settings.base_lr, lr_scales=scales, is_fine_tuning=True)
 
@@ -93,6 +101,7 @@ def build_model(run: Run[FinetuneSettings], task: Task) -> tuple[Supervised, Enc
     model.mixer = task.mixer(settings.rep_aug)
     model.encoder_frozen_until = settings.freeze_encoder
     model.freezes_norm = settings.freeze_norm and settings.encoder.is_pretrained
+    freeze_trunk(run, model)
     return model, spec
 
 

@@ -1,4 +1,6 @@
 # Fine-tuning on about 100 to a few thousand labels: first the head alone, then gently all. Add --root and --pretrained.
+train_blocks: 2
+fixed_views: 4
 optimizer: adamw
 base_lr: 0.048  # a peak of 3e-3, for the head
 encoder_lr: 0.03

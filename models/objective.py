@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from selfsight.models.encoders.build import Encoder, EncoderSpec, blank_image, features
+from selfsight.models.encoders.lora import add_adapters, layers_to_adapt
+from selfsight.models.encoders.trunk import Split, freeze, frozen_blocks
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import UserError
 from selfsight.utils.settings.declaration import Section, field_names, fill
@@ -51,6 +53,42 @@ class Objective(nn.Module):
         self.encoder = encoder
         self.normalise = normalise
         self.recompute = False
+        self.split = Split()
+        self._frozen: list[nn.Module] = []  # in a list, so that they are not registered twice
+
+    def train_partly(self, train_blocks: int, lora_rank: int = 0) -> None:
+        """Only the last blocks learn. With `lora_rank`, the others get adapters, and their LayerNorms learn too."""
+        # A teacher that follows the encoder needs the same parameters.
+        for encoder in [module for name, module in self.named_modules() if name.rpartition(".")[2] == "encoder"]:
+            blocks, is_student = frozen_blocks(encoder, train_blocks), encoder is self.encoder
+            self._frozen += freeze(encoder, train_blocks)
+            if lora_rank and blocks:
+                with torch.random.fork_rng(devices=[]):
+                    add_adapters(encoder, layers_to_adapt(encoder, blocks), lora_rank)
+                for layer in (
+                    layer for block in blocks for layer in block.modules() if isinstance(layer, nn.LayerNorm)
+                ):
+                    layer.requires_grad_()
+            if not is_student:
+                encoder.requires_grad_(False)
+        self.split = Split() if lora_rank else Split.at_first_trained(self.encoder)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._frozen:  # It keeps its BatchNorm statistics, and drops no paths.
+            module.eval()
+        return self
+
+    @property
+    def cacheable_views(self) -> Sequence[str]:
+        """The entries of a batch that it reads through `trunk_output`, if it needs no other images."""
+        return ()
+
+    def trunk_output(self, batch: Batch, view: str = "images") -> Tensor:
+        """For `self.split.top`. A batch from the cache brings it along."""
+        if (cached := batch.get(f"trunk_{view}")) is not None:
+            return cached.to(self.normalise.mean.dtype)
+        return self.split.trunk(self.encoder, self.normalise(batch[view]))
 
     def calibrate(self, micro_batches: Iterable[Batch]) -> None:
         """Measures something on the first batches, once, before training. Its buffers keep the result."""
@@ -116,6 +154,7 @@ class Method(Objective):
     selected_by: ClassVar[str | None] = None  # a flag of its own that is enough to choose it
     # Its exports, and timm's models whose names end in this, go on with it under --pretrained.
     encoder_suffix: ClassVar[str | None] = None
+    adapts: ClassVar[bool] = False  # It refines published weights, and its result is never one that labels find worse.
     published_size: ClassVar[int | None] = None  # that its authors' weights learnt at, if their files give another
     views: ClassVar[str] = "one"  # a key of data.views.VIEWS
     model_args: ClassVar[str | None] = None  # for a ViT that starts without weights
@@ -173,6 +212,25 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
     if dist.is_initialized() and not tensor.is_meta:
         dist.all_reduce(tensor)
     return tensor
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return sum_over_ranks(tensor.clone(memory_format=torch.contiguous_format))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return sum_over_ranks(gradient.clone(memory_format=torch.contiguous_format))
+
+
+def sum_with_gradients(tensor: Tensor) -> Tensor:
+    """Over the ranks. If each then computes the same loss, DDP's mean gradient is that of one rank with all images."""
+    return _SumOverRanks.apply(tensor) if dist.is_initialized() else tensor
+
+
+def rank_and_ranks() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 @torch.enable_grad()

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ class BatchMaker:
     transform: Transform
     seed: int = 0
     replaces_unreadable: bool = False  # else they are left out
+    fixed_views: Sequence[int] = ()  # the numbers of each image's random views that the epochs take in turn
 
     def __getitem__(self, request: Request) -> Loaded:
         unreadable: dict[str, str] = {}
@@ -46,7 +47,7 @@ class BatchMaker:
         enough_side = self.transform.enough_side
         for offset, item in enumerate(request.items.tolist()):
             position = request.first_position + offset
-            rng = sample_rng(self.seed, request.epoch, position)
+            rng = self._rng(item, request.epoch, position)
             for _ in range(MAX_REPLACEMENTS):
                 try:
                     decoded = self.images.decode(
@@ -63,6 +64,12 @@ class BatchMaker:
             else:
                 return Loaded({}, unreadable)
         return Loaded(self._collate(items, samples) if samples else {}, unreadable)
+
+    def _rng(self, item: int, epoch: int, position: int) -> np.random.Generator:
+        if not self.fixed_views:
+            return sample_rng(self.seed, epoch, position)
+        # By its row, an image has the same views in every fold.
+        return sample_rng(self.seed, self.fixed_views[epoch % len(self.fixed_views)], int(self.images.rows[item]))
 
     def _sample(self, item: int, position: int, image: np.ndarray, rng: np.random.Generator) -> Sample:
         if (targets := self.images.pixel_targets) is None:

@@ -23,6 +23,7 @@ class Transform:
     mask_cells: int = 0  # above 0, each sample gets "ids_shuffle", a permutation of that many mask units
 
     keeps_shape: ClassVar[bool] = False  # its images differ in size, so a batch holds only one
+    constant_views: ClassVar[tuple[str, ...]] = ()  # the entries of a sample in which nothing is random
 
     @classmethod
     def like(cls, other: "Transform", **own: Any) -> Self:

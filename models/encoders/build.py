@@ -168,7 +168,11 @@ def features(encoder: Encoder, images: Tensor) -> Tensor:
     """(B, D). A ViT's pooled and normed tokens; a ConvNet's mean over its last map, before any final norm."""
     if is_vit(encoder) and encoder.global_pool == "token":
         return encoder.fc_norm(class_token(encoder, images))
-    last = encoder.forward_features(images)
+    return pooled(encoder, encoder.forward_features(images))
+
+
+def pooled(encoder: Encoder, last: Tensor) -> Tensor:
+    """`features`, from the output of timm's forward_features."""
     if isinstance(encoder, ConvNeXt):
         return encoder.head.global_pool(last).flatten(1) if _pools_otherwise(encoder) else last.mean((2, 3))
     return encoder.forward_head(last, pre_logits=True)

@@ -24,7 +24,11 @@ class PartialBlock(Block):
             tokens = self._add_for_some(tokens, lambda some: self.ls1(self.attn(self.norm1(some))))
             tokens = tokens if wanted is None else select(tokens, wanted)
             return self._add_for_some(tokens, lambda some: self.ls2(self.mlp(self.norm2(some))))
-        return super().forward(tokens, **options) if wanted is None else block_output(self, tokens, wanted)
+        if wanted is None:
+            return super().forward(tokens, **options)
+        if type(self.attn.qkv) is not nn.Linear:  # an adapter, which `block_output` would pass by
+            return select(super().forward(tokens), wanted)
+        return block_output(self, tokens, wanted)
 
     def _add_for_some(self, tokens: Tensor, branch: Callable[[Tensor], Tensor]) -> Tensor:
         kept = max(int(len(tokens) * (1 - self.sample_drop)), 1)
@@ -32,10 +36,15 @@ class PartialBlock(Block):
         return tokens.index_add(0, chosen, branch(tokens[chosen]).to(tokens.dtype), alpha=len(tokens) / kept)
 
 
+def is_ordinary(block: Any) -> bool:
+    """Whether a PartialBlock can take its place."""
+    return type(block) in (Block, PartialBlock) and type(block.attn) is Attention and block.attn.gate is None
+
+
 def drop_whole_samples(blocks: Any, fraction: float) -> None:
     """DINOv2's stochastic depth: equal in all blocks, and a dropped sample costs nothing. Other blocks keep timm's."""
     for block in blocks:
-        if type(block) in (Block, PartialBlock) and type(block.attn) is Attention and block.attn.gate is None:
+        if is_ordinary(block):
             block.__class__, block.sample_drop = PartialBlock, fraction
             block.drop_path1 = block.drop_path2 = nn.Identity()
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import Attention, PatchEmbed, resample_abs_pos_embed
-from timm.models.vision_transformer import Block, VisionTransformer
+from timm.layers import PatchEmbed, resample_abs_pos_embed
+from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from selfsight.models.conv_stem import ConvStem
-from selfsight.models.encoders.partial_block import PartialBlock, Wanted, select
+from selfsight.models.encoders.partial_block import PartialBlock, Wanted, is_ordinary, select
 from selfsight.models.encoders.patches import patchify, take
 from selfsight.utils.errors import UserError
 
@@ -90,10 +90,7 @@ def is_plain_vit(model: Any) -> bool:
         and model.num_prefix_tokens == 1
         and model.pos_embed is not None
         and not (model.no_embed_class or model.dynamic_img_size)
-        and all(
-            type(block) in (Block, PartialBlock) and type(block.attn) is Attention and block.attn.gate is None
-            for block in model.blocks
-        )
+        and all(map(is_ordinary, model.blocks))
     )
 
 
@@ -127,6 +124,20 @@ def forward_vit(
     every_layer  the list has the blocks' input and each block's output, not the last alone
     to_grid      (patches, the model's patches): resizes the position embedding, in place of timm's way
     """
+    tokens = tokens_of(vit, images, ids_keep=ids_keep, mask=mask, mask_token=mask_token, to_grid=to_grid)
+    return run_blocks(vit.blocks, tokens, wanted=wanted, every_layer=every_layer, recompute=vit.grad_checkpointing)
+
+
+def tokens_of(
+    vit: VisionTransformer,
+    images: Tensor,
+    *,
+    ids_keep: Tensor | None = None,
+    mask: Tensor | None = None,
+    mask_token: Tensor | None = None,
+    to_grid: Tensor | None = None,
+) -> Tensor:
+    """The first block's input. The keywords are those of `forward_vit`."""
     side = vit.patch_embed.patch_size[0]
     if ids_keep is None and mask is None:
         tokens = _embed_images(vit, images)
@@ -136,8 +147,7 @@ def forward_vit(
     if mask is not None and mask_token is not None:
         tokens = torch.where(mask if ids_keep is None else take(mask, ids_keep), mask_token, tokens)
     positions = _patch_positions(vit, (images.shape[2] // side, images.shape[3] // side), to_grid)
-    tokens = with_class_token(vit, tokens + (positions if ids_keep is None else positions[0, ids_keep]))
-    return run_blocks(vit.blocks, tokens, wanted=wanted, every_layer=every_layer, recompute=vit.grad_checkpointing)
+    return with_class_token(vit, tokens + (positions if ids_keep is None else positions[0, ids_keep]))
 
 
 def run_blocks(

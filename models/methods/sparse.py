@@ -57,6 +57,7 @@ class Cells:
 
 
 def _crosses_patches(layer: nn.Module) -> bool:
+    layer = getattr(layer, "base_layer", layer)  # within a LoRA adapter
     if isinstance(layer, nn.Conv2d):
         return layer.kernel_size[0] > layer.stride[0]
     return isinstance(layer, nn.MaxPool2d)

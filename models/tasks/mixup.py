@@ -25,16 +25,17 @@ class Mixer:
         ]
 
     def __call__(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        images = batch["images"]  # (B, C, H, W)
         targets = F.one_hot(batch["targets"], self.num_classes).float()  # (B, classes)
         targets = targets * (1 - self.smoothing) + self.smoothing / self.num_classes
-        if self.mixes:
-            if self.rep_aug > 1:  # torchvision mixes each image with its neighbour, so the copies move apart
-                images, targets = (
-                    torch.cat([tensor[copy :: self.rep_aug] for copy in range(self.rep_aug)])
-                    for tensor in (images, targets)
-                )
-            mix = self.mixes[int(torch.randint(len(self.mixes), ()))]  # drawn on the CPU: no wait for the device
-            images, targets = mix(images / 255 if images.dtype == torch.uint8 else images, targets)
-            images = images.contiguous(memory_format=torch.channels_last)  # one layout, so one compiled graph
-        return {"images": images, "targets": targets}
+        if not self.mixes:
+            return batch | {"targets": targets}
+        images = batch["images"]  # (B, C, H, W)
+        if self.rep_aug > 1:  # torchvision mixes each image with its neighbour, so the copies move apart
+            images, targets = (
+                torch.cat([tensor[copy :: self.rep_aug] for copy in range(self.rep_aug)])
+                for tensor in (images, targets)
+            )
+        mix = self.mixes[int(torch.randint(len(self.mixes), ()))]  # drawn on the CPU: no wait for the device
+        images, targets = mix(images / 255 if images.dtype == torch.uint8 else images, targets)
+        # One layout, so one compiled graph.
+        return {"images": images.contiguous(memory_format=torch.channels_last), "targets": targets}

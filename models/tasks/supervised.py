@@ -1,6 +1,6 @@
 """The objectives that fine-tune an encoder with a head, for any task."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import torch
@@ -10,6 +10,7 @@ from selfsight.models.encoders.build import Encoder, EncoderSpec
 from selfsight.models.objective import Normalise, Objective, freeze_unused
 from selfsight.models.tasks.familiarity import summaries_of
 from selfsight.models.tasks.heads import MapHead
+from selfsight.models.tasks.mixup import Mixer
 from selfsight.models.tasks.task import Task
 from selfsight.utils.batch import Batch
 
@@ -21,7 +22,7 @@ class Supervised(Objective):
         super().__init__(encoder, normalise)
         self.task = task
         self.encoder_frozen_until = 0.0
-        self.mixer: Callable[[Batch], Batch] | None = None
+        self.mixer: Mixer | None = None
         self.freezes_norm = False  # the encoder's BatchNorm keeps the statistics that it came with
 
     def logits(self, batch: Batch) -> Tensor:
@@ -68,7 +69,14 @@ class Classifier(Supervised):
     """A timm model with its own head."""
 
     def logits(self, batch: Batch) -> Tensor:
-        return self.encoder(self.normalise(batch["images"]))[:, None].float()
+        if not self.split.depth:
+            return self.encoder(self.normalise(batch["images"]))[:, None].float()
+        last = self.split.top(self.encoder, self.trunk_output(batch), recompute=self.recompute)
+        return self.encoder.forward_head(last)[:, None].float()
+
+    @property
+    def cacheable_views(self) -> Sequence[str]:
+        return () if self.mixer and self.mixer.mixes else ("images",)
 
 
 class HeadedModel(Supervised):

@@ -12,6 +12,7 @@ from selfsight.data.sets.targets import TargetOptions, Targets
 from selfsight.data.views.transforms import CentreView, RandomView, Transform
 from selfsight.models.objective import sum_over_ranks
 from selfsight.models.tasks import recipes
+from selfsight.models.tasks.mixup import Mixer
 from selfsight.utils.batch import Batch
 from selfsight.utils.settings.declaration import Scope, Section, switch
 from selfsight.utils.settings.input_flags import TaskFlags
@@ -105,7 +106,7 @@ class Task(nn.Module, Generic[OwnOptions]):
         """For --cache_features."""
         return view
 
-    def mixer(self, rep_aug: int) -> Callable[[Batch], Batch] | None:
+    def mixer(self, rep_aug: int) -> Mixer | None:
         """What mixes the images of a batch in fine-tuning. `rep_aug` copies of each stand side by side."""
         return None
 

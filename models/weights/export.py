@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from selfsight.models.conv_stem import ConvStem
 from selfsight.models.encoders.build import Encoder, EncoderSpec, features, has_conv_stem, timm_arguments, timm_config
+from selfsight.models.encoders.lora import merge_adapters
 from selfsight.models.encoders.vit import can_mask_patches, has_linear_patches
 from selfsight.models.objective import Normalise
 from selfsight.models.tasks import find_task
@@ -117,7 +118,7 @@ def write_timm(model: Trained, folder: Path, **notes: Any) -> None:
         "selfsight": model.description(),
         **notes,
     }
-    _write_files(folder, model.encoder.state_dict(), config=config)
+    _write_files(folder, merge_adapters(model.encoder.state_dict()), config=config)
 
 
 def ignores_pretrained(encoder: Encoder) -> bool:

@@ -1,6 +1,7 @@
 """Reads the weights in selfsight's own checkpoints."""
 
 from selfsight.models.encoders.build import timm_config
+from selfsight.models.encoders.lora import merge_adapters
 from selfsight.models.methods import METHODS
 from selfsight.models.tasks import TASKS
 from selfsight.models.tasks.heads import HEADS
@@ -26,7 +27,7 @@ def read_checkpoint(source: str, checkpoint: Checkpoint) -> Weights:
     run, progress, latest = checkpoint.run, checkpoint.progress, checkpoint.progress.latest
     settings, best_head = run.settings, latest.head if latest else 0
     ema = checkpoint.state.ema if latest and latest.weights == "ema" else None
-    state = ema or checkpoint.state.model
+    state = merge_adapters(ema or checkpoint.state.model)
     kind = f"a {run.script} checkpoint at step {progress.step}" + (", EMA weights" if ema else "")
     outputs = {"pool": run.pool, "classes": run.classes, "task": run.task, "held_out_of": run.data.held_out_of}
     io = ModelIO.of(settings | outputs | {"trained_on": run.data.digests})

@@ -1,6 +1,6 @@
 """Batches for evaluation, in which each image of a set counts exactly once, on any number of ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,8 @@ class EvaluationLoader:
     view: Transform
     batch_size: int  # on each rank
     workers: int
+    seed: int = 0
+    fixed_views: Sequence[int] = ()  # for a random `view`, as in training
 
     def __post_init__(self) -> None:
         self.unreadable: set[str] = set()  # named so far
@@ -46,7 +48,7 @@ class EvaluationLoader:
     def batches(self, images: ImageSet, label: str, *, replaces_unreadable: bool = False) -> Iterator[Batch]:
         """This rank's shard of the batches. Every rank must run it to its end, where they may agree to stop."""
         job, items = self.job, self.job.world.shard_of(len(images))
-        maker = BatchMaker(images, self.pixel_format, self.view, replaces_unreadable=replaces_unreadable)
+        maker = BatchMaker(images, self.pixel_format, self.view, self.seed, replaces_unreadable, self.fixed_views)
         unreadable: dict[str, str] = {}
         with (
             self._load(maker, items) as results,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from selfsight.utils.settings import types
-from selfsight.utils.settings.declaration import Scope, flag, switch
+from selfsight.utils.settings.declaration import Scope, Section, flag, switch
 from selfsight.utils.settings.input_flags import PooledEncoderFlags, TaskFlags
 from selfsight.utils.settings.training_flags import RankFlags, TrainingSettings
 
@@ -12,14 +12,47 @@ METHOD = "method (a flag of another method is an error; defaults are for vit_b, 
 
 
 @dataclass(frozen=True)
+class PartialFlags(Section):
+    title = "partial training"
+
+    train_blocks: int | str | None = flag(
+        "train only the encoder's last N blocks, over a frozen trunk; or all (the default)",
+        type=types.count_or_all,
+        metavar="N",
+        scope=Scope.FIXED,
+    )
+    lora_rank: int | None = flag(
+        "give the frozen blocks LoRA adapters of this rank, and train their LayerNorms; it needs peft",
+        type=types.up_to(4096, least=0),
+        metavar="R",
+        scope=Scope.FIXED,
+    )
+    fixed_views: int | None = flag(
+        "repeat N random views of each image, so that the frozen trunk's outputs can be cached; 0 for fresh views",
+        type=types.up_to(1000, least=0),
+        metavar="N",
+    )
+    cache_gb: float | None = flag(
+        "the most disk for that cache; a larger one is not made (default: 20, and 0 on a GPU)",
+        type=types.amount,
+        metavar="X",
+        scope=Scope.MACHINE,
+    )
+
+
+@dataclass(frozen=True)
 class PretrainSettings(TrainingSettings):
     title = "monitor"
 
+    partial: PartialFlags = PartialFlags()
     base_lr: float = flag(f"{BASE_LR} (dinov2, distill: 1,024)", type=types.amount, metavar="X", title="optimisation")
     knn_images: int = flag("size of the k-NN bank; 0 for off", 10000, type=types.count, metavar="N")
     show: bool = switch("with --eval, also open the pictures in a window", scope=Scope.LAUNCH)
     method: str = flag(
-        "mae, dinov2, distill, spark, moco, simmim or fastmim", type=str.lower, scope=Scope.FIXED, title=METHOD
+        "infonce, mae, dinov2, distill, lejepa, spark, moco, simmim or fastmim",
+        type=str.lower,
+        scope=Scope.FIXED,
+        title=METHOD,
     )
     loss_type: str | None = flag(
         "another spelling of --method mae and --method simmim", choices=["mae", "sim_mae"], title=METHOD
@@ -65,6 +98,7 @@ class SupervisedSettings(TrainingSettings):
 class FinetuneSettings(SupervisedSettings):
     title = "fine-tuning (defaults are for vit_b, resnet50 and convnext_small)"
 
+    partial: PartialFlags = PartialFlags()
     base_lr: float = flag(BASE_LR, type=types.amount, metavar="X", title="optimisation")
     layer_decay: float = flag(
         "each layer's learning rate, as a fraction of the next one's; 1 without --pretrained",

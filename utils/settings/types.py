@@ -46,6 +46,11 @@ def up_to(most: int, *, least: int = 1) -> Callable[[str], int]:
     return convert
 
 
+def count_or_all(text: str) -> int | str:
+    convert = number(int, "a whole number of 1 or more, or all", lambda value: value >= 1)
+    return "all" if text.strip().lower() == "all" else convert(text)
+
+
 def is_number(text: str) -> bool:
     try:
         float(text)

@@ -1,6 +1,7 @@
 """From settings to a run's batches, for training and for evaluation."""
 
 import math
+from collections.abc import Sequence
 
 from selfsight.data.loading.loader import BatchMaker, TrainingBatches
 from selfsight.data.loading.sampler import Sampler
@@ -27,10 +28,19 @@ def build_sampler(run: Run, train: ImageSet, rep_aug: int = 1) -> Sampler:
     return Sampler(len(train), batch.batch_size, batch.grad_accumulate, seed, rep_aug, world.rank, world.size)
 
 
-def training_batches(run: Run, data: CheckedData, view: Transform, rep_aug: int = 1) -> TrainingBatches:
+def training_batches(
+    run: Run, data: CheckedData, view: Transform, rep_aug: int = 1, fixed_views: Sequence[int] = ()
+) -> TrainingBatches:
     """Lowers the run's workers to what shared memory has room for, unless the user has counted them."""
     settings, ranks_on_node = run.settings, run.job.world.local_size
-    maker = BatchMaker(data.train, pixel_format(settings.images), view, settings.run.seed, replaces_unreadable=True)
+    maker = BatchMaker(
+        data.train,
+        pixel_format(settings.images),
+        view,
+        settings.run.seed,
+        replaces_unreadable=True,
+        fixed_views=fixed_views,
+    )
     sampler = build_sampler(run, data.train, rep_aug)
     batches = TrainingBatches(maker, sampler, workers=run.workers, device=run.job.compute.device)
     if settings.hardware.num_workers is None:

@@ -18,9 +18,11 @@ from selfsight.utils.settings.training_flags import TrainingSettings
 # For each edition of the files in configs/, the flags in which it differs from the one before. A job script names its
 # recipe again at every restart, and an upgrade between two must not change the run.
 RECIPE_REVISIONS = {
-    2: ("max_batch_per_gpu", "interpolation", "drop_path", "decay_all", "min_lr", "lr_scheduler", "lr_milestones")
+    2: ("max_batch_per_gpu", "interpolation", "drop_path", "decay_all", "min_lr", "lr_scheduler", "lr_milestones"),
+    3: ("train_blocks", "fixed_views"),
 }
 RECIPE_EDITION = max(RECIPE_REVISIONS)
+ALWAYS_APPLY = ("model_args", "task", "folds", "train_blocks", "lora_rank")  # so a run without one had its default
 CURE = "Use the checkpoint's, or start a new run from its weights with --pretrained and another --output_dir."
 
 
@@ -41,9 +43,10 @@ def inherit(sources: Sources, checkpoint: Checkpoint, script: str) -> Sources:
     for flag, other in (("batch_size", "grad_accumulate"), ("grad_accumulate", "batch_size")):
         if sources.is_given(flag) and effective % sources[flag] == 0:
             saved[other] = effective // sources[flag]
+    sources = _without_later_revisions(sources, saved, checkpoint.run.recipe_edition)
     if not sources["eval"]:
         _require_same_model(sources, saved)
-    return _without_later_revisions(sources, saved, checkpoint.run.recipe_edition).add(Source.CHECKPOINT, **saved)
+    return sources.add(Source.CHECKPOINT, **saved)
 
 
 def _settings_of(checkpoint: Checkpoint, sources: Sources) -> dict[str, Any]:
@@ -62,7 +65,7 @@ def _without_later_revisions(sources: Sources, saved: Mapping[str, Any], edition
     if not (sources["config"] and find_config(sources["config"]).resolve().parent == RECIPES):
         return sources
     for flag in (flag for number, flags in RECIPE_REVISIONS.items() if number > edition for flag in flags):
-        if sources.source(flag) == Source.CONFIG and sources[flag] != saved.get(flag):
+        if flag in sources and sources.source(flag) == Source.CONFIG and sources[flag] != saved.get(flag):
             log.info(f"This run began before its recipe had --{flag} {show(sources[flag])}, and goes on without.")
             sources = sources.clear(flag).override(**{flag: saved.get(flag)})
     return sources
@@ -71,7 +74,7 @@ def _without_later_revisions(sources: Sources, saved: Mapping[str, Any], edition
 def _require_same_model(sources: Sources, saved: Mapping[str, Any]) -> None:
     for flag in filter(sources.is_given, sources.in_scope(Scope.FIXED)):
         value = list(sources.resolve(ViewFlags).size) if flag == "img_size" else sources[flag]
-        if value != saved.get(flag, sources.flags[flag].default if flag in ("model_args", "task", "folds") else value):
+        if value != saved.get(flag, sources.flags[flag].default if flag in ALWAYS_APPLY else value):
             raise UserError(
                 f"The checkpoint has --{flag} {show(saved.get(flag))}, and this command {show(value)}. {CURE}"
             )

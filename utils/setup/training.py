@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from selfsight.data.loading.feature_file import FeatureBatches
+from selfsight.data.loading.trunk_file import TrunkBatches
 from selfsight.data.sets.record import write_record
 from selfsight.models.objective import Objective
 from selfsight.utils.errors import UserError
+from selfsight.utils.evaluation.trunk_cache import TrunkCache
 from selfsight.utils.log import log
 from selfsight.utils.optim import OptimizerOptions
 from selfsight.utils.optim.schedule import Schedule, peak_lr
@@ -102,18 +104,26 @@ def build_training(
     return Training(trainer, batches, utilisation)
 
 
-def fit(run: Run, training: Training, data: CheckedData, evaluator: Evaluator, description: Description) -> Progress:
+def fit(
+    run: Run,
+    training: Training,
+    data: CheckedData,
+    evaluator: Evaluator,
+    description: Description,
+    cache: TrunkCache | None = None,
+) -> Progress:
     """Trains to the last epoch, or with --dry_run only tries it out."""
     job, trainer, batches = run.job, training.trainer, training.batches
     _log_schedule(run, trainer.schedule)
     progress, options = _starting_progress(run, training, data), loop_options(run)
-    options = replace(options, saves_every_epoch=not isinstance(batches, FeatureBatches))
+    options = replace(options, saves_every_epoch=not isinstance(batches, FeatureBatches | TrunkBatches))
     if run.settings.run.dry_run:
         run.log_setup()
         dry_run = DryRun(job, trainer, batches, options, progress.step)
         seconds = dry_run.measure()
         with trainer.uncompiled():
-            dry_run.report(*seconds, evaluator.cost(trainer))
+            cost = evaluator.cost(trainer)
+            dry_run.report(*seconds, cost.plus(cache.seconds_to_fill(), cache.size) if cache else cost)
         return Progress()
 
     run.claim_folder()

@@ -5,7 +5,7 @@ import math
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -32,6 +32,11 @@ class EvaluationCost:
     bytes_on_disk: int = 0  # exports, cached features
     keeps_best: bool = False
     further_trainings: int = 0  # K folds take as many steps as K - 1 runs
+
+    def plus(self, seconds_once: float, bytes_on_disk: int) -> "EvaluationCost":
+        return replace(
+            self, seconds_once=self.seconds_once + seconds_once, bytes_on_disk=self.bytes_on_disk + bytes_on_disk
+        )
 
 
 @dataclass
@@ -104,7 +109,7 @@ class DryRun:
             f"  Effective batch: {effective} = {world.size} ranks × {options.grad_accumulate} micro-batches × "
             f"{options.batch_size // world.size} images"
         )
-        log.info(f"  Peak memory: {_size(memory)} {'on a GPU' if device.type == 'cuda' else 'in a rank'}")
+        log.info(f"  Peak memory: {format_bytes(memory)} {'on a GPU' if device.type == 'cuda' else 'in a rank'}")
         log.info(f"  Speed: {effective / step_seconds:.0f} images/s, measured over {TIMED_STEPS} steps")
         unit = "GPU-hours" if device.type == "cuda" else f"rank-hours on the {device.type.upper()}"
         log.info(
@@ -112,8 +117,8 @@ class DryRun:
             f"evaluations, or {seconds * world.size / 3600:.3g} {unit}"
         )
         log.info(
-            f"  Disk: {_size((files + 1) * size + cost.bytes_on_disk)}, with {files} checkpoints of {_size(size)} "
-            "and room to write one more"
+            f"  Disk: {format_bytes((files + 1) * size + cost.bytes_on_disk)}, with {files} checkpoints of "
+            f"{format_bytes(size)} and room to write one more"
         )
         if not epochs:
             log.info(f"  This run has finished its {schedule.max_epoch} epochs. A larger --max_epoch continues it.")
@@ -128,5 +133,5 @@ def _bytes_in(state: Any) -> int:
     return state.nbytes if isinstance(state, torch.Tensor) else 0
 
 
-def _size(count: int) -> str:
+def format_bytes(count: int) -> str:
     return f"{count / 2**30:.1f} GB" if count >= 2**30 else f"{count / 2**20:.1f} MB"
