@@ -21,10 +21,11 @@ from selfsight.utils.log import log
 from selfsight.utils.runs.file_names import ENCODERS
 from selfsight.utils.settings.script_flags import PretrainSettings
 from selfsight.utils.settings.sources import Sources
-from selfsight.utils.setup.batches import evaluation_loader, training_batches
+from selfsight.utils.setup.batches import evaluation_loader
 from selfsight.utils.setup.checks import check_data, check_model
 from selfsight.utils.setup.inputs import centre_view, encoder_spec, normalisation, preparation, random_view
 from selfsight.utils.setup.method_rules import NO_DECODER, before_weights, pretraining_rules
+from selfsight.utils.setup.partial import freeze_trunk, plan_views
 from selfsight.utils.setup.run import Run, Script
 from selfsight.utils.setup.start import start_run
 from selfsight.utils.setup.teacher import load_teacher, require_same_teacher
@@ -53,11 +54,14 @@ def pretrain(sources: Sources, stop: StopRequest) -> None:
             return
 
         view = random_view(VIEWS[method.views], settings.images, settings.crops, **method.view_options())
-        batches = training_batches(run, data, view)
+        views = plan_views(run, method, data.train, view)
+        batches = views.batches(run, data)
         monitor = build_monitor(run, splits, spec)
         training = build_training(run, method, batches, settings.base_lr * options.lr_factor)
-        fit(run, training, data, monitor, Description(splits.train.classes, teacher=digest, inferred=inferred))
+        description = Description(splits.train.classes, teacher=digest, inferred=inferred)
+        fit(run, training, data, monitor, description, views.cache)
         if not settings.run.dry_run:
+            views.clear_cache()
             monitor.export_if_missing(training.trainer)
             monitor.summarise()
 
@@ -80,6 +84,8 @@ def build_method(
         report.print(weights)
     if settings.run.eval and (weights is None or (method.mask_cells and not is_whole)):
         raise UserError(NO_DECODER)
+    if not settings.run.eval:
+        freeze_trunk(run, method)
     return method
 
 
@@ -93,6 +99,7 @@ def build_monitor(run: Run[PretrainSettings], splits: Splits, spec: EncoderSpec)
         preparation(settings.images),
         settings.method,
         starts_from_weights=settings.encoder.is_pretrained,
+        adapts=find_method(settings.method).adapts,
         accepts_change=settings.run.accept_changed_data,
         relate=None if run.opener.keeps_protocol(run.sources) else relate,
     )

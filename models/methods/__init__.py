@@ -4,6 +4,8 @@ from selfsight.models.encoders.build import family
 from selfsight.models.methods.dinov2 import DINOv2
 from selfsight.models.methods.distill import Distill
 from selfsight.models.methods.fastmim import FastMIM
+from selfsight.models.methods.infonce import InfoNCE
+from selfsight.models.methods.lejepa import LeJEPA
 from selfsight.models.methods.mae import MAE
 from selfsight.models.methods.moco import MoCo
 from selfsight.models.methods.simmim import SimMIM
@@ -19,6 +21,8 @@ METHODS: dict[str, type[Method]] = {
     "fastmim": FastMIM,
     "dinov2": DINOv2,
     "distill": Distill,
+    "lejepa": LeJEPA,
+    "infonce": InfoNCE,
 }
 
 

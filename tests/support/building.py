@@ -10,6 +10,7 @@ from selfsight.models.objective import Normalise
 NANO = EncoderSpec("vit_nano", (32, 48), 2, 8)
 MOCO = {"moco_dim": 16, "moco_mlp_dim": 32}
 DINO = {"prototypes": 32, "head_dim": 32, "bottleneck_dim": 16, "local_crops": 2, "drop_path": 0}
+LEJEPA = {"head_dim": 32, "projection_dim": 8}
 MASKED = {
     "mae": ("mae", NANO, {"decoder_depth": 2, "norm_pix_loss": True}),
     "cross": ("mae", NANO, {"decoder": "cross"}),
@@ -28,6 +29,10 @@ ALL = MASKED | {
     "dinov2-centring": ("dinov2", NANO, DINO),
     "dinov2-sinkhorn": ("dinov2", NANO, DINO | {"targets": "sinkhorn", "separate_heads": True}),
     "distill": ("distill", NANO, {"teacher": EncoderSpec("test_convnext", (64, 96), 2)}),
+    "lejepa-vit": ("lejepa", NANO, LEJEPA | {"local_crops": 2}),
+    "lejepa-resnet": ("lejepa", EncoderSpec("test_resnet", (32, 48), 2), LEJEPA),
+    "infonce-vit": ("infonce", NANO, {"pretrained": "given"}),
+    "infonce-resnet": ("infonce", EncoderSpec("test_resnet", (64, 96), 2), {"pretrained": "given"}),
 }
 
 
@@ -43,9 +48,14 @@ def build_method(name, spec, chosen, encoder=None):
 
 
 def make_batch(method, spec, size=4):
-    def images():
-        return torch.rand(size, *spec.img_size, spec.img_dim).permute(0, 3, 1, 2)
+    def images(sides=spec.img_size):
+        return torch.rand(size, *sides, spec.img_dim).permute(0, 3, 1, 2)
 
+    if method.views == "many":
+        local = {name: images([method.local_size] * 2) for name in method.local_views}
+        return {name: images() for name in method.global_views} | local
+    if method.views == "whole_and_crop":
+        return {"images": images(), "second_images": images(method.crop_size)}
     if method.views == "multi_crop":
         masks = torch.rand(size, 2, method.grid[0] * method.grid[1]).argsort(2) < torch.tensor([[0], [6]])
         local = torch.rand(size, spec.img_dim, method.local_crops * method.local_size, method.local_size)

@@ -33,6 +33,8 @@ METHODS = {
     "fastmim": f"{NANO} --method fastmim --decoder_dim 32",
     "dinov2": f"{NANO} --method dinov2 --prototypes 32 --head_dim 32 --bottleneck_dim 16 --local_crops 2",
     "distill": f"{NANO} --teacher {TEACHER} --teacher_size 64",
+    "lejepa": f"{NANO} --method lejepa --head_dim 32 --projection_dim 8 --local_crops 2",
+    "infonce": f"{NANO} --method infonce --hold_features 0.3 --hold_patches 1 --keep_checkpoints 5",
 }
 
 

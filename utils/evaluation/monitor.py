@@ -26,7 +26,7 @@ from selfsight.utils.evaluation.neighbours import knn_hits, knn_score, nearest_o
 from selfsight.utils.evaluation.pictures import draw_reconstructions
 from selfsight.utils.log import log
 from selfsight.utils.runs.adoption import export_config
-from selfsight.utils.runs.best_encoder import WORSE_THAN_START, BestEncoder, knn_scores
+from selfsight.utils.runs.best_encoder import WORSE_THAN_START, BestEncoder, knn_scores, settle_adaptation
 from selfsight.utils.runs.checkpoint_files import require_finite
 from selfsight.utils.runs.file_names import BEST_ENCODER, EXPORT_FILES
 from selfsight.utils.runs.metrics_file import read_metrics
@@ -58,6 +58,7 @@ class Monitor:
     preparation: Preparation
     method_name: str
     starts_from_weights: bool = False  # which pre-training must not make worse unnoticed
+    adapts: bool = False  # Then the result itself is the best encoder, which may be the start.
     accepts_change: bool = False  # of the images that choose the best encoder
     relate: Callable[[list[ImageSet]], list[Relations]] | None = None  # None keeps a published set's splits as they are
 
@@ -79,7 +80,7 @@ class Monitor:
             if val and val.labels is None and val.why_unlabelled:
                 why = val.why_unlabelled.partition(". ")[0]
             log.info(f"Monitor: feature spread of {len(self.queries)} images; no k-NN ({why})")
-            if self.starts_from_weights:
+            if self.starts_from_weights and not self.adapts:
                 log.warning(
                     "Without k-NN, nothing shows whether these weights get worse. A few labels in --val_root do."
                 )
@@ -224,7 +225,7 @@ class Monitor:
     def _export(self, method: Method, name: str, at_epoch: int, **notes: Any) -> None:
         if not self.job.world.is_main:
             return
-        if method.encoder_suffix:  # so that --pretrained goes on with it
+        if method.encoder_suffix or method.adapts:  # so that --pretrained goes on with it
             notes["method"] = self.method_name
         try:
             with self.job.folder.writing_encoder(name, at_epoch) as folder:
@@ -245,7 +246,9 @@ class Monitor:
 
     def summarise(self) -> None:
         folder = self.job.folder.path
-        if self.job.world.is_main and (folder / "metrics.jsonl").exists():
+        if self.job.world.is_main and self.adapts and self.starts_from_weights:
+            log.info(settle_adaptation(self.job.folder))
+        elif self.job.world.is_main and (folder / "metrics.jsonl").exists():
             scores, best = knn_scores(folder), export_config(folder / BEST_ENCODER)
             is_comparable = not best or (best.get("knn_start") is not None and best["knn_set"] == self._knn_set)
             if len(scores) > 1 and "loss" not in scores[0] and is_comparable:

@@ -12,6 +12,7 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.settings.declaration import Scope, declared_flags, field_names
 from selfsight.utils.settings.input_flags import ModelSettings
 from selfsight.utils.settings.sources import Source, Sources
+from selfsight.utils.setup.adaptation_rules import batch_that_fits, with_default_adaptation, with_size_of_small_images
 from selfsight.utils.setup.input_rules import chosen_dataset
 from selfsight.utils.setup.inputs import encoder_spec, read_weights
 from selfsight.utils.setup.recipe_rules import flags_of_others, with_defaults_of, with_min_lr_below_peak, with_recipe
@@ -39,7 +40,7 @@ def before_weights(sources: Sources) -> Sources:
 
 
 def pretraining_rules(sources: Sources, start: StartingPoint) -> Sources:
-    sources = _with_method(sources, start.weights)
+    sources = _with_method(with_default_adaptation(sources, start, _method_flags()), start.weights)
     kind = find_method(sources["method"])
     sources = sources.refuse(
         flags_of_others(kind.Options, (each.Options for each in METHODS.values())), because_of="method"
@@ -50,7 +51,11 @@ def pretraining_rules(sources: Sources, start: StartingPoint) -> Sources:
         sources = _with_options_of_weights(sources, weights)
     elif not start.is_resumed and family(sources["model"]) == "vit":
         sources = sources.add(Source.RECIPE, model_args=kind.model_args)
+    if kind.adapts:
+        sources = with_size_of_small_images(sources, start)
     recipe = kind.recipe(encoder_spec(sources.resolve(ModelSettings)), sources.values())
+    if kind.adapts:
+        recipe["batch_size"] = batch_that_fits(sources, start, recipe["batch_size"])
     sources = with_defaults_of(with_recipe(sources, RECIPE | recipe, start.ranks), kind.Options)
     base_lr = sources["base_lr"] * sources.resolve(kind.Options).lr_factor
     return with_min_lr_below_peak(sources, base_lr, by_root=kind.scales_lr_by_root)

@@ -106,6 +106,8 @@ def test_a_step_runs_on_the_meta_device(case):
         "fastmim-vit",
         "dinov2-sinkhorn",
         "distill",
+        "lejepa-vit",
+        "infonce-vit",
         "finetune",
         "probe",
     ],
