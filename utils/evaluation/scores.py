@@ -34,25 +34,21 @@ class Scored:
 
     def report(self, folder: RunFolder, name: str) -> dict[str, Any]:
         """Writes the report, and returns the set's entry in scores.json."""
-        replicates = self._replicates()
-        entry = self.entry(replicates)
         in_order = np.argsort(self._known["items"])  # a cross-validation has them fold by fold
-        blocks = zlib.crc32(
-            np.stack([self._known["items"], intervals.deal_blocks(self._groups)])[:, in_order].tobytes()
-        )
-        paired = {"set": f"{self.images.fingerprint()} {blocks}", "replicates": replicates}
+        blocks = zlib.crc32(np.stack([self._known["items"], self._blocks])[:, in_order].tobytes())
+        paired = {"set": f"{self.images.fingerprint()} {blocks}", "replicates": self._replicates}
+        entry = self.entry()
         more = {REPLICATES: lambda file: file.write_text(json.dumps(paired))}
         write_report(folder, name, self.task, self.records, self.images, more)
         return entry
 
-    def entry(self, replicates: dict[str, list[float]] | None = None) -> dict[str, Any]:
-        replicates = self._replicates() if replicates is None else replicates
+    def entry(self) -> dict[str, Any]:
         entry: dict[str, Any] = {"images": len(self._known["items"]), "left_out": self.left_out}
         if self.images.groups is not None:
             entry["groups"] = len(np.unique(self._groups))
         for name, value in metrics_of(self.task, self._known).items():
             if np.isfinite(value):
-                ends = self._interval(name, value, np.array(replicates.get(name, ()), float))
+                ends = self._interval(name, value, np.array(self._replicates.get(name, ()), float))
                 low, high = (float(end) if np.isfinite(end) else None for end in ends)
                 entry[name] = {"value": value, "low": low, "high": high}
         if unscored := self.task.unscored(self._known):
@@ -64,22 +60,26 @@ class Scored:
     @cached_property
     def _known(self) -> Records:
         """Of the images that have a target."""
-        return of_images(self.records, self.records["known"] > 0)
+        scored = {key: value for key, value in self.records.items() if key not in ("features", "logits")}
+        return of_images(scored, self.records["known"] > 0)
 
-    @property
+    @cached_property
     def _groups(self) -> np.ndarray:
         items = self._known["items"]
         return items if self.images.groups is None else self.images.groups[items]
 
-    def _replicates(self) -> dict[str, list[float]]:
-        light = {key: value for key, value in self._known.items() if key not in ("features", "logits")}
+    @cached_property
+    def _blocks(self) -> np.ndarray:
+        return intervals.deal_blocks(self._groups)
 
+    @cached_property
+    def _replicates(self) -> dict[str, list[float]]:
         def without_some(kept: np.ndarray) -> dict[str, float]:
             log.debug("intervals")
-            return metrics_of(self.task, of_images(light, kept))
+            return metrics_of(self.task, of_images(self._known, kept))
 
         with warnings.catch_warnings(action="ignore"):  # of a class that a block took with it
-            return intervals.jackknife(without_some, intervals.deal_blocks(self._groups))
+            return intervals.jackknife(without_some, self._blocks)
 
     def _interval(self, name: str, value: float, replicates: np.ndarray) -> intervals.Interval:
         most_draws = np.inf
