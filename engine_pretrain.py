@@ -16,6 +16,7 @@ from selfsight.models.objective import Method, MethodOptions
 from selfsight.models.weights.loading import load_encoder, load_method
 from selfsight.utils.cluster.preemption import StopRequest
 from selfsight.utils.errors import UserError
+from selfsight.utils.evaluation.adaptation import AdaptationMonitor
 from selfsight.utils.evaluation.monitor import Monitor
 from selfsight.utils.log import log
 from selfsight.utils.runs.file_names import ENCODERS
@@ -91,7 +92,8 @@ def build_method(
 
 def build_monitor(run: Run[PretrainSettings], splits: Splits, spec: EncoderSpec) -> Monitor:
     settings, relate = run.settings, partial(run.opener.relate, run.sources, workers=run.workers)
-    return Monitor(
+    is_adapting = find_method(settings.method).adapts and settings.encoder.is_pretrained
+    return (AdaptationMonitor if is_adapting else Monitor)(
         evaluation_loader(run, centre_view(settings.images)),
         splits,
         settings.knn_images,
@@ -99,7 +101,6 @@ def build_monitor(run: Run[PretrainSettings], splits: Splits, spec: EncoderSpec)
         preparation(settings.images),
         settings.method,
         starts_from_weights=settings.encoder.is_pretrained,
-        adapts=find_method(settings.method).adapts,
         accepts_change=settings.run.accept_changed_data,
         relate=None if run.opener.keeps_protocol(run.sources) else relate,
     )

@@ -178,6 +178,10 @@ class Method(Objective):
     def embed(self, images: Tensor) -> Tensor:
         return features(self.result, self.normalise(images))
 
+    def embed_at_start(self, images: Tensor) -> Tensor:
+        """What `embed` gave before training. A method that `adapts` must know."""
+        raise NotImplementedError
+
     def view_options(self) -> dict[str, Any]:
         """Keywords for its `views`."""
         return {"mask_cells": self.mask_cells}

@@ -44,7 +44,9 @@ def built_in_recipes() -> dict[str, dict[str, dict[str, Any]]]:
     methods = {name: (kind, EncoderSpec(EXAMPLE_MODELS.get(name, "vit_b"))) for name, kind in METHODS.items()}
     return {
         "pretrain": {
-            name: method_rules.RECIPE | vars(kind.Options()) | kind.recipe(spec, {})
+            name: method_rules.RECIPE
+            | vars(kind.Options())
+            | kind.recipe(spec, {"pretrained": "published"} if kind.adapts else {})
             for name, (kind, spec) in methods.items()
         },
         "finetune": {

@@ -113,7 +113,11 @@ class InfoNCE(Method):
             features_kept = F.cosine_similarity(of_whole - centre, at_start - centre).mean()
             patches_kept = F.cosine_similarity(self._patches(last), self._patches(first), dim=-1).mean()
         drift = self.options.hold_features * (1 - features_kept) + self.options.hold_patches * (1 - patches_kept)
-        return {"loss": contrast + drift, "contrast": contrast, "cosine_to_start": features_kept}
+        return {"loss": contrast + drift, "contrast": contrast, "cosine": features_kept}
+
+    def embed_at_start(self, images: Tensor) -> Tensor:
+        hidden = self.split.trunk(self.encoder if self.split.depth else self.start, self.normalise(images))
+        return pooled(self.start, self.split.top(self.start, hidden))
 
     def _patches(self, last: Tensor) -> Tensor:
         """With the channels last."""

@@ -21,6 +21,7 @@ from selfsight.utils.log import log
 FINAL_NORMS = ("fc_norm.", "head.norm.")
 
 ENCODERS = ("encoder.", "momentum.encoder.", "teacher.encoder.")  # within a method
+START = "start."  # a method's copy of the weights that its own run began with
 
 
 @dataclass
@@ -73,12 +74,13 @@ def load_encoder(encoder: Encoder, spec: EncoderSpec, weights: Weights, *, keep_
 
 def load_method(method: Method, spec: EncoderSpec, weights: Weights, report: Report) -> None:
     """The parts around the encoder. Those that do not fit start fresh."""
-    own = _load(method, weights.method_state, method.encoder, spec, weights)
+    stored = {name: tensor for name, tensor in weights.method_state.items() if not name.startswith(START)}
+    own = _load(method, stored, method.encoder, spec, weights)
     report.loaded += own.loaded
     report.adapted += own.adapted
     report.dropped = [name for name in report.dropped if name not in own.loaded]
     # A momentum encoder or a teacher that is not in the file has already been copied from the loaded one.
-    report.fresh += [name for name in own.fresh if not name.startswith(ENCODERS)]
+    report.fresh += [name for name in own.fresh if not name.startswith((*ENCODERS, START))]
 
 
 def _require_same_heads(encoder: Encoder, spec: EncoderSpec, weights: Weights) -> None:

@@ -18,6 +18,7 @@ from selfsight.models.encoders.build import EncoderSpec
 from selfsight.models.methods.masking import MaskedMethod
 from selfsight.models.objective import Method
 from selfsight.models.weights.export import Preparation, Trained, write_timm
+from selfsight.utils.batch import Batch
 from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.evaluation.feature_pictures import draw_features
 from selfsight.utils.evaluation.features import feature_spread, features_of, gather, seconds_to_extract
@@ -26,7 +27,7 @@ from selfsight.utils.evaluation.neighbours import knn_hits, knn_score, nearest_o
 from selfsight.utils.evaluation.pictures import draw_reconstructions
 from selfsight.utils.log import log
 from selfsight.utils.runs.adoption import export_config
-from selfsight.utils.runs.best_encoder import WORSE_THAN_START, BestEncoder, knn_scores, settle_adaptation
+from selfsight.utils.runs.best_encoder import WORSE_THAN_START, BestEncoder, knn_scores
 from selfsight.utils.runs.checkpoint_files import require_finite
 from selfsight.utils.runs.file_names import BEST_ENCODER, EXPORT_FILES
 from selfsight.utils.runs.metrics_file import read_metrics
@@ -58,7 +59,6 @@ class Monitor:
     preparation: Preparation
     method_name: str
     starts_from_weights: bool = False  # which pre-training must not make worse unnoticed
-    adapts: bool = False  # Then the result itself is the best encoder, which may be the start.
     accepts_change: bool = False  # of the images that choose the best encoder
     relate: Callable[[list[ImageSet]], list[Relations]] | None = None  # None keeps a published set's splits as they are
 
@@ -75,15 +75,16 @@ class Monitor:
             if self.starts_from_weights and len(self.queries) < FEW_QUERIES:
                 log.info("With so few, a few points of k-NN accuracy are chance, and so is the choice of encoder_best.")
         else:
-            self.queries = _at_most(replace(self.splits.train, targets=None), min(self.knn_images, SPREAD_IMAGES))
+            self.queries = at_most(replace(self.splits.train, targets=None), min(self.knn_images, SPREAD_IMAGES))
             why = "no labels" if train.labels is None and (not val or val.labels is None) else "too few labels"
             if val and val.labels is None and val.why_unlabelled:
                 why = val.why_unlabelled.partition(". ")[0]
             log.info(f"Monitor: feature spread of {len(self.queries)} images; no k-NN ({why})")
-            if self.starts_from_weights and not self.adapts:
-                log.warning(
-                    "Without k-NN, nothing shows whether these weights get worse. A few labels in --val_root do."
-                )
+            if self.starts_from_weights:
+                self._warn_of_no_labels()
+
+    def _warn_of_no_labels(self) -> None:
+        log.warning("Without k-NN, nothing shows whether these weights get worse. A few labels in --val_root do.")
 
     def _knn_sets(self, train: ImageSet, val: ImageSet | None) -> tuple[ImageSet, ImageSet] | None:
         """The bank and the queries. No query has a copy, or its group, in the bank."""
@@ -98,7 +99,7 @@ class Monitor:
             train, val = train.hold_out()  # for k-NN only: pre-training still takes all
         if not (val and val.labels is not None and len(train.classes) > 1):
             return None
-        bank, queries = _at_most(train, self.knn_images), _at_most(val, self.knn_images)
+        bank, queries = at_most(train, self.knn_images), at_most(val, self.knn_images)
         if self.relate:
             of_bank, of_queries = self.relate([bank, queries])
             kept, left_out = unseen(of_queries, [of_bank])
@@ -112,8 +113,10 @@ class Monitor:
         return bank, queries
 
     def cost(self, trainer: Trainer) -> EvaluationCost:
-        sets = [images for images in (self.bank, self.queries if self.knn_images else None) if images]
-        seconds = sum(seconds_to_extract(trainer.weights_to_evaluate(), images, self.loader) for images in sets)
+        sets = {id(images): images for images in (self.bank, self.queries if self.knn_images else None) if images}
+        seconds = sum(
+            seconds_to_extract(trainer.weights_to_evaluate(), images, self.loader) for images in sets.values()
+        )
         export = sum(tensor.nbytes for tensor in trainer.objective.get_submodule("encoder").state_dict().values())
         return EvaluationCost(seconds, seconds_once=seconds, bytes_on_disk=export * (2 if trainer.ema else 1))
 
@@ -157,14 +160,17 @@ class Monitor:
         metrics = {"feature_spread": feature_spread(torch.from_numpy(features))}
         line = f"feature spread {metrics['feature_spread']:.4f} {when}"
         if self.bank:
-            batches = features_of(method, self.bank, self.loader, "monitor")
-            bank, labels = gather(batches, "features", world), gather(batches, "targets", world)
-            metrics["knn_acc1"], low, high = knn_score(knn_hits(queries, bank, labels, world), self.queries.groups)
+            metrics["knn_acc1"], low, high = knn_score(self._hits(method, queries), self.queries.groups)
             line = f"k-NN Acc@1 {metrics['knn_acc1']:.3f} ({low:.1f} to {high:.1f}), {line}"
         log.info(f" * {line}")
         if may_warn and not metrics["feature_spread"] >= COLLAPSED_SPREAD:
             log.warning(COLLAPSED)
         return metrics
+
+    def _hits(self, method: Method, queries: list[Batch]) -> dict[int, bool]:
+        assert self.bank
+        batches, world = features_of(method, self.bank, self.loader, "monitor"), self.job.world
+        return knn_hits(queries, gather(batches, "features", world), gather(batches, "targets", world), world)
 
     def _watch_spread(self, metrics: dict[str, float], *, is_last: bool) -> None:
         """With LayerScale, a new encoder starts without any spread. That is no collapse while it grows."""
@@ -245,21 +251,22 @@ class Monitor:
             self.job.stop_if_failed()
 
     def summarise(self) -> None:
+        if self.job.world.is_main and (self.job.folder.path / "metrics.jsonl").exists():
+            self._compare_with_start()
+        log.info(f"Encoder: {self.job.folder.path / 'encoder'}")
+
+    def _compare_with_start(self) -> None:
         folder = self.job.folder.path
-        if self.job.world.is_main and self.adapts and self.starts_from_weights:
-            log.info(settle_adaptation(self.job.folder))
-        elif self.job.world.is_main and (folder / "metrics.jsonl").exists():
-            scores, best = knn_scores(folder), export_config(folder / BEST_ENCODER)
-            is_comparable = not best or (best.get("knn_start") is not None and best["knn_set"] == self._knn_set)
-            if len(scores) > 1 and "loss" not in scores[0] and is_comparable:
-                log.info(f"k-NN accuracy: {scores[0]['knn_acc1']:.1f}% before, {scores[-1]['knn_acc1']:.1f}% after")
-            if best:
-                when = f"after epoch {best['epoch']}" if best["epoch"] else "with the starting weights"
-                log.info(f"The best, {best['knn_acc1']:.1f}% {when}: {folder / BEST_ENCODER}")
-                if best["knn_acc1"] < (best.get("knn_start") or 0):
-                    log.warning(WORSE_THAN_START)
-        log.info(f"Encoder: {folder / 'encoder'}")
+        scores, best = knn_scores(folder), export_config(folder / BEST_ENCODER)
+        is_comparable = not best or (best.get("knn_start") is not None and best["knn_set"] == self._knn_set)
+        if len(scores) > 1 and "loss" not in scores[0] and is_comparable:
+            log.info(f"k-NN accuracy: {scores[0]['knn_acc1']:.1f}% before, {scores[-1]['knn_acc1']:.1f}% after")
+        if best:
+            when = f"after epoch {best['epoch']}" if best["epoch"] else "with the starting weights"
+            log.info(f"The best, {best['knn_acc1']:.1f}% {when}: {folder / BEST_ENCODER}")
+            if best["knn_acc1"] < (best.get("knn_start") or 0):
+                log.warning(WORSE_THAN_START)
 
 
-def _at_most(images: ImageSet, count: int) -> ImageSet:
+def at_most(images: ImageSet, count: int) -> ImageSet:
     return images.fraction(count / len(images))

@@ -11,7 +11,7 @@ from selfsight.utils.runs.adoption import export_config
 from selfsight.utils.runs.best import ACCEPT
 from selfsight.utils.runs.checkpoint import Checkpoint
 from selfsight.utils.runs.checkpoint_files import peek_checkpoint
-from selfsight.utils.runs.file_names import BEST_ENCODER, ENCODER, EXPORT_FILES, LAST
+from selfsight.utils.runs.file_names import BEST_ENCODER, EXPORT_FILES, LAST
 from selfsight.utils.runs.metrics_file import read_metrics
 from selfsight.utils.runs.run_folder import RunFolder
 
@@ -76,27 +76,10 @@ def bring_best_encoder(folder: RunFolder, resumed: Checkpoint, source: Path) -> 
     ):
         return
     if (newest := peek_checkpoint(source.parent / LAST)) and newest.run.run_id == resumed.run.run_id:
-        _copy_export(theirs, folder, BEST_ENCODER, record["epoch"])
+        copy_export(theirs, folder, BEST_ENCODER, record["epoch"])
 
 
-def settle_adaptation(folder: RunFolder) -> str:
-    """Makes the best encoder the run's result, and says in one line how that compares with the start."""
-    best, lines = export_config(folder.path / BEST_ENCODER), read_metrics(folder.path)
-    last: dict[str, Any] = next((line for line in reversed(lines) if "loss" in line), {})
-    if best.get("knn_start") is None or "knn_acc1" not in last:
-        held = f", at a cosine of {last['cosine_to_start']:.2f}" if "cosine_to_start" in last else ""
-        return f"No labels checked the result. The recipe held its features near the start's{held}; --val_root checks."
-    start, adapted = best["knn_start"], last["knn_acc1"]
-    if adapted >= best["knn_acc1"]:
-        return f"No worse than the start: k-NN accuracy went from {start:.1f}% to {adapted:.1f}%."
-    _copy_export(folder.path / BEST_ENCODER, folder, ENCODER, last["epoch"])
-    kept = f"those of epoch {best['epoch']}, with {best['knn_acc1']:.1f}%" if best["epoch"] else "the starting ones"
-    return (
-        f"No worse than the start: k-NN accuracy went from {start:.1f}% to {adapted:.1f}%, so the weights are {kept}."
-    )
-
-
-def _copy_export(source: Path, folder: RunFolder, name: str, epoch: int) -> None:
+def copy_export(source: Path, folder: RunFolder, name: str, epoch: int) -> None:
     with folder.writing_encoder(name, epoch) as staging:
         for file in filter(Path.exists, (source / each for each in EXPORT_FILES)):
             shutil.copyfile(file, staging / file.name)

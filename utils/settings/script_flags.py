@@ -16,7 +16,7 @@ class PartialFlags(Section):
     title = "partial training"
 
     train_blocks: int | str | None = flag(
-        "train only the encoder's last N blocks, over a frozen trunk; or all (the default)",
+        "train only the encoder's last N blocks, over a frozen trunk; without it, or with all, every block",
         type=types.count_or_all,
         metavar="N",
         scope=Scope.FIXED,

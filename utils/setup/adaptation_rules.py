@@ -9,6 +9,7 @@ import numpy as np
 from selfsight.data.errors import UnreadableImage
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.models.encoders.build import timm_config
+from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.settings.sources import Source, Sources
 from selfsight.utils.setup.run import StartingPoint
@@ -21,7 +22,9 @@ SMALL_SIDE, LEAST_SIZE = 128, 112  # Images up to the first are seen at the seco
 def with_default_adaptation(sources: Sources, start: StartingPoint, method_flags: Iterable[str]) -> Sources:
     """For a published encoder that brings no decoder or heads to go on with, if the command hints at no method."""
     weights, is_chosen = start.weights, any(map(sources.is_given, ("method", "config", "fsdp", *method_flags)))
-    if not weights or weights.is_own or weights.method or is_chosen or sources["dataset"] != "custom":
+    if not weights or weights.is_own or is_chosen or sources["dataset"] != "custom":
+        return sources
+    if weights.method and weights.method_state.keys() - {"mask_token"}:
         return sources
     if (images := _training_images(sources, start)) is None or len(images) >= ADAPTED_BELOW:
         return sources
@@ -44,12 +47,14 @@ def with_size_of_small_images(sources: Sources, start: StartingPoint) -> Sources
     if is_fixed or not sides or np.median(sides) > SMALL_SIDE or size >= min(sources["img_size"]):
         return sources
     log.info(f"The images are small, so the encoder sees them at {size} pixels. --img_size chooses otherwise.")
-    return sources.override(img_size=[size, size])
+    return sources.clear("img_size").override(img_size=[size, size])
 
 
 def batch_that_fits(sources: Sources, start: StartingPoint, batch_size: int) -> int:
     """The recipe's, or less if the images or the ranks need that."""
     images = _training_images(sources, start)
+    if images and len(images) < 2 * start.ranks:
+        raise UserError(f"Adapting tells images apart, and --root has {len(images)}. Give it hundreds, or more.")
     return max(min(batch_size, len(images) if images else batch_size) // start.ranks, 1) * start.ranks
 
 

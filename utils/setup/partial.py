@@ -81,7 +81,7 @@ def plan_views(
         )
         return TrainingViews(view, fixed=fixed)
     log.info(
-        f"Cache: the frozen trunk's outputs for {len(fixed)} random views of each image, {format_bytes(cache.size)} in "
-        "the run folder until the run ends"
+        f"Cache: the frozen trunk's outputs for {len(fixed)} random views of each image and any plain one, "
+        f"{format_bytes(cache.size)} in the run folder until the run ends"
     )
     return TrainingViews(view, fixed=fixed, cache=cache)

@@ -47,7 +47,7 @@ def test_the_holding_terms_are_zero_at_the_start_and_grow_away_from_it(case):
     assert outputs["loss"].item() == pytest.approx(outputs["contrast"].item(), abs=1e-5)
     shake(list(method.encoder.children())[-3] if "resnet" in case else method.encoder.blocks[-1])
     outputs = method(batch)
-    assert outputs["loss"] > outputs["contrast"] + 0.01 and outputs["cosine_to_start"] < 0.99
+    assert outputs["loss"] > outputs["contrast"] + 0.01 and outputs["cosine"] < 0.99
 
 
 def test_no_view_changes_a_colour_or_turns_the_image():
@@ -97,10 +97,31 @@ def test_labels_that_find_the_result_worse_keep_the_start(pretrained, clothes, t
     flags = f"--config adapt --root {clothes} --pretrained {pretrained}/encoder --max_epoch 4 --num_workers 0"
     printed = run("pretrain", f"{flags} {harmful} --output_dir {tmp_path}")
     assert metrics(tmp_path)[-1]["knn_acc1"] < metrics(tmp_path)[0]["knn_acc1"]
-    assert printed.count("so the weights are the starting ones") == 1
+    assert printed.count("so encoder/ has the starting weights") == 1 and "on 25 labels" in printed
     start, result = (load_file(folder / "encoder/model.safetensors") for folder in (pretrained, tmp_path))
     torch.testing.assert_close(result, start, rtol=0, atol=0)
     assert json.loads((tmp_path / "encoder/config.json").read_text())["epoch"] == 0
+
+
+def test_the_last_line_has_the_cosine_of_the_saved_encoder_and_warns_of_a_low_one(pretrained, clothes, tmp_path):
+    flags = f"--config adapt --root {clothes}/train/bag --pretrained {pretrained}/encoder --max_epoch 2 --num_workers 0"
+    printed = run("pretrain", f"{flags} --base_lr 30 --lora_rank 2 --output_dir {tmp_path}")
+    images = sorted((clothes / "train/bag").iterdir())
+    both = [torch.tensor(selfsight.load(folder / "encoder").embed(images)) for folder in (pretrained, tmp_path)]
+    cosine = torch.cosine_similarity(*(features - features.mean(0) for features in both)).mean().item()
+    assert metrics(tmp_path)[-1]["cosine_to_start"] == pytest.approx(cosine, abs=0.01)
+    assert "The result may be worse than the start" in printed
+
+
+def test_labels_in_root_all_judge_if_val_root_has_none(pretrained, clothes, tmp_path):
+    flags = f"--config adapt --root {clothes}/train --val_root {clothes}/val/bag --pretrained {pretrained}/encoder"
+    assert "on 65 labels" in run("pretrain", f"{flags} --max_epoch 1 --num_workers 0 --output_dir {tmp_path}")
+
+
+@pytest.mark.hub
+def test_dinov2s_published_weights_are_adapted_without_a_flag(hub, clothes, tmp_path):
+    flags = f"--root {clothes}/train/bag --pretrained {hub('facebook/dinov2-small')} --img_size 28 --num_workers 0"
+    assert "_dinov2, infonce;" in run("pretrain", f"{flags} --dry_run --output_dir {tmp_path}")
 
 
 @pytest.mark.parametrize(("flags", "method"), [("", "infonce"), ("--mask_ratio 0.5", "mae"), ("--method moco", "moco")])

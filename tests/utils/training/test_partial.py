@@ -141,7 +141,10 @@ def test_a_dry_run_tells_the_size_that_the_cache_then_has(tune, tmp_path):
     assert not (tmp_path / "run").exists()
     attempt("finetune", f"{tune} --output_dir {tmp_path}/run", stop=2)
     size = sum(path.stat().st_size for path in (tmp_path / "run").glob("features_*"))
-    assert size == 2 * 65 * (17 * 96 + 1) * 2 and f"2 random views of each image, {size / 2**20:.1f} MB" in printed
+    assert (
+        size == 2 * 65 * (17 * 96 + 1) * 2
+        and f"2 random views of each image and any plain one, {size / 2**20:.1f} MB" in printed
+    )
 
 
 def test_flags_that_cannot_work_are_refused(tiny, tune, tmp_path):
