@@ -160,7 +160,7 @@ def test_every_recipe_parses_and_builds_its_model(path):
     script = {"few_labels": "finetune", "small_segment": "lincls", "small_depth": "lincls"}.get(path.stem, script)
     sources = parse(f"--config {path.stem}", importlib.import_module(f"selfsight.main_{script}"))
     if sources["pretrained"] == "hf-hub:facebook/dinov2-small":  # as its weights would say
-        sources = sources.add(Source.WEIGHTS, model="vit_small_patch14_dinov2", patch_size=14)
+        sources = sources.add(Source.WEIGHTS, model="vit_small_patch14_dinov2", patch_size=14, img_size=[224])
         sources = sources.add(Source.WEIGHTS, **sources.known({"method": "dinov2"}))
     sources = before_weights(sources) if script == "pretrain" else sources
     rules = {"pretrain": pretraining_rules, "finetune": fine_tuning_rules, "lincls": probing_rules}[script]
