@@ -108,10 +108,10 @@ class LeJEPA(Method):
 
     def before_step(self, micro_batches: Sequence[Batch], progress: float) -> None:
         """The directions follow from the run's seed and the step, so all ranks share them."""
-        rng = np.random.default_rng([self.seed, round(progress * self.total_steps)])
-        drawn = F.normalize(torch.from_numpy(rng.standard_normal((self.projection_dim, DIRECTIONS), np.float32)), dim=0)
-        device = self.normalise.mean.device
-        directions = (drawn.pin_memory() if device.type == "cuda" else drawn).to(device, non_blocking=True)
+        entropy = np.random.SeedSequence([self.seed, round(progress * self.total_steps)])
+        generator, device = torch.Generator().manual_seed(int(entropy.generate_state(1)[0])), self.normalise.mean.device
+        drawn = torch.randn(self.projection_dim, DIRECTIONS, generator=generator, pin_memory=device.type == "cuda")
+        directions = F.normalize(drawn.to(device, non_blocking=True), dim=0)
         for batch in micro_batches:
             batch["directions"] = directions
 
