@@ -331,11 +331,12 @@ def test_few_labels_keeps_batch_norms_statistics_and_trains_its_gains(tiny, tmp_
     source = timm.create_model("test_resnet", in_chans=1, num_classes=0).state_dict()
     torch.save(source, tmp_path / "weights.pth")
     flags = f"{tiny} --config few_labels -m test_resnet --pretrained {tmp_path}/weights.pth --eval_epoch 1"
+    norm = "layer4.0.bn1"  # in a block that trains
     for name, extra in (("frozen", ""), ("moving", "--no_freeze_norm")):
         run("finetune", f"{flags} {extra} --output_dir {tmp_path}/{name}")
         state = checkpoint(tmp_path / name)["model"]
-        assert torch.equal(state["encoder.bn1.running_mean"], source["bn1.running_mean"]) == (name == "frozen")
-        assert not torch.equal(state["encoder.bn1.weight"], source["bn1.weight"])
+        assert torch.equal(state[f"encoder.{norm}.running_mean"], source[f"{norm}.running_mean"]) == (name == "frozen")
+        assert not torch.equal(state[f"encoder.{norm}.weight"], source[f"{norm}.weight"])
 
 
 def test_masks_that_are_replaced_under_their_names_are_read_again(scenes, tmp_path):
