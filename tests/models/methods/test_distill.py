@@ -20,8 +20,13 @@ def cosine(first, second):
     return (first * second).sum(-1) / np.linalg.norm(first, axis=-1) / np.linalg.norm(second, axis=-1)
 
 
+def floored(stds):
+    return np.maximum(stds, stds.mean() / 10) + 1e-6
+
+
 @torch.no_grad()
 def test_the_loss_is_that_of_a_plain_second_computation(monkeypatch):
+    torch.manual_seed(0)
     teacher = frozen_teacher(EncoderSpec("vit_nano", (48, 48), 3, 8))
     method = shake(build_method("distill", EncoderSpec("test_resnet", (64, 64)), {"teacher": teacher})).eval()
     monkeypatch.setattr(method, "_mix", lambda images: images)
@@ -32,8 +37,8 @@ def test_the_loss_is_that_of_a_plain_second_computation(monkeypatch):
     images = torch.cat([batch["images"] for batch in batches])
     small = F.interpolate(images, 48, mode="bicubic", antialias=True).clamp(0, 1)
     tokens = teacher.network["encoder"].forward_features((small - 0.5) / 0.25).double().numpy()
-    summaries = (tokens[:, 0] - tokens[:, 0].mean(0)) / (tokens[:, 0].std(0) + 1e-6)
-    patches = (tokens[:, 1:] - tokens[:, 1:].mean((0, 1))) / (tokens[:, 1:].std((0, 1)) + 1e-6)
+    summaries = (tokens[:, 0] - tokens[:, 0].mean(0)) / floored(tokens[:, 0].std(0))
+    patches = (tokens[:, 1:] - tokens[:, 1:].mean((0, 1))) / floored(tokens[:, 1:].std((0, 1)))
     last = method.encoder.forward_features(images[3:])  # (3, D, 2, 2)
     own_summaries = method.summary_head(last.mean((2, 3))).numpy()
     own = F.interpolate(method.map_head(last.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), 6, mode="bicubic")
