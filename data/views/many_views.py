@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from selfsight.data.views import colour
-from selfsight.data.views.geometry import Size, flip, random_crop, resize
-from selfsight.data.views.multi_crop import LEAST_LOCAL_AREA
+from selfsight.data.views.geometry import Size
+from selfsight.data.views.multi_crop import LEAST_LOCAL_AREA, local_crop
 from selfsight.data.views.transforms import CentreView, JitteredView, RandomView, Sample
 
 
@@ -42,14 +42,8 @@ class ManyViews(JitteredView):
 
     def views(self, image: np.ndarray, rng: np.random.Generator) -> Sample:
         crops = {name: self.crop(image, rng) for name in self.global_views}
-        crops |= {name: self._local_crop(image, rng) for name in self.local_views}
+        crops |= {name: local_crop(self, image, self.local_size, rng) for name in self.local_views}
         return {name: self._recolour(crop, rng) for name, crop in crops.items()}
-
-    def _local_crop(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        (image,) = self.turn(rng, image)
-        crop = random_crop(image, self.local_size, LEAST_LOCAL_AREA, rng, max(self.crop_min, LEAST_LOCAL_AREA))
-        crop = resize(crop, self.local_size, self.interpolation)
-        return flip(crop) if rng.random() < self.hflip else crop
 
     def _recolour(self, crop: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         jitters, greys, blurs, solarizes = (rng.random(4) < (0.8, 0.2, 0.5, 0.2)).tolist()

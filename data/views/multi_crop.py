@@ -8,7 +8,7 @@ import numpy as np
 
 from selfsight.data.views import colour
 from selfsight.data.views.geometry import Size, flip, random_crop, resize
-from selfsight.data.views.transforms import JitteredView, Sample
+from selfsight.data.views.transforms import JitteredView, RandomView, Sample
 
 LEAST_LOCAL_AREA = 0.05
 GLOBAL_BLUR_CHANCES, LOCAL_BLUR_CHANCE, SOLARIZE_CHANCE = (0.0, 0.9), 0.5, 0.2  # as in the authors' code, not DINO's
@@ -30,6 +30,14 @@ def block_mask(grid: Size, aim: int, rng: np.random.Generator) -> np.ndarray:
                 block[:] = True
                 left, refusals = left - new, 0
     return mask
+
+
+def local_crop(view: RandomView, image: np.ndarray, size: Size, rng: np.random.Generator) -> np.ndarray:
+    """Of at most the area at which the view's own crops begin."""
+    (image,) = view.turn(rng, image)
+    crop = random_crop(image, size, LEAST_LOCAL_AREA, rng, max(view.crop_min, LEAST_LOCAL_AREA))
+    crop = resize(crop, size, view.interpolation)
+    return flip(crop) if rng.random() < view.hflip else crop
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,10 +76,7 @@ class MultiCrop(JitteredView):
         return sample | {"masks": masks.reshape(2, -1)}
 
     def _local_crop(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        size, most = (self.local_size, self.local_size), max(self.crop_min, LEAST_LOCAL_AREA)
-        (image,) = self.turn(rng, image)
-        crop = resize(random_crop(image, size, LEAST_LOCAL_AREA, rng, most), size, self.interpolation)
-        return self._recolour(flip(crop) if rng.random() < self.hflip else crop, rng, LOCAL_BLUR_CHANCE)
+        return self._recolour(local_crop(self, image, (self.local_size, self.local_size), rng), rng, LOCAL_BLUR_CHANCE)
 
     def _recolour(self, crop: np.ndarray, rng: np.random.Generator, blur_chance: float) -> np.ndarray:
         jitters, greys, blurs = (rng.random(3) < (0.8, 0.2, blur_chance)).tolist()
