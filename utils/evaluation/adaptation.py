@@ -24,7 +24,7 @@ from selfsight.utils.training.loop import Evaluation
 from selfsight.utils.training.trainer import Trainer
 
 FOLDS, COMPARED_IMAGES = 10, 128
-LEAST_COSINE = 0.7  # The recipe ends above 0.9. Runs that ended near 0.5 lost accuracy on some sets.
+LEAST_COSINE = 0.7  # The recipe has ended at 0.87 or more. Runs near 0.5 lost accuracy on one set.
 
 
 @dataclass

@@ -17,7 +17,7 @@ from selfsight.utils.setup.run import Run
 from selfsight.utils.training.dry_run import format_bytes
 from selfsight.utils.training.loop import BatchSource
 
-CPU_CACHE_GB = 20  # A GPU runs the trunk sooner than it reads its outputs from a disk.
+CPU_CACHE_GB = 20  # A GPU is expected to run the trunk sooner than a disk gives its outputs; that is unmeasured.
 PartialRun = Run[PretrainSettings] | Run[FinetuneSettings]
 
 
