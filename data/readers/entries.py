@@ -138,7 +138,14 @@ def group_numbers(names: Sequence[str]) -> list[int]:
     return list(map(digests.__getitem__, names))
 
 
+def group_name(number: int) -> str:
+    """For a table that is read again. An index keeps only a digest of each group's own name."""
+    return f"group_{number % 2**64:016x}"
+
+
 def _group_digest(name: str) -> int:
     """Spellings that a spreadsheet or a typist makes of one id stay one group."""
+    if re.fullmatch("group_[0-9a-f]{16}", name):  # as `group_name` writes it
+        return int.from_bytes(bytes.fromhex(name[-16:]), signed=True)
     plain = re.sub(r"^0+(?=\d)|[.,]0+$", "", unicodedata.normalize("NFKC", name).casefold())
     return int.from_bytes(hashlib.blake2b(plain.encode(errors="surrogatepass"), digest_size=8).digest(), signed=True)

@@ -9,7 +9,7 @@ from selfsight.data.readers.groups import with_groups
 from selfsight.data.readers.left_out import NEEDS_PACKING
 from selfsight.data.readers.reader import Listing, Reader
 from selfsight.data.readers.shards import refuse_compressed
-from selfsight.data.readers.splits import all_images, in_same_classes, make_sets
+from selfsight.data.readers.splits import all_images, in_same_classes, make_sets, unlabelled_rows
 from selfsight.data.readers.table_options import TEST, TRAIN, VAL, TableOptions
 from selfsight.data.readers.tables import TABLE_SUFFIXES
 from selfsight.data.sets.image_set import ImageSet, Splits
@@ -17,6 +17,8 @@ from selfsight.data.sets.target_kinds import with_targets
 from selfsight.data.sets.targets import TargetOptions
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
+
+OF_NO_SPLIT = 7  # Groups that are numbered anew in each split stay apart from those of all three.
 
 
 def open_splits(
@@ -59,13 +61,32 @@ def open_for_packing(root: str, val_root: str | None, table: TableOptions) -> Sp
     return splits
 
 
-def open_everything(root: str, table: TableOptions | None = None) -> ImageSet:
+def open_everything(root: str, table: TableOptions | None = None, flag: str = "--root") -> ImageSet:
     """All images under `root`, whatever their split, without labels, masks or depth."""
     table = replace(table or TableOptions(), holds="none")
-    first, *others = _read(_find_readers({"--root": root}, table, is_packing=False)["--root"], root, table)
+    first, *others = _read(_find_readers({flag: root}, table, is_packing=False)[flag], root, table)
     if others:
-        raise UserError(f"{root} keeps each split in files of its own. Give --root one of them.")
+        raise UserError(f"{root} keeps each split in files of its own. Give {flag} one of them.")
     return all_images(first.index)
+
+
+def open_unlabelled(root: str, table: TableOptions, flag: str) -> ImageSet:
+    """`open_everything`, with the groups. The flags for columns may be meant for another table of the command."""
+    images = open_everything(root, for_reader_of(root, replace(table, label_column=(), split_column=None), flag), flag)
+    return images if table.is_ungrouped else with_groups(images, OF_NO_SPLIT)
+
+
+def for_reader_of(root: str, table: TableOptions, flag: str) -> TableOptions:
+    """Without the flags for columns, if `root` has none."""
+    if _find_reader(root, flag, table, is_packing=False).has_columns:
+        return table
+    return TableOptions(holds=table.holds, group_column=table.group_column if table.is_ungrouped else None)
+
+
+def open_blank_rows(train: ImageSet, table: TableOptions) -> ImageSet | None:
+    if not (train.has_files and (images := unlabelled_rows(train))):
+        return None
+    return images if table.is_ungrouped else with_groups(images, TRAIN)
 
 
 def _open_sets(
@@ -120,9 +141,8 @@ def _find_readers(paths: Mapping[str, str], table: TableOptions, *, is_packing: 
     named = replace(table, group_column=None) if table.is_ungrouped else table
     given = [name for name, value in vars(named).items() if value and name.endswith(("column", "root"))]
     if given and not any(reader.has_columns for reader in readers.values()):
-        raise UserError(
-            f"--{given[0]} is for a table, which {paths['--root']} is not. Give --root the table, or leave it out."
-        )
+        flag, path = next(iter(paths.items()))
+        raise UserError(f"--{given[0]} is for a table, which {path} is not. Give {flag} the table, or leave it out.")
     return readers
 
 

@@ -12,6 +12,7 @@ from selfsight.data.readers.table_options import (
     TEST_NAMES,
     TRAIN,
     TRAIN_NAMES,
+    TRAIN_ONLY,
     UNLABELLED,
     VAL,
     VAL_NAMES,
@@ -99,22 +100,42 @@ def _split(index: Index, root: str, known_classes: Collection[str], has_val_root
     return Splits(train, val, test)
 
 
+def unlabelled_rows(train: ImageSet) -> ImageSet:
+    """The rows that a table has for training, and that were left out of `train` since their label is blank."""
+    index = train.index
+    is_blank, splits = _lacks_label(index), index.columns["split"]
+    return ImageSet(index, np.flatnonzero(is_blank & np.isin(splits, (TRAIN, TRAIN_ONLY)) if len(splits) else is_blank))
+
+
+def is_train_only(images: ImageSet) -> np.ndarray:
+    if not (images.has_files and len(splits := images.index.columns["split"])):
+        return np.zeros(len(images), bool)
+    return splits[images.rows] == TRAIN_ONLY
+
+
+def _lacks_label(index: Index) -> np.ndarray:
+    """For each image of a table."""
+    if index.tables.folders:
+        return np.zeros(index.image_count, bool)
+    if index.tables.target_kind:
+        return index.is_nameless()[index.image_count :]
+    blank = [number for number, text in enumerate(index.tables.labels) if text in UNLABELLED]
+    return np.isin(index.columns["label"], blank) if blank else np.zeros(index.image_count, bool)
+
+
 def _split_table(index: Index, root: str, has_val_root: bool, table: TableOptions) -> Splits:
     def part(rows: np.ndarray) -> ImageSet:
-        if table.holds != "class":
-            return ImageSet(index, rows)
-        unlabelled = [number for number, text in enumerate(index.tables.labels) if text in UNLABELLED]
-        if unlabelled and (is_unlabelled := np.isin(index.columns["label"][rows], unlabelled)).any():
+        if table.holds in ("class", *FOLDERS) and (is_unlabelled := _lacks_label(index)[rows]).any():
             note = f"{is_unlabelled.sum()} of the {len(rows)} images in {root} have no label"
             if table.forgives or is_unlabelled.all():
-                return ImageSet(index, rows, why_unlabelled=f"{note}.")
-            log.info(f"{note}, and are left out.")
+                return ImageSet(index, rows, why_unlabelled=f"{note}. Fill in the table, and save it as CSV.")
+            log.info(f"{note}, and count as unlabelled.")
             rows = rows[~is_unlabelled]
-        return _from_labels(index, rows, root)
+        return _from_labels(index, rows, root) if table.holds == "class" else ImageSet(index, rows)
 
     if not len(splits := index.columns["split"]):
         return Splits(part(np.arange(index.image_count)))
-    train, val, test = (np.flatnonzero(splits == number) for number in (TRAIN, VAL, TEST))
+    train, val, test = (np.flatnonzero(np.isin(splits, own)) for own in ((TRAIN, TRAIN_ONLY), VAL, TEST))
     if not len(train):
         return Splits(part(val if len(val) else test))
     return Splits(part(train), part(val) if len(val) and not has_val_root else None, part(test) if len(test) else None)

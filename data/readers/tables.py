@@ -102,9 +102,6 @@ def _checked_cells(
     if not (path if columns.has_ids else is_image(path)) or any("\n" in cell for cell in kept.values()):
         shown = top.delimiter.replace(NO_DELIMITER, " ").join(row)[:80]
         raise line_error(table, line, f"{shown!r} has no image path where the other lines do. Mend or remove the line.")
-    may_be_blank = options.holds in ("labels", "numbers") or (columns.split is not None and options.holds == "class")
-    if columns.labels and not (kept[columns.labels[0]] or may_be_blank):
-        raise line_error(table, line, f"{path} has no label. Label every line, or write -1 for none.", LabelError)
     if options.holds != "none" and (
         extra := [cell for column, cell in cells.items() if cell and column not in columns.ignored]
     ):

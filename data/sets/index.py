@@ -110,6 +110,10 @@ class Index:
             name = f"{self.tables.shards[self.columns['shard'][row]]}/{name}"
         return os.path.join(self.base, name)
 
+    def is_nameless(self) -> np.ndarray:
+        """For each row. A table's cell for a mask may be blank."""
+        return np.diff(self.columns["ends"], prepend=-1) == 1
+
     def identity(self, first: int, last: int) -> np.ndarray:
         """Bytes that tell these rows from other data, wherever the root has been moved."""
         return self._name_bytes(first, last)

@@ -66,7 +66,8 @@ def paired_rows(images: ImageSet, kind: str) -> np.ndarray:
     """For each image, the source's row of its mask or depth; -1 if there is none."""
     source = images.index
     if source.tables.target_kind:
-        return images.rows + source.image_count if kind == source.tables.target_kind else np.full(len(images), -1)
+        paired = images.rows + source.image_count
+        return np.where((kind == source.tables.target_kind) & ~source.is_nameless()[paired], paired, NO_LABEL)
     pattern = rf"(.*)/(?:{'|'.join(FOLDERS[kind])})/(.*)\.\w+|(.*)\.(?:{'|'.join(IN_SHARDS[kind])})\.\w+"
     rows: dict[str, int] = {}
     for row in np.setdiff1d(np.arange(len(source)), images.rows).tolist():

@@ -10,8 +10,7 @@ def warn_about_classes_for_unknown(images: ImageSet) -> None:
     """Only a warning, since NA may be North America."""
     if _is_table(images) and (names := [name for name in images.classes if name.lower() in MAY_MEAN_UNKNOWN]):
         log.warning(
-            f"These labels are taken for classes: {', '.join(names)}. Where a label is unknown, write -1, which leaves "
-            "the image out."
+            f"These labels are taken for classes: {', '.join(names)}. Where a label is unknown, leave it blank."
         )
 
 
