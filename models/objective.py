@@ -90,6 +90,10 @@ class Objective(nn.Module):
             return cached.to(self.normalise.mean.dtype)
         return self.split.trunk(self.encoder, self.normalise(batch[view]))
 
+    def trunk_entries(self, batch: Batch, views: Sequence[str]) -> Batch:
+        """What the cache keeps in place of these views."""
+        return {f"trunk_{view}": self.trunk_output(batch, view) for view in views}
+
     def calibrate(self, micro_batches: Iterable[Batch]) -> None:
         """Measures something on the first batches, once, before training. Its buffers keep the result."""
 

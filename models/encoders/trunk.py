@@ -44,20 +44,20 @@ class Split:
 
     @classmethod
     def at_first_trained(cls, encoder: Encoder) -> "Split":
-        layers = _layers(encoder)
+        layers = chain_of_layers(encoder)
         trains = (any(parameter.requires_grad for parameter in layer.parameters()) for layer in layers)
         return cls(next((number for number, is_top in enumerate(trains) if is_top), len(layers)))
 
     def trunk(self, encoder: Encoder, images: Tensor) -> Tensor:
         """A ViT's tokens (B, prefix + patches, D), or a ConvNet's map (B, D, h, w)."""
         hidden = tokens_of(encoder, images) if is_vit(encoder) else images
-        for layer in _layers(encoder)[: self.depth]:
+        for layer in chain_of_layers(encoder)[: self.depth]:
             hidden = layer(hidden)
         return hidden
 
     def top(self, encoder: Encoder, hidden: Tensor, *, patches: int = 0, recompute: bool = False) -> Tensor:
         """What timm's forward_features gives. A ViT that pools by its class token gives only its first `patches`."""
-        if not (layers := _layers(encoder)):
+        if not (layers := chain_of_layers(encoder)):
             return encoder.forward_features(hidden)
         if is_vit(encoder):
             wanted = slice(encoder.num_prefix_tokens + patches) if encoder.global_pool == "token" else None
@@ -68,11 +68,12 @@ class Split:
 
     def copy_of_top(self, encoder: Encoder) -> Encoder:
         """A frozen twin that can run only `top`, and holds none of the weights of the trunk's layers."""
-        left_out = {id(layer): nn.Identity() for layer in _layers(encoder)[: self.depth]}
+        left_out = {id(layer): nn.Identity() for layer in chain_of_layers(encoder)[: self.depth]}
         return copy.deepcopy(encoder, left_out).requires_grad_(False).eval()
 
 
-def _layers(encoder: Encoder) -> list[nn.Module]:
+def chain_of_layers(encoder: Encoder) -> list[nn.Module]:
+    """Empty for a model that is not known to run its layers one after the other."""
     if is_vit(encoder):
         return list(encoder.blocks)
     if type(encoder) is ResNet:

@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from selfsight.models.encoders.block_features import Standardise, block_features
 from selfsight.models.encoders.build import Encoder, EncoderSpec, blank_image
 from selfsight.models.encoders.feature_maps import summary_and_map
 from selfsight.models.encoders.vit import forward_vit, is_vit
+from selfsight.models.objective import without_autocast
 
 PYRAMID_WIDTH = 128
 
@@ -100,7 +102,28 @@ class PyramidHead(MapHead):
         return self.out(total)
 
 
-HEADS: dict[str, type[MapHead]] = {"linear_map": LinearMapHead, "attentive": AttentiveHead, "pyramid": PyramidHead}
+class BlocksHead(MapHead):
+    """A linear layer on the features of several blocks."""
+
+    last_layer = "linear"
+    read = staticmethod(block_features)
+
+    def __init__(self, sample: Sequence[Tensor], outputs: int) -> None:
+        super().__init__(sample, outputs)
+        widths = [part.shape[1] for part in sample]
+        self.standardise, self.linear = Standardise(widths), nn.Linear(sum(widths), outputs)
+
+    def forward(self, features: Sequence[Tensor]) -> Tensor:
+        with without_autocast(self.linear.weight.device):
+            return self.linear(self.standardise(torch.cat(list(features), dim=1).float()))
+
+
+HEADS: dict[str, type[MapHead]] = {
+    "linear_map": LinearMapHead,
+    "attentive": AttentiveHead,
+    "pyramid": PyramidHead,
+    "blocks": BlocksHead,
+}
 
 
 def build_head(name: str, encoder: Encoder, spec: EncoderSpec, outputs: int) -> MapHead:

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from selfsight.models.encoders.block_features import top_features, trunk_features
 from selfsight.models.encoders.build import Encoder, EncoderSpec
 from selfsight.models.objective import Normalise, Objective, freeze_unused
 from selfsight.models.tasks.familiarity import summaries_of
@@ -92,3 +93,20 @@ class HeadedModel(Supervised):
 
     def logits(self, batch: Batch) -> Tensor:
         return self.head(self.head.read(self.encoder, self.normalise(batch["images"])))[:, None].float()
+
+
+class BlocksClassifier(HeadedModel):
+    """With a BlocksHead. The blocks that it reads in a frozen trunk are cached with the trunk's output."""
+
+    cacheable_views = Classifier.cacheable_views
+
+    def trunk_entries(self, batch: Batch, views: Sequence[str]) -> Batch:
+        hidden, summaries = trunk_features(self.encoder, self.split.depth, self.normalise(batch["images"]))
+        return {"trunk_images": hidden, "trunk_summaries": summaries}
+
+    def logits(self, batch: Batch) -> Tensor:
+        below = batch if "trunk_images" in batch else self.trunk_entries(batch, ["images"])
+        hidden, summaries = self.trunk_output(below), below["trunk_summaries"]
+        return self.head(top_features(self.encoder, self.split.depth, hidden, summaries, recompute=self.recompute))[
+            :, None
+        ]

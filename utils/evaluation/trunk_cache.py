@@ -118,7 +118,7 @@ class TrunkCache:
     def _trunk_outputs(self, batch: Batch, views: Sequence[str]) -> Batch:
         self.model.train(self.model.training)  # which leaves the trunk in eval mode
         with self.job.compute.autocast():
-            return {f"trunk_{view}": self.model.trunk_output(batch, view) for view in views}
+            return self.model.trunk_entries(batch, views)
 
     def _layout(self, own: _Pass, path: Path) -> TrunkFile:
         view, device = own.loader.view, self.model.normalise.mean.device
