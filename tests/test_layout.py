@@ -30,6 +30,7 @@ LAYERS = [
     "models.weights",
     "utils.training",
     "utils.evaluation",
+    "utils.few_labels",
     "utils.setup",
     "utils.supervised",
     "engine_pretrain",

@@ -32,12 +32,22 @@ def temporary_cache_folder() -> Path:
 
 
 def cached_array(kind: str, key: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
-    """Mapped from the cache if it has been computed for this `key`. Files that have long been unused are removed."""
-    path = cache_folder() / kind / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.npy"
+    if (array := find_cached(kind, key)) is None:
+        store_cached(kind, key, array := compute())
+    return array
+
+
+def find_cached(kind: str, key: object) -> np.ndarray | None:
+    """Mapped from the cache, if it has been stored for this `key`."""
     with contextlib.suppress(OSError, ValueError, EOFError):  # it is absent or cut short
-        os.utime(path)
+        os.utime(path := _path_for(kind, key))
         return np.asarray(np.load(path, mmap_mode="r"))
-    array = compute()
+    return None
+
+
+def store_cached(kind: str, key: object, array: np.ndarray) -> None:
+    """Files that have long been unused are removed."""
+    path = _path_for(kind, key)
     with contextlib.suppress(OSError):  # then it is computed again next time
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(path) as partial, partial.open("wb") as file:
@@ -45,4 +55,7 @@ def cached_array(kind: str, key: object, compute: Callable[[], np.ndarray]) -> n
         for other in path.parent.iterdir():
             if time.time() - other.stat().st_mtime > UNUSED_S:
                 other.unlink()
-    return array
+
+
+def _path_for(kind: str, key: object) -> Path:
+    return cache_folder() / kind / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.npy"

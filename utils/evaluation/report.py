@@ -37,11 +37,15 @@ def confusion_picture(confusion: np.ndarray, names: Sequence[str]) -> np.ndarray
     return np.asarray(canvas.buffer_rgba())[..., :3]
 
 
+def as_rgb(image: np.ndarray) -> np.ndarray:
+    """(H, W, C) as a model gets it, to (H, W, 3) of 8 bits."""
+    shown = image if image.dtype == np.uint8 else (255 * image.clip(0, 1)).astype(np.uint8)
+    return shown[..., :3] if shown.shape[2] >= 3 else shown[..., [0, 0, 0]]
+
+
 def preview_row(image: np.ndarray, *maps: np.ndarray) -> np.ndarray:
     """`image` (H, W, C), and pictures of its target and of a prediction, side by side."""
-    shown = image if image.dtype == np.uint8 else (255 * image.clip(0, 1)).astype(np.uint8)
-    shown = shown[..., :3] if shown.shape[2] >= 3 else shown[..., [0, 0, 0]]
-    rows, columns = maps[0].shape[:2]
+    shown, (rows, columns) = as_rgb(image), maps[0].shape[:2]
     size = (PREVIEW_WIDTH, min(max(PREVIEW_WIDTH * rows // columns, 1), 4 * PREVIEW_WIDTH))
     return np.hstack(
         [cv2.resize(np.ascontiguousarray(part), size, interpolation=cv2.INTER_NEAREST) for part in (shown, *maps)]
