@@ -1,7 +1,7 @@
 """Write an encoder, or a classifier if the weights have one, for timm, transformers or ONNX."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
@@ -9,7 +9,7 @@ from selfsight.utils.runs.file_names import EXPORT_FILES
 from selfsight.utils.runs.manifest import Role
 from selfsight.utils.runs.tool_output import ToolOutput
 from selfsight.utils.settings.cli import Parser
-from selfsight.utils.settings.declaration import flag
+from selfsight.utils.settings.declaration import flag, switch
 from selfsight.utils.settings.input_flags import (
     ModelSettings,
 )
@@ -24,6 +24,7 @@ class ExportSettings(ModelSettings):
 
     output: str = output_flag("a folder, or a file for onnx")
     format: str = flag("for which library", "timm", choices=["timm", "transformers", "onnx"])
+    encoder_only: bool = switch("leave out the head")
     replacing: OverwriteFlags = OverwriteFlags()
 
 
@@ -38,6 +39,7 @@ def export(sources: Sources) -> None:
     result.require_own([output / name for name in EXPORT_FILES])
     from selfsight.data.sets.targets import ClassLabels
     from selfsight.models.encoders.build import has_conv_stem
+    from selfsight.models.tasks.heads import BlocksHead
     from selfsight.models.weights.export import export_checked, ignores_pretrained
     from selfsight.models.weights.transformers_format import processor_must_squash
     from selfsight.utils.setup.trained import load_for_tool
@@ -48,14 +50,14 @@ def export(sources: Sources) -> None:
         raise UserError(
             f"--format {settings.format} writes a {'file' if is_file else 'folder'}, which {output} is not."
         )
-    if model.head and not is_file:
-        log.warning(
-            f"{settings.format} has no place for this head, so only the encoder is written. --format onnx has both."
-        )
-        model = replace(model, head=None, task=None, classes=None, familiarity=None)
+    if settings.encoder_only:
+        model = model.without_head()
+    elif model.head and not is_file:
+        other = " Or train with --no_closed_form, for timm's own classifier." * isinstance(model.head, BlocksHead)
+        raise UserError(f"{settings.format} has no place for this head. Use --format onnx, or --encoder_only.{other}")
     with result.writing_file() if is_file else result.writing_folder(Role.TOOL_EXPORT) as staged:
         difference = export_checked(model, settings.format, staged)
-    what = f"classifier of {model.spec.num_classes} classes" if model.spec.num_classes else "encoder"
+    what = f"classifier of {len(model.build_task().names)} classes" if model.has_head else "encoder"
     if model.task and model.build_task().kind != ClassLabels.kind:
         what = f"for --task {model.task['name']}"
     log.info(

@@ -66,6 +66,13 @@ class Trained:
     def has_head(self) -> bool:
         return bool(self.spec.num_classes or self.head)
 
+    def without_head(self) -> "Trained":
+        if self.spec.num_classes:
+            self.encoder.reset_classifier(0)
+        return replace(
+            self, spec=replace(self.spec, num_classes=0), head=None, task=None, classes=None, familiarity=None
+        )
+
     def build_task(self) -> Task:
         names = self.classes or [str(number) for number in range(self.spec.num_classes)]
         if self.task is None:
