@@ -22,3 +22,9 @@ def deal_folds(images: ImageSet, count: int) -> np.ndarray:
         of_class[classes[group], fold] += sizes[group]
         totals[fold] += sizes[group]
     return np.unique(folds, return_inverse=True)[1][members]  # fewer groups than folds leave some empty
+
+
+def without_fold(images: ImageSet, folds: np.ndarray, fold: int) -> ImageSet:
+    """What that fold trains on. An image that no fold scores, marked by -1, leaves with the others of its group."""
+    is_held = folds == fold
+    return images.select(~(is_held if images.groups is None else np.isin(images.groups, images.groups[is_held])))

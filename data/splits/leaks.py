@@ -61,17 +61,27 @@ def unseen(scored: Relations, seen: Sequence[Relations]) -> tuple[np.ndarray, Le
     return np.flatnonzero(~(is_copy | is_of_group)), LeftOut(int(is_copy.sum()), int(is_of_group.sum()))
 
 
+def families(sets: Sequence[Relations]) -> list[np.ndarray]:
+    """For each image of each set, a number that it shares with all that copies and groups lead to."""
+    ends = np.cumsum([len(each.copies) for each in sets])
+    items = np.arange(ends[-1])
+    keyed: list[tuple[np.ndarray, np.ndarray]] = [(items, np.concatenate([each.copies for each in sets]))]
+    if groups := [each.groups for each in sets if each.groups is not None]:
+        has_group = np.repeat([each.groups is not None for each in sets], np.diff(ends, prepend=0))
+        keyed.append((items[has_group], np.concatenate(groups)))
+    links = []
+    for own, numbers in keyed:
+        _, first, members = np.unique(numbers, return_index=True, return_inverse=True)
+        links.append((own, own[first[members]]))
+    return np.split(components(len(items), links), ends[:-1])
+
+
 def with_copies_grouped(images: ImageSet, relations: Relations) -> ImageSet:
     """Copies join one group, so that no split parts them and no interval counts them twice."""
-    items = np.arange(len(images))
     if len(np.unique(relations.copies)) == len(images):
         return images
-    links = []
-    for numbers in (relations.copies, items if images.groups is None else images.groups):
-        _, first, members = np.unique(numbers, return_index=True, return_inverse=True)
-        links.append((items, first[members]))
     # Shuffled, since a held-out split takes the groups with the lowest numbers.
-    return replace(images, groups=np.random.RandomState(0).permutation(len(images))[components(len(images), links)])
+    return replace(images, groups=np.random.RandomState(0).permutation(len(images))[families([relations])[0]])
 
 
 def conflicts(images: ImageSet, relations: Relations) -> np.ndarray:
