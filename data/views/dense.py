@@ -64,14 +64,14 @@ class DenseView(DenseTransform, JitteredView):
     def pair(self, image: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> Sample:
         image, target = self.turn(rng, image, target)
         window = self.draw(image.shape, rng)
-        image, target = (_cut(array, window) for array in (image, target))
+        image, target = (cut(array, window) for array in (image, target))
         image = self.resized(np.ascontiguousarray(image), self.size)
         if image.shape[2] in (1, 3):
             image = self.jitter(image, rng, jitters=rng.random() < 0.5, greys=False)
         return {"images": image, "targets": resize_by_nearest(target, self.size)}
 
 
-def _cut(array: np.ndarray, window: Window) -> np.ndarray:
+def cut(array: np.ndarray, window: Window) -> np.ndarray:
     part = array[window.top : window.top + window.rows, window.left : window.left + window.columns]
     return part[:, ::-1] if window.is_flipped else part
 
@@ -99,5 +99,5 @@ class CentreWindow(DenseTransform):
         scale = self.pixels_per_pixel(image.shape)
         rows, columns = (min(round(side * scale), most) for side, most in zip(self.size, image.shape, strict=False))
         window = Window((image.shape[0] - rows) // 2, (image.shape[1] - columns) // 2, rows, columns)
-        image = self.resized(np.ascontiguousarray(_cut(image, window)), self.size)
-        return {"images": image, "targets": resize_by_nearest(_cut(target, window), self.size)}
+        image = self.resized(np.ascontiguousarray(cut(image, window)), self.size)
+        return {"images": image, "targets": resize_by_nearest(cut(target, window), self.size)}
