@@ -5,11 +5,14 @@ from functools import partial
 
 from selfsight.data.views.auto_augment import parse_policy
 from selfsight.data.views.transforms import AugmentedView, Transform
+from selfsight.data.views.weak_and_strong import WeakAndStrong
 from selfsight.models.encoders.build import EncoderSpec, build_encoder, family
 from selfsight.models.encoders.lr_decay import lr_scales
 from selfsight.models.tasks.heads import build_head
-from selfsight.models.tasks.supervised import Classifier, HeadedModel, Supervised
+from selfsight.models.tasks.segment import Segment
+from selfsight.models.tasks.supervised import BlocksClassifier, Classifier, HeadedModel, Supervised
 from selfsight.models.tasks.task import Task
+from selfsight.models.tasks.unimatch import UniMatch
 from selfsight.models.weights.loading import load_encoder
 from selfsight.utils.cluster.preemption import StopRequest
 from selfsight.utils.evaluation.validation import Validation
@@ -17,6 +20,7 @@ from selfsight.utils.log import log
 from selfsight.utils.settings.script_flags import FinetuneSettings
 from selfsight.utils.settings.sources import Sources
 from selfsight.utils.setup.checks import CheckedData, check_model
+from selfsight.utils.setup.few_label_rules import has_closed_form
 from selfsight.utils.setup.inputs import encoder_spec, normalisation, pooling, random_view
 from selfsight.utils.setup.partial import TrainingViews, freeze_trunk, plan_views
 from selfsight.utils.setup.run import Run, Script
@@ -26,9 +30,11 @@ from selfsight.utils.setup.training import Training, build_training, fit
 from selfsight.utils.supervised.cross_validation import CrossValidator
 from selfsight.utils.supervised.evaluation import evaluate, task_loader
 from selfsight.utils.supervised.final_scores import finish
+from selfsight.utils.supervised.head_start import HeadStart
 from selfsight.utils.supervised.labelled import build_task, describe_model
 from selfsight.utils.supervised.scoring import Scoring
 from selfsight.utils.supervised.splitting import open_labelled
+from selfsight.utils.supervised.unlabelled import with_pool, with_unlabelled
 
 SCRIPT = Script("finetune", FinetuneSettings, fine_tuning_rules, subfolder="finetune")
 
@@ -42,26 +48,32 @@ def finetune(sources: Sources, stop: StopRequest) -> None:
 
         data = open_labelled(run)
         task = build_task(run, data.train)
-        model, spec = build_model(run, task)
+        is_closed_form = has_closed_form(settings.labels.task, settings.closed_form)
+        if is_closed_form or isinstance(task, Segment):
+            data = with_pool(run, data)
+        head = "blocks" if is_closed_form else task.fine_tuning_head
+        model, spec = build_model(run, task, head, has_pool=data.pool is not None)
         check_model(run, model, spec, "fine-tuning")
 
+        loader, metric, view = task_loader(run, task), settings.labels.metric, training_view(settings, task)
+        start = HeadStart(data, loader) if is_closed_form else None
+        if start and not (run.resumed or settings.run.dry_run):
+            start.fit(model, data.train)
         template = None if data.folds is None else copy.deepcopy(model)
-        loader, metric = task_loader(run, task), settings.labels.metric
-        view = training_view(settings, task)
         views = plan_views(
             run, model, data.train, view, rep_aug=settings.rep_aug, of_folds=loader if template else None
         )
         prepare = partial(prepare_training, views)
         training = prepare(run, model, data)
         loader.workers = run.workers  # the training batches may have lowered them
+
         batches_of = partial(loader.batches, label="evaluation")
         of_folds = views.cache.evaluation_batches if views.cache else batches_of
-        scoring = Scoring(
-            metric,
-            Validation(loader, data.val, metric, batches_of) if data.val else None,
-            CrossValidator(run, data, template, prepare, loader, of_folds, metric, "fine-tuning") if template else None,
-        )
-        description = describe_model(run, task, data.train, spec.pool, task.fine_tuning_head)
+        folds, fit_head = None, start.fit if start else None
+        if template:
+            folds = CrossValidator(run, data, template, prepare, loader, of_folds, metric, "fine-tuning", fit_head)
+        scoring = Scoring(metric, Validation(loader, data.val, metric, batches_of) if data.val else None, folds, start)
+        description = describe_model(run, task, data.train, spec.pool, head)
         finish(run, data, fit(run, training, data, scoring, description, views.cache), loader)
         views.clear_cache()
 
@@ -71,31 +83,30 @@ def prepare_training(
 ) -> Training:
     """For the run itself, or for a fold."""
     settings, batches = run.settings, views.batches(run, data)
+    if isinstance(model, UniMatch):
+        batches = with_unlabelled(batches, run, data, WeakAndStrong.like(views.view))
     scales = layer_lr_scales(model, settings)
     return build_training(run, model, batches, settings.base_lr, lr_scales=scales, is_fine_tuning=True)
 
 
-def build_model(run: Run[FinetuneSettings], task: Task) -> tuple[Supervised, EncoderSpec]:
-    settings, head = run.settings, task.fine_tuning_head
-    if run.resumed:
-        pool = run.resumed.run.pool
-    elif head:  # it reads the patches after the final norm, which a ViT that averages them lacks
-        pool = "token" if family(settings.encoder.model) == "vit" else None
-    else:
-        pool = pooling(settings.encoder.pool, run.weights, average="avg")
-    spec = encoder_spec(settings, pool=pool, num_classes=0 if head else len(task.names))
+def build_model(
+    run: Run[FinetuneSettings], task: Task, head: str | None, *, has_pool: bool
+) -> tuple[Supervised, EncoderSpec]:
+    """`head` is a key of HEADS, or None for the classifier within timm's model."""
+    settings = run.settings
+    spec = encoder_spec(settings, pool=choose_pooling(run, head), num_classes=0 if head else len(task.names))
     encoder, normalise = build_encoder(spec, settings.drop_path), normalisation(settings.images)
     if weights := run.weights:
         outputs, is_same_task = weights.head_size(spec.model), weights.task_name == settings.labels.task
-        with_head = (
-            weights.with_classes(task.names, spec.model) if outputs and is_same_task and task.reuses_head else None
-        )
+        may_reuse = outputs and is_same_task and task.reuses_head and not head
+        with_head = weights.with_classes(task.names, spec.model) if may_reuse else None
         load_encoder(encoder, spec, with_head or weights, keep_head=with_head is not None).print(weights)
-        if not with_head and outputs == len(task.names):
+        if not (with_head or head) and outputs == len(task.names):
             log.info("  Its classifier has the right size, but does not name the data's classes, so it starts fresh.")
     model: Supervised
     if head:
-        model = HeadedModel(encoder, normalise, task, head=build_head(head, encoder, spec, len(task.names)), spec=spec)
+        kind = BlocksClassifier if head == "blocks" else UniMatch if has_pool else HeadedModel
+        model = kind(encoder, normalise, task, head=build_head(head, encoder, spec, len(task.names)), spec=spec)
     else:
         model = Classifier(encoder, normalise, task)
     model.mixer = task.mixer(settings.rep_aug)
@@ -103,6 +114,17 @@ def build_model(run: Run[FinetuneSettings], task: Task) -> tuple[Supervised, Enc
     model.freezes_norm = settings.freeze_norm and settings.encoder.is_pretrained
     freeze_trunk(run, model)
     return model, spec
+
+
+def choose_pooling(run: Run[FinetuneSettings], head: str | None) -> str | None:
+    encoder = run.settings.encoder
+    if run.resumed:
+        return run.resumed.run.pool
+    if head == "blocks":  # as a probe's, since the fit comes before any training
+        return pooling(encoder.pool, run.weights, average="norm_avg")
+    if head:  # it reads the patches after the final norm, which a ViT that averages them lacks
+        return "token" if family(encoder.model) == "vit" else None
+    return pooling(encoder.pool, run.weights, average="avg")
 
 
 def layer_lr_scales(model: Supervised, settings: FinetuneSettings) -> dict[str, float]:

@@ -28,6 +28,7 @@ class DataRecord:
     digests: str | None = None  # of each labelled image's pixels
     inherited: str | None = None  # those of the digests that came with the starting weights
     split_edition: int = 1
+    pool: str | None = None  # the fingerprint of the unlabelled images that it learns from
 
 
 class TaskRecord(TypedDict):

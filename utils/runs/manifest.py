@@ -26,6 +26,7 @@ class Role(StrEnum):
     EVENTS = auto()
     FEATURES = auto()
     IMAGE_LIST = auto()
+    LABELS = auto()
     LOG = auto()
     METRICS = auto()
     PER_CLASS = auto()
@@ -36,6 +37,10 @@ class Role(StrEnum):
     TOOL_FILE = auto()
     TOOL_EXPORT = auto()
     TOOL_MAPS = auto()
+    TOOL_COPIES = auto()
+
+
+TOOL_FOLDERS = (Role.TOOL_EXPORT, Role.TOOL_MAPS, Role.TOOL_COPIES)
 
 
 class Entry(NamedTuple):

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+START = "start"  # the weights before the first step, whose head is a closed-form fit
+
 
 @dataclass
 class Meter:
@@ -42,7 +44,7 @@ class Score:
     metric: str
     value: float
     direction: int = 1  # -1 where lower is better
-    weights: str = "model"  # or "ema"
+    weights: str = "model"  # or "ema", or START
     head: int = 0  # a probe has one for each learning rate
     epoch: int = 0
     val_images: int | None = None
@@ -59,7 +61,7 @@ class CrossValidation(TypedDict):
     """What the folds have shown. A plain dict, as a checkpoint stores it."""
 
     scores: dict[str, Any]  # as in scores.json
-    weights: str  # the better of model and ema
+    weights: str  # the best of model, ema and START
     head: int
     temperature: float | None
 
@@ -73,3 +75,8 @@ class Progress:
     best: Score | None = None
     cross_validation: CrossValidation | None = None
     meter: Meter = field(default_factory=Meter)  # of the open epoch
+
+    @property
+    def needs_no_training(self) -> bool:
+        """The folds have shown that it would do no good."""
+        return bool(self.best and self.best.is_cross_validated and self.best.weights == START)

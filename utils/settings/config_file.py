@@ -29,6 +29,12 @@ def find_config(name: str) -> Path:
     raise UserError(f"--config {name} is neither a file nor the name of a recipe. {advice}")
 
 
+def bundled_recipe(name: str | None) -> str | None:
+    """Its plain name, if --config is one of ours, whether by that name or by its path."""
+    path = name and find_config(name).resolve()
+    return path.stem if path and path.parent == RECIPES else None
+
+
 def read_config(path: Path) -> list[Entry]:
     root = _compose(path)
     if root is None:

@@ -100,6 +100,17 @@ class FinetuneSettings(SupervisedSettings):
 
     partial: PartialFlags = PartialFlags()
     base_lr: float = flag(BASE_LR, type=types.amount, metavar="X", title="optimisation")
+    unlabelled: str | None = flag(
+        "classify, segment: images without labels to learn from too, in any form that --root takes",
+        type=types.path,
+        metavar="PATH",
+        scope=Scope.INPUT_PATH,
+        title="data",
+    )
+    closed_form: bool = switch(
+        "classify: a head on four blocks' features, fitted in closed form. Training must then beat that fit",
+        scope=Scope.FIXED,
+    )
     layer_decay: float = flag(
         "each layer's learning rate, as a fraction of the next one's; 1 without --pretrained",
         aliases=["--lr_scale"],

@@ -9,6 +9,7 @@ from selfsight.data.readers.builtin import BUILT_IN
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.inspection import inspect_images
 from selfsight.data.sets.record import describe_change
+from selfsight.data.splits.pool import Pool
 from selfsight.models.encoders.build import EncoderSpec, count_gflops
 from selfsight.models.objective import Objective
 from selfsight.utils.errors import UserError
@@ -31,6 +32,7 @@ class CheckedData:
     test: ImageSet | None = None
     folds: np.ndarray | None = None  # (N,) of `train`, if it is cross-validated; -1 for an image that is not scored
     left_out: Mapping[str, int] = field(default_factory=dict)  # of each score, by its key in scores.json
+    pool: Pool | None = None
 
 
 def check_data(run: Run, train: ImageSet, val: ImageSet | None, whole: ImageSet | None = None) -> CheckedData:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from selfsight.data.readers.builtin import BUILT_IN, open_built_in
-from selfsight.data.readers.layouts import open_splits
+from selfsight.data.readers.layouts import open_blank_rows, open_splits, open_unlabelled
 from selfsight.data.readers.table_options import LabelError
 from selfsight.data.sets.image_set import ImageSet, Splits
 from selfsight.data.sets.targets import ClassLabels
@@ -23,17 +23,29 @@ class DataOpener:
     world: World
     is_first_edition: bool = False  # The run began before there were test sets, and keeps the splits that it had.
     _splits: Splits | None = None
+    _unlabelled: list[ImageSet] | None = None
 
     def open(self, sources: Sources, known_classes: Collection[str] = ()) -> Splits:
         """With the targets of --task. A script without that takes the images even if their labels are at fault."""
         if self._splits is None:
             self._splits = self.world.in_turn(lambda: self._open(sources, known_classes))
             seen = (self._splits.train.fingerprint(), len(self._splits.val or ()), len(self._splits.test or ()))
-            if len(set(self.world.gather(seen))) > 1:
-                raise UserError(
-                    f"The ranks see different files in {sources['root']}. Wait until it is copied whole to every node."
-                )
+            self._require_same_on_ranks(seen, sources["root"])
         return self._splits
+
+    def open_unlabelled(self, sources: Sources) -> list[ImageSet]:
+        """A table's rows without a label, and --unlabelled."""
+        if self._unlabelled is None:
+            train, table = self.open(sources).train, table_options(sources.resolve(DataFlags), "none")
+            path = sources["unlabelled"]
+            given = path and self.world.in_turn(lambda: open_unlabelled(path, table, "--unlabelled"))
+            self._unlabelled = [images for images in (open_blank_rows(train, table), given) if images]
+            self._require_same_on_ranks([images.fingerprint() for images in self._unlabelled], path)
+        return self._unlabelled
+
+    def _require_same_on_ranks(self, seen: object, path: str) -> None:
+        if any(other != seen for other in self.world.gather(seen)):
+            raise UserError(f"The ranks see different files in {path}. Wait until it is copied whole to every node.")
 
     def keeps_protocol(self, sources: Sources) -> bool:
         """A published set's splits stay as they are, so that scores on it compare with the published ones."""

@@ -7,9 +7,8 @@ from typing import Any
 from selfsight.data.readers.builtin import BUILT_IN
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
-from selfsight.utils.paths import RECIPES
 from selfsight.utils.runs.checkpoint import Checkpoint, DataRecord
-from selfsight.utils.settings.config_file import find_config
+from selfsight.utils.settings.config_file import bundled_recipe
 from selfsight.utils.settings.declaration import Scope
 from selfsight.utils.settings.input_flags import ViewFlags
 from selfsight.utils.settings.sources import Source, Sources, show
@@ -19,10 +18,11 @@ from selfsight.utils.settings.training_flags import TrainingSettings
 # recipe again at every restart, and an upgrade between two must not change the run.
 RECIPE_REVISIONS = {
     2: ("max_batch_per_gpu", "interpolation", "drop_path", "decay_all", "min_lr", "lr_scheduler", "lr_milestones"),
-    3: ("train_blocks", "fixed_views"),
+    3: ("train_blocks", "fixed_views", "closed_form"),
 }
 RECIPE_EDITION = max(RECIPE_REVISIONS)
-ALWAYS_APPLY = ("model_args", "task", "folds", "train_blocks", "lora_rank")  # so a run without one had its default
+# A run that lacks one of these had its default.
+ALWAYS_APPLY = ("model_args", "task", "folds", "train_blocks", "lora_rank", "closed_form")
 CURE = "Use the checkpoint's, or start a new run from its weights with --pretrained and another --output_dir."
 
 
@@ -36,7 +36,7 @@ def inherit(sources: Sources, checkpoint: Checkpoint, script: str) -> Sources:
     not_inherited = sources.in_scope(Scope.LAUNCH | Scope.MACHINE)
     saved = {flag: value for flag, value in _settings_of(checkpoint, sources).items() if flag not in not_inherited}
     if sources["eval"] and sources.is_given("root"):  # other images are to be evaluated, not the run's own again
-        saved = {flag: value for flag, value in saved.items() if flag not in ("val_root", "test_root")}
+        saved = {flag: value for flag, value in saved.items() if flag not in ("val_root", "test_root", "unlabelled")}
     if sources["dataset"] not in (None, saved["dataset"]) and saved["dataset"] in BUILT_IN:
         saved.pop("root", None)
     effective = saved["batch_size"] * saved["grad_accumulate"]
@@ -62,7 +62,7 @@ def _settings_of(checkpoint: Checkpoint, sources: Sources) -> dict[str, Any]:
 
 
 def _without_later_revisions(sources: Sources, saved: Mapping[str, Any], edition: int) -> Sources:
-    if not (sources["config"] and find_config(sources["config"]).resolve().parent == RECIPES):
+    if not (bundled_recipe(sources["config"])):
         return sources
     for flag in (flag for number, flags in RECIPE_REVISIONS.items() if number > edition for flag in flags):
         if flag in sources and sources.source(flag) == Source.CONFIG and sources[flag] != saved.get(flag):

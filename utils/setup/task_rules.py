@@ -1,14 +1,15 @@
 """Rules for the flags of main_finetune.py and main_lincls.py: which task it is, and what that brings."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from selfsight.models.tasks import TASKS, find_task
 from selfsight.models.tasks.dense import DenseTask
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
+from selfsight.utils.settings.config_file import bundled_recipe
 from selfsight.utils.settings.sources import Source, Sources
+from selfsight.utils.setup.few_label_rules import has_closed_form, with_few_labels
 from selfsight.utils.setup.input_rules import with_pool
 from selfsight.utils.setup.recipe_rules import (
     ACCUMULATED_BATCH,
@@ -31,11 +32,12 @@ CROPS = ("crop_min", "crop_pct", "crop_mode")
 
 def fine_tuning_rules(sources: Sources, start: StartingPoint) -> Sources:
     sources = _with_task(sources, start)
+    sources = with_few_labels(sources, start)
     task = find_task(sources["task"])
     recipe = FINE_TUNING_RECIPE | task.fine_tuning_recipe(sources["model"])
-    if sources["eval"]:
-        recipe["pool"] = None
-    elif not (start.weights or start.is_resumed):
+    if sources["eval"] or has_closed_form(sources["task"], sources["closed_form"]):
+        recipe["pool"] = None  # as the weights do
+    if not (start.weights or start.is_resumed or sources["eval"]):
         log.warning("No --pretrained weights: training from scratch.")
         recipe |= {"layer_decay": 1.0, "encoder_lr": None}  # they protect what the early layers have learnt
     images = _count_images(sources, start)
@@ -117,7 +119,7 @@ def _with_crops_of_task(sources: Sources) -> Sources:
     own = [flag for flag in CROPS if flag in task.recipe]
     if not sources["eval"]:
         sources = sources.without(Source.WEIGHTS, own)
-    if sources["config"] and not Path(sources["config"]).exists() and sources.source("task") != Source.CONFIG:
+    if bundled_recipe(sources["config"]) and sources.source("task") != Source.CONFIG:
         sources = sources.without(Source.CONFIG, own)
     return sources
 

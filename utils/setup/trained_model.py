@@ -34,7 +34,7 @@ from selfsight.utils.setup.trained import load_for_tool
 
 class TrainedModel:
     def __init__(self, trained: Trained, settings: InferenceSettings, compute: Compute) -> None:
-        self.trained, self.settings, self._compute = trained, settings, compute
+        self.trained, self.settings, self.compute = trained, settings, compute
         self.unreadable = 0  # images that were left out
         self.objective = trained.objective().to(compute.device)
         # It takes normalised images, (B, C, H, W). timm's own, unless the head has no place in that.
@@ -91,14 +91,14 @@ class TrainedModel:
             if embeds
             else model.task.evaluation_view(centre_view(settings.images), settings.images.img_dim)
         )
-        batches = self._batches(images, view, workers, skips_unreadable)
+        batches = self.batches(images, view, workers, skips_unreadable)
         with _in_eval_mode(model):
             if embeds:
-                for batch in extract_features(model, batches, self._compute):
+                for batch in extract_features(model, batches, self.compute):
                     yield Result(batch["items"].tolist(), _finite(batch["features"]).cpu())
                 return
             for batch in batches:
-                with torch.no_grad(), self._compute.autocast():
+                with torch.no_grad(), self.compute.autocast():
                     outputs, summary = model.summarised(batch, view.size)
                 predicted, known = (
                     model.task.predict(_finite(outputs[:, 0])).to("cpu", copy=True),
@@ -108,7 +108,9 @@ class TrainedModel:
                     batch["items"].tolist(), predicted, is_unfamiliar(summary.cpu().numpy(), known) if known else None
                 )
 
-    def _batches(self, images: ImageSet, view: Transform, workers: int, skips_unreadable: bool) -> Iterator[Batch]:
+    def batches(
+        self, images: ImageSet, view: Transform, workers: int, skips_unreadable: bool = True
+    ) -> Iterator[Batch]:
         settings = self.settings
         inspect_images(images, pixel_format(settings.images))
         maker, size = (

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from selfsight.data.sets.image_set import ImageSet
+from selfsight.data.splits.folds import without_fold
+from selfsight.models.objective import Objective
 from selfsight.models.tasks.supervised import Supervised
 from selfsight.models.tasks.task import Records
 from selfsight.utils.atomic import atomic_file
@@ -23,7 +25,7 @@ from selfsight.utils.evaluation.scores import Scored, log_scores
 from selfsight.utils.log import log
 from selfsight.utils.runs.checkpoint_files import load_checkpoint
 from selfsight.utils.runs.file_names import LAST, REPORTS
-from selfsight.utils.runs.progress import CrossValidation, Progress
+from selfsight.utils.runs.progress import START, CrossValidation, Progress
 from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.settings.declaration import Scope
 from selfsight.utils.setup.checks import CheckedData
@@ -34,9 +36,10 @@ from selfsight.utils.training.trainer import Trainer
 
 # The folds' models share most of their training images, so their errors are not independent (Bates et al. 2023).
 WIDENING = 1.2
+TRIAL_FOLDS = 2
 WORK_FOLDERS = ".folds_" + "[0-9a-f]" * 16
 
-Candidate = tuple[str, int]  # the online or the EMA weights, and a head
+Candidate = tuple[str, int]  # the starting, the online or the EMA weights, and a head
 Prepare = Callable[[Run, Supervised, CheckedData], Training]
 
 
@@ -52,6 +55,7 @@ class CrossValidator:
     batches_of: Callable[[ImageSet], Iterable[Batch]]
     metric: str
     what: str  # is trained, for the log
+    fit_head: Callable[[Supervised, ImageSet], None] | None = None  # before training; its result competes
 
     @property
     def folds(self) -> list[int]:
@@ -69,8 +73,7 @@ class CrossValidator:
             f"Cross-validation in {len(self.folds)} folds, {how}: {self.what}, with this run's settings, is repeated "
             f"without each fold, and scored on it. The run's own model then trains on all {len(train)} images."
         )
-        folder = self._work_folder()
-        by_fold = [self._fold(fold, folder) for fold in self.folds]
+        by_fold = self._run_folds()
 
         # A fold does not choose for itself, or the best of several heads would flatter.
         others = (by_fold[:at] + by_fold[at + 1 :] or by_fold for at in range(len(by_fold)))
@@ -85,9 +88,21 @@ class CrossValidator:
             task, calibrated(task, records, temperature), train, self.data.left_out["cross_validation"], WIDENING
         )
         scores = scored.report(job.folder, REPORTS["cross_validation" if self.data.val else "validation"])
-        scores |= {"folds": len(self.folds), "epochs": trainer.schedule.max_epoch}
+        scores |= {"folds": len(self.folds), "epochs": 0 if weights == START else trainer.schedule.max_epoch}
         log_scores("Cross-validation", scores, self.metric)
         return CrossValidation(scores=scores, weights=weights, head=head, temperature=temperature)
+
+    def _run_folds(self) -> list[dict[Candidate, Records]]:
+        """Training is given up once it trails a closed-form head, which costs next to nothing."""
+        folder, trains = self._work_folder(), True
+        by_fold: list[dict[Candidate, Records]] = []
+        for fold in self.folds:
+            by_fold.append(self._fold(fold, folder, trains=trains))
+            if trains and self.fit_head and len(by_fold) >= min(TRIAL_FOLDS, len(self.folds)):
+                closed, trained = (self._score(by_fold, (name, 0)) for name in (START, "model"))
+                log.info(f"  So far, {self.metric} is {closed:.4g} in closed form, and {trained:.4g} after training.")
+                trains = self._best(by_fold)[0] != START
+        return by_fold if trains else [{(START, 0): own[START, 0]} for own in by_fold]
 
     def _is_learnt_elsewhere(self) -> np.ndarray:
         """(N,) whether another fold has an image's class. If none has, its logits say nothing about the final model."""
@@ -103,13 +118,15 @@ class CrossValidator:
         return folds_of_class[train.labels] > 1
 
     def _best(self, by_fold: list[dict[Candidate, Records]]) -> Candidate:
-        candidates, task = list(by_fold[0]), self.template.task
+        candidates, direction = list(by_fold[0]), self.template.task.directions[self.metric]
 
-        def score(candidate: Candidate) -> float:
-            value = metrics_of(task, joined([own[candidate] for own in by_fold])).get(self.metric, np.nan)
-            return float(np.nan_to_num(value * task.directions[self.metric], nan=-np.inf))
+        def merit(candidate: Candidate) -> float:
+            return float(np.nan_to_num(self._score(by_fold, candidate) * direction, nan=-np.inf))
 
-        return max(candidates, key=score) if len(candidates) > 1 else candidates[0]
+        return max(candidates, key=merit) if len(candidates) > 1 else candidates[0]
+
+    def _score(self, by_fold: list[dict[Candidate, Records]], candidate: Candidate) -> float:
+        return metrics_of(self.template.task, joined([own[candidate] for own in by_fold])).get(self.metric, np.nan)
 
     def _work_folder(self) -> Path:
         """Named after all that decides the folds' results."""
@@ -121,25 +138,39 @@ class CrossValidator:
         remove_work_folders(job.folder, keep=folder)
         return folder
 
-    def _fold(self, fold: int, folder: Path) -> dict[Candidate, Records]:
+    def _fold(self, fold: int, folder: Path, *, trains: bool) -> dict[Candidate, Records]:
         world, file = self.run.job.world, folder / f"{fold}.npz"
-        if (found := world.from_main(_read_fold(file) if world.is_main and file.exists() else None)) is not None:
-            return found
+        if finished := world.from_main(_read_fold(file) if world.is_main and file.exists() else None):
+            return finished
         assert self.data.folds is not None
         items = np.flatnonzero(self.data.folds == fold)
-        train, held = self.data.train.select(self.data.folds != fold), self.data.train.select(items)
-        log.info(f"  Fold {self.folds.index(fold) + 1} of {len(self.folds)}: training on {len(train)} images")
-        trainer, found = self._train(train, folder / str(fold), f"fold {self.folds.index(fold) + 1}, "), {}
-        for name, model in trainer.weights_to_evaluate():
+        train, held = without_fold(self.data.train, self.data.folds, fold), self.data.train.select(items)
+        number = self.folds.index(fold) + 1
+        log.info(
+            f"  Fold {number} of {len(self.folds)}: {'training' if trains else 'closed form'} on {len(train)} images"
+        )
+        found: dict[Candidate, Records] = {}
+
+        def score(name: str, model: Objective) -> None:
             assert isinstance(model, Supervised)
             by_head = collect_records(model, held, self.loader, self.batches_of(held), to_calibrate=True)
-            found |= {(name, head): own | {"items": items[own["items"]]} for head, own in enumerate(by_head)}
+            found.update({(name, head): own | {"items": items[own["items"]]} for head, own in enumerate(by_head)})
+
+        model = copy.deepcopy(self.template)
+        if self.fit_head:
+            self.fit_head(model, train)
+            score(START, model.to(self.run.job.compute.device).eval())
+        if trains:
+            for name, trained in self._train(
+                model, train, folder / str(fold), f"fold {number}, "
+            ).weights_to_evaluate():
+                score(name, trained)
         if world.is_main:
             _write_fold(file, found)
             shutil.rmtree(folder / str(fold), ignore_errors=True)
         return found
 
-    def _train(self, train: ImageSet, path: Path, label: str) -> Trainer:
+    def _train(self, model: Supervised, train: ImageSet, path: Path, label: str) -> Trainer:
         run, world = self.run, self.run.job.world
         folder = RunFolder(path, writes=world.is_main)
         if world.is_main:
@@ -153,7 +184,7 @@ class CrossValidator:
             run, settings=replace(run.settings, batch=batch), job=replace(run.job, folder=folder), resumed=resumed
         )
         data = replace(self.data, train=train)
-        training = self.prepare(own, copy.deepcopy(self.template), data)
+        training = self.prepare(own, model, data)
         options = replace(loop_options(own), fold=label, keeps_numbered=False)
         record, progress = (
             run_record(own, data, Description(train.classes)),
@@ -177,6 +208,7 @@ def _no_evaluation(trainer: Trainer, progress: Progress) -> Evaluation:
 
 def _write_fold(path: Path, found: dict[Candidate, Records]) -> None:
     arrays = {f"{name} {head} {key}": value for (name, head), own in found.items() for key, value in own.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_file(path) as partial, partial.open("wb") as file:
         np.savez(file, **arrays)  # type: ignore[arg-type]
 

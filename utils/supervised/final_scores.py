@@ -20,11 +20,12 @@ from selfsight.utils.runs.checkpoint import Calibration
 from selfsight.utils.runs.checkpoint_files import load_checkpoint, rewrite_checkpoint
 from selfsight.utils.runs.file_names import BEST, LAST, REPORTS, SCORES
 from selfsight.utils.runs.manifest import Role
-from selfsight.utils.runs.progress import Progress
+from selfsight.utils.runs.progress import START, Progress
 from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.setup.checks import CheckedData
 from selfsight.utils.setup.trained import load_trained
 from selfsight.utils.supervised.cross_validation import remove_work_folders
+from selfsight.utils.supervised.label_reports import write_pool_labels
 from selfsight.utils.supervised.labelled import SupervisedRun
 
 GAUSSIAN_IMAGES, GAUSSIAN_FOLDS = 512, 10
@@ -49,6 +50,8 @@ def finish(run: SupervisedRun, data: CheckedData, progress: Progress, loader: Ev
             records = calibrated(finisher.model.task, finisher.records(images), temperature)
             scored = Scored(finisher.model.task, records, images, data.left_out.get(role, 0))
             scores[role] = scored.report(folder, REPORTS[role]) if world.is_main else {}
+    if data.pool and data.train.labels is not None:
+        write_pool_labels(finisher.model.to(run.job.compute.device), data.pool.images, loader, finisher.calibration)
     if world.is_main:
         _log_result(run, progress, scores)
         write_scores(folder, scores)
@@ -66,8 +69,10 @@ def write_scores(folder: RunFolder, scores: Mapping[str, Any], name: str = SCORE
 def _log_result(run: SupervisedRun, progress: Progress, scores: Scores) -> None:
     best, path = progress.best, run.job.folder.path / BEST
     assert best
-    weights = "EMA" if best.weights == "ema" else "online"
-    if best.is_cross_validated:
+    weights = {"ema": "EMA", START: "closed-form"}.get(best.weights, "online")
+    if progress.needs_no_training:
+        log.info(f"Training did not beat the closed-form head, so that is the result, fitted to every label: {path}")
+    elif best.is_cross_validated:
         log.info(f"The last {weights} weights, trained on every label: {path}")
     else:
         name = TITLES.get(best.metric, best.metric)
@@ -75,7 +80,7 @@ def _log_result(run: SupervisedRun, progress: Progress, scores: Scores) -> None:
     titles = {"validation": "Validation, which chose these weights and so may flatter", "test": "Test"}
     for role, entry in scores.items():
         log_scores(titles.get(role) or f"Cross-validation in {entry['folds']} folds", entry, best.metric)
-        if entry.get("epochs", progress.epoch) != progress.epoch:
+        if entry.get("epochs", 0) not in (0, progress.epoch):
             log.warning(f"The folds trained for {entry['epochs']} epochs, and this run for {progress.epoch}.")
     if not scores:
         log.warning("No image was left to score these weights on. Give --test_root other images, with --resume auto.")
@@ -87,12 +92,12 @@ class _Finisher:
     def __init__(self, run: SupervisedRun, data: CheckedData, loader: EvaluationLoader, names: list[str]) -> None:
         self.run, self.data, self.loader, self.names = run, data, loader, names
         world, path = run.job.world, run.job.folder.path / names[0]
-        weights = self._calibration = self._folds = None
+        weights = self.calibration = self._folds = None
         if world.is_main:  # another node may not see the file
             checkpoint = load_checkpoint(path, verify=False)
             weights = read_checkpoint(str(path), replace(checkpoint, calibration=None))
-            self._calibration, self._folds = checkpoint.calibration, checkpoint.progress.cross_validation
-        weights, self._calibration, self._folds = world.from_main((weights, self._calibration, self._folds))
+            self.calibration, self._folds = checkpoint.calibration, checkpoint.progress.cross_validation
+        weights, self.calibration, self._folds = world.from_main((weights, self.calibration, self._folds))
         assert weights
         self.model = load_trained(run.settings, weights, pool=weights.pool, is_quiet=True).objective()
         self._records: dict[str, Records] = {}
@@ -108,8 +113,8 @@ class _Finisher:
     def calibrate(self) -> float | None:
         """Adds the calibration to the files, unless they have it. Returns the temperature."""
         train, val, folder = self.data.train, self.data.val, self.run.job.folder
-        if self._calibration or not (val or self._folds):
-            return self._calibration.temperature if self._calibration else None
+        if self.calibration or not (val or self._folds):
+            return self.calibration.temperature if self.calibration else None
         some = train.select(train.spread(GAUSSIAN_IMAGES))
         known = self.records(some)
         gaussian = fit_gaussian(known["features"])
@@ -120,10 +125,10 @@ class _Finisher:
             assert self._folds
             temperature, folds = self._folds["temperature"], deal_folds(some, GAUSSIAN_FOLDS)[known["items"]]
             unseen_distances = cross_fitted_distances(known["features"], folds)
-        calibration = Calibration(temperature, fit_familiarity(gaussian, unseen_distances))
+        self.calibration = Calibration(temperature, fit_familiarity(gaussian, unseen_distances))
         for name in self.names if folder.writes else ():
             with optional_output(f"The calibration of {name}"):
                 checkpoint = load_checkpoint(folder.path / name, verify=False)
-                rewrite_checkpoint(replace(checkpoint, calibration=calibration), folder.path / name)
+                rewrite_checkpoint(replace(checkpoint, calibration=self.calibration), folder.path / name)
                 folder.add_checkpoints([name], checkpoint.run.run_id)
         return temperature

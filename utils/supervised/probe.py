@@ -11,6 +11,7 @@ import torch
 from selfsight.data.loading.feature_file import FeatureArrays, FeatureBatches, FeatureFile, Features, feature_batch
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.targets import ClassLabels
+from selfsight.data.splits.folds import without_fold
 from selfsight.data.views.transforms import RandomView
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.tasks import find_task
@@ -127,7 +128,7 @@ class FrozenEncoder:
             for fold in np.unique(data.folds[data.folds >= 0]):
                 items, bank = (
                     np.flatnonzero(data.folds == fold),
-                    self._features_of(queries.select(data.folds != fold)).read(),
+                    self._features_of(without_fold(queries, data.folds, fold)).read(),
                 )
                 own = knn_hits(list(self._cached_batches(queries.select(items))), *bank, world)
                 hits |= {int(items[item]): hit for item, hit in own.items()}

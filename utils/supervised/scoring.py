@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from selfsight.utils.evaluation.features import seconds_to_extract
 from selfsight.utils.evaluation.validation import Validation
-from selfsight.utils.runs.progress import Progress, Score
+from selfsight.utils.runs.progress import START, Progress, Score
 from selfsight.utils.supervised.cross_validation import CrossValidator
+from selfsight.utils.supervised.head_start import HeadStart
 from selfsight.utils.training.dry_run import EvaluationCost
 from selfsight.utils.training.loop import Evaluation
 from selfsight.utils.training.trainer import Trainer
@@ -16,10 +17,20 @@ class Scoring:
     metric: str
     validation: Validation | None
     cross_validator: CrossValidator | None
+    head_start: HeadStart | None = None
 
     def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:
+        """A closed-form head is scored before the first step, and stays the best unless training beats it."""
         if self.cross_validator:
             progress.cross_validation = self.cross_validator(trainer)
+        if not self.head_start:
+            return Evaluation({})
+        model = dict(trainer.weights_to_evaluate())["model"]
+        self.head_start.report_suspects(model)
+        if self.validation:
+            return self.validation.of([(START, model)], progress.epoch)
+        if (score := self.evaluate(trainer, progress).score) and score.weights == START:
+            return Evaluation({f"cv_{self.metric}": score.value}, score)
         return Evaluation({})
 
     def evaluate(self, trainer: Trainer, progress: Progress) -> Evaluation:
@@ -38,4 +49,5 @@ class Scoring:
         if own := self.validation:
             seconds = seconds_to_extract(trainer.weights_to_evaluate(), own.val, own.loader)
         folds = len(self.cross_validator.folds) if self.cross_validator else 0
-        return EvaluationCost(seconds, seconds_once=seconds, keeps_best=True, further_trainings=max(folds - 1, 0))
+        once = seconds + (self.head_start.seconds(trainer.weights_to_evaluate()) if self.head_start else 0)
+        return EvaluationCost(seconds, seconds_once=once, keeps_best=True, further_trainings=max(folds - 1, 0))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from selfsight.data.readers.splits import is_train_only
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.labels import other_task
 from selfsight.data.sets.split_checks import warn_about_classes_for_unknown
@@ -56,18 +57,20 @@ def open_labelled(run: SupervisedRun, default_folds: int = 5) -> CheckedData:
     is_new = np.ones(len(every), bool)  # to the starting weights
     if relations and inherited:
         is_new = np.isin(np.arange(len(every)), unseen(relations, earlier.seen_among([relations]))[0])
+    is_fair = ~is_train_only(every)
     count = _count_folds(run, len(train), default_folds, has_val=val is not None)
     if val is None and not count:
         whole, (train, val) = train, _hold_out(train)
-        kept = is_new[_items_in(every, val)]
+        kept = (is_new & is_fair)[_items_in(every, val)]
         val, left_out["validation"] = val.select(kept), int((~kept).sum())
         if not val:
             raise UserError(
-                "The starting weights were trained on all the images that could be held out. Give --val_root."
+                "All the images that could be held out are train_only, or the starting weights were trained on them. "
+                "Give --val_root."
             )
     train = train.fraction(flags.label_fraction)
     items = _items_in(every, train)
-    folds = _deal(train, count, is_new[items]) if count else None
+    folds = _deal(train, count, is_new[items], is_fair[items]) if count else None
     if folds is not None:
         left_out["cross_validation"] = int((folds < 0).sum())
     _require_scorable(run, _roles(val, None) | ({"cross-validated": train} if count else {}))
@@ -151,7 +154,7 @@ def _count_folds(run: SupervisedRun, labels: int, default: int, *, has_val: bool
     return default if is_small else 0
 
 
-def _deal(train: ImageSet, count: int, is_new: np.ndarray) -> np.ndarray:
+def _deal(train: ImageSet, count: int, is_new: np.ndarray, is_fair: np.ndarray) -> np.ndarray:
     folds = deal_folds(train, count)
     if folds.max() < 1:
         raise UserError(
@@ -162,7 +165,9 @@ def _deal(train: ImageSet, count: int, is_new: np.ndarray) -> np.ndarray:
             f"The starting weights were trained on {(~is_new).sum()} of the {len(train)} images, or on their copies or "
             "groups, so cross-validation does not score those."
         )
-    return np.where(is_new, folds, -1)
+    if not is_fair.all():
+        log.info(f"{(~is_fair).sum()} of the {len(train)} images are marked train_only, and are not scored.")
+    return np.where(is_new & is_fair, folds, -1)
 
 
 def _hold_out(whole: ImageSet) -> tuple[ImageSet, ImageSet]:

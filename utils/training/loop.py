@@ -116,21 +116,16 @@ class Loop:
         if progress.epoch >= self.trainer.schedule.max_epoch:
             log.info(f"This run has finished its {progress.epoch} epochs. A larger --max_epoch continues it.")
             return
+        if progress.needs_no_training:
+            log.info("This run has finished: its closed-form head needed no training.")
+            return
         start = (progress.step, progress.epoch, progress.has_baseline)
         try:
             self.job.stop_if_asked()
             if not progress.has_baseline:
-                self._calibrate()
-                with self.trainer.uncompiled():
-                    metrics = self.baseline(self.trainer, progress).metrics
-                if metrics:
-                    self._add_metrics({"epoch": progress.epoch, "step": progress.step, **metrics})
-            progress.has_baseline = True
-            with self.batches.open(self._steps_left) as stream:
-                supply = self._start_supply(stream)
-                while progress.epoch < self.trainer.schedule.max_epoch:
-                    self._train_epoch(supply)
-                    self._close_epoch()
+                self._measure_baseline()
+            if not progress.needs_no_training:
+                self._train()
             self._require_finite_end()
             self.job.stop.has_advanced = True
         except Stopped:
@@ -147,6 +142,24 @@ class Loop:
             raise
         finally:
             self._writer.wait()
+
+    def _measure_baseline(self) -> None:
+        progress = self.progress
+        self._calibrate()
+        with self.trainer.uncompiled():
+            evaluation = self.baseline(self.trainer, progress)
+        if evaluation.metrics:
+            self._add_metrics({"epoch": progress.epoch, "step": progress.step, **evaluation.metrics})
+        progress.has_baseline = True
+        if evaluation.score:
+            self._save(*self._judge(evaluation, progress.epoch))
+
+    def _train(self) -> None:
+        with self.batches.open(self._steps_left) as stream:
+            supply = self._start_supply(stream)
+            while self.progress.epoch < self.trainer.schedule.max_epoch:
+                self._train_epoch(supply)
+                self._close_epoch()
 
     @property
     def _steps_left(self) -> range:
@@ -281,7 +294,7 @@ class Loop:
     def _judge(self, evaluation: Evaluation, epoch: int) -> list[str]:
         """Returns the names that this epoch's checkpoint gets, besides the last."""
         progress, folder = self.progress, self.job.folder
-        names = [numbered(epoch)] if self.options.keeps_numbered else []
+        names = [numbered(epoch)] if self.options.keeps_numbered and epoch else []
         if evaluation.score is None:
             return names
         progress.latest = replace(evaluation.score, epoch=epoch)
