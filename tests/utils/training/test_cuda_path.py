@@ -4,10 +4,13 @@ import json
 import math
 import re
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import preloaded
 import pytest
 import torch
+from PIL import Image
 from running import (
     METHODS,
     NANO,
@@ -81,11 +84,20 @@ def on_one_gpu(tiny, tmp_path_factory):
     for optimizer in ("adamw", "sgd", "lamb", "lars", "muon"):
         convnet = f"{flags} -m test_resnet --method simmim -opt {optimizer} --ema 0.9 --eval_epoch 1 --batch_size 32"
         runs[f"skip-{optimizer}"] = ["pretrain", convnet, {"nan": [0, 2, 3]}]
+    few, images = f"--config few_labels --pretrained {TEACHER}", tiny.split()[1]
+    Image.fromarray(np.eye(28, dtype=np.uint8)).save(folder / "mask.png")
+    (folder / "masks.csv").write_text(
+        "path,mask\n" + "".join(f"{path},mask.png\n" for path in sorted(Path(images).glob("val/*/*")))
+    )
+    runs["spread"] = ["finetune", f"{tiny} --device cuda {few} --root {images}/val --unlabelled {images} --folds 2", {}]
+    masks = f"--task segment --root {folder}/masks.csv --unlabelled {images} --folds 0 --max_epoch 1"
+    runs["unimatch"] = ["finetune", f"{tiny} --device cuda {NANO} --img_size 16 {masks}", {}]
     for name, job in runs.items():
         job[1] += f" --output_dir {folder}/{name}"
     runs["resumed"] = ["pretrain", f"{runs['stopped'][1]} --resume auto", {}]
     weights = f"--pretrained {folder}/whole/encoder {' '.join(tiny.split()[:2])} --num_workers 0"
     runs["predict"] = ["predict", f"{weights} --device cuda --output {folder}/features.npz", {}]
+    runs["pick"] = ["pick", f"{weights} --device cuda --count 3 --output {folder}/picked.csv", {}]
     return folder, launch(preloaded.python, "pretend_device", folder, runs)
 
 
@@ -140,6 +152,12 @@ def test_the_dry_run_and_predict(on_one_gpu):
     _, results = on_one_gpu
     assert "GPU-hours" in results["dry"]["printed"] and "1.0 GB on a GPU" in results["dry"]["printed"]
     assert "Wrote 90 images" in results["predict"]["printed"]
+
+
+def test_picking_and_learning_from_unlabelled_images(on_one_gpu):
+    _, results = on_one_gpu
+    assert "Wrote 3 images" in results["pick"]["printed"] and "predicted classes" in results["spread"]["printed"]
+    assert first_epoch(results["unimatch"]) == busy_gpu(4)
 
 
 @pytest.fixture(scope="module")
