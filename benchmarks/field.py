@@ -7,6 +7,7 @@ import argparse
 import json
 import math
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,6 +23,11 @@ from selfsight.utils.settings import types
 
 BASELINE = "frozen"
 PER_CLASS, HEADLINE = (2, 5, 10, 20, 40, 100), 10  # labels for each class, on average
+STEPS = {
+    "four blocks": {"picks": False, "spreads": False},
+    "picked": {"picks": True, "spreads": False},
+    "picked and spread": {"picks": True, "spreads": True},
+}
 
 
 @dataclass(frozen=True)
@@ -59,10 +65,32 @@ def measure(field: FieldSet, options: argparse.Namespace) -> Iterator[Curve]:
         accuracies = {count: [field.regress(own, count, options.draws) for own in features] for count in counts}
         encoding = features[0].seconds * headline / (everything + len(field.val))
         yield Curve(name, accuracies, by_seed[0].seconds + encoding)
-        for tuning, flags in options.fine_tune:
-            runs = [field.fine_tune(by_seed[0], flags, headline, draw) for draw in range(options.tuned_draws)]
-            scores, seconds = zip(*runs, strict=True)
+        if name == list(encoders)[-1] and options.step_draws:
+            yield from measure_steps(field, name, by_seed[0], counts, options.step_draws)
+        tunings = [(tuning, flags, False) for tuning, flags in options.fine_tune]
+        if name == list(encoders)[-1] and options.whole_path:
+            tunings.append(("tools.pick and few_labels", "--config few_labels", True))
+        for tuning, flags, picks in tunings:
+            draws = range(options.tuned_draws)
+            scores, seconds = zip(
+                *(field.fine_tune(by_seed[0], flags, headline, n, picks=picks) for n in draws), strict=True
+            )
             yield Curve(f"{name}, {tuning}", {headline: [list(scores)]}, by_seed[0].seconds + float(np.mean(seconds)))
+
+
+def measure_steps(field: FieldSet, name: str, encoder: Encoder, counts: Sequence[int], draws: int) -> Iterator[Curve]:
+    """Each adds to the one before. They call what the scripts do, on features that are extracted once."""
+    embedded = field.embedding(encoder)
+    counts = [count for count in counts if count <= max(len(field.train) // 4, headline_count(field))]
+    for step, uses in STEPS.items():
+        began = time.process_time()
+        accuracies = {
+            count: [[field.closed_form(embedded, count, n, **uses) for n in range(draws)]] for count in counts
+        }
+        encoded = len(field.train) if uses["picks"] else headline_count(field)
+        seconds = embedded.seconds * encoded / (len(field.train) + len(field.val))
+        seconds += (time.process_time() - began) / len(counts) / draws
+        yield Curve(f"{name}, {step}", accuracies, encoder.seconds + seconds)
 
 
 def headline_count(field: FieldSet) -> int:
@@ -134,9 +162,11 @@ def build_parser() -> argparse.ArgumentParser:
     add("--img_size", type=types.positive_count, default=112, help="the side at which every way sees the images")
     add("--adapt", default=[("adapted", "--config adapt")], help="ways to run main_pretrain.py", **ways)  # type: ignore[arg-type]
     add("--fine_tune", default=[], help="ways to run main_finetune.py on each encoder, at ten labels a class", **ways)  # type: ignore[arg-type]
+    add("--whole_path", action="store_true", help="also run tools.pick, and few_labels with --unlabelled, as scripts")
     add("--seeds", type=types.positive_count, default=1, help="of each adaptation")
     add("--draws", type=types.positive_count, default=20, help="of random labels, for logistic regression")
-    add("--tuned_draws", type=types.positive_count, default=3, help="the first of those, for --fine_tune")
+    add("--step_draws", type=types.count, default=5, help="the first of those, for the closed-form head and its steps")
+    add("--tuned_draws", type=types.positive_count, default=3, help="the same for --fine_tune and --whole_path")
     add("--most_images", type=types.positive_count, default=2400, help="a larger training set is cut down to this")
     add("--on_train", action="store_true", help="score on a quarter of train/, to choose among ways without val/")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu", help="for all")
