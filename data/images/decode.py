@@ -24,7 +24,6 @@ from selfsight.data.images.decoded import (
     find_band_axis,
     image_shape,
     looks_like_alpha,
-    upright,
 )
 from selfsight.data.images.extra_formats import decode_dicom, decode_heic, is_dicom, is_heic
 from selfsight.data.images.tiff import ORIENTATION_TAG, Tiff
@@ -46,7 +45,10 @@ cv2.setNumThreads(0)  # loader processes are the parallelism
 def decode(
     stream: BinaryIO, *, channels: int | None = None, enough_side: int | None = None, keeps_palette: bool = False
 ) -> Decoded:
-    """`channels` tells a bare array's band axis. A large JPEG may come back smaller, down to `enough_side`."""
+    """`channels` tells a bare array's band axis. A large JPEG may come back smaller, down to `enough_side`.
+
+    `keeps_palette` gives a mask's stored values, however the file would show them.
+    """
     with as_unreadable():
         return _checked(_decode(stream, channels, enough_side, keeps_palette))
 
@@ -93,7 +95,8 @@ def _decode(stream: BinaryIO, channels: int | None, enough_side: int | None, kee
             return tiff.read()
         stream.seek(0)
         try:
-            return _decode_picture(stream, None, keeps_palette)
+            shown = _decode_picture(stream, None, keeps_palette)
+            return replace(shown, pixels=~shown.pixels) if keeps_palette and tiff.is_white_at_zero else shown
         except Image.UnidentifiedImageError:
             raise UnreadableImage("this form of TIFF is not read; save it as RGB or grey") from None
     if size > MAX_PICTURE_BYTES:
@@ -113,7 +116,7 @@ def _decode_picture(stream: BinaryIO, enough_side: int | None = None, keeps_pale
     if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
         orientation = _orientation(image) if "exif" in image.info else 1
         stream.seek(0)
-        return Decoded(upright(_decode_jpeg(stream.read(), image, enough_side), orientation))
+        return Decoded(_decode_jpeg(stream.read(), image, enough_side)).turned(orientation)
     if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B"):
         return _decode_wide_png(stream, image)
     if image.format == "PPM" and image.mode == "RGB" and image.tile[0].codec_name != "raw":
@@ -129,7 +132,8 @@ def from_pillow(image: Image.Image, keeps_palette: bool = False) -> Decoded:
     image.load()
     orientation = _orientation(image)  # Pillow has turned a TIFF already, and dropped its tag
     if keeps_palette and image.mode == "P":  # a mask's indices, not their colours
-        return Decoded(upright(np.atleast_3d(np.asarray(image)), orientation))
+        palette = np.array(image.getpalette() or (), np.uint8).reshape(-1, 3)
+        return Decoded(np.atleast_3d(np.asarray(image)), palette=palette).turned(orientation)
     has_alpha = image.has_transparency_data and not image.mode.startswith(("I", "F"))
     if image.mode == "I" and image.format in ("PPM", "PNG"):  # Pillow's mode for a 16-bit PGM
         pixels = np.asarray(image).astype(np.uint16)
@@ -139,7 +143,7 @@ def from_pillow(image: Image.Image, keeps_palette: bool = False) -> Decoded:
         mode = ("L" if image.mode in ("1", "L", "LA") else "RGB") + ("A" if has_alpha else "")
         pixels = np.asarray(image if image.mode == mode else image.convert(mode))
     nodata = image.info.get("transparency") if image.mode.startswith("I") else None  # as GDAL marks it in a PNG
-    return Decoded(upright(np.atleast_3d(pixels), orientation), has_alpha, nodata)
+    return Decoded(np.atleast_3d(pixels), has_alpha, nodata).turned(orientation)
 
 
 def _decode_jpeg(content: bytes, header: Image.Image, enough_side: int | None) -> np.ndarray:
@@ -164,7 +168,7 @@ def _decode_wide_png(stream: BinaryIO, header: Image.Image) -> Decoded:
         raise UnreadableImage("it is half-copied or damaged")
     has_alpha = pixels.shape[2] == 4
     channels = ([0] if is_grey else [2, 1, 0]) + ([3] if has_alpha else [])
-    return Decoded(upright(pixels[..., channels], orientation), has_alpha)
+    return Decoded(pixels[..., channels], has_alpha).turned(orientation)
 
 
 def _decode_wide_ppm(stream: BinaryIO, white: int) -> Decoded:

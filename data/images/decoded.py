@@ -1,6 +1,6 @@
 """What every decoder returns, and the checks that they share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +18,17 @@ class Decoded:
     has_alpha: bool = False  # the last channel is transparency
     nodata: float | None = None  # the value that stands for no measurement
     warning: str = ""  # how the file was read, if its owner may have meant it otherwise
+    orientation: int = 1  # the EXIF tag that has been undone
+    palette: np.ndarray | None = None  # (indices, 3), if `pixels` are a palette's indices
+    grid: tuple[float, ...] | None = None  # a GeoTIFF's: x and y of its corner, and a pixel's width and height
+    unit: tuple[float, float] | None = None  # GDAL's scale and offset, from stored values to measurements
+
+    def turned(self, orientation: int) -> "Decoded":
+        return (
+            self
+            if orientation == 1
+            else replace(self, pixels=upright(self.pixels, orientation), orientation=orientation)
+        )
 
     def missing(self) -> np.ndarray | None:
         """(H, W, C), true where there is no measurement. None if the file has no such mark."""

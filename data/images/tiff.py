@@ -1,6 +1,7 @@
 """Reads a TIFF as its tags describe it, whole or by windows."""
 
 import math
+import re
 from typing import Any, BinaryIO
 
 import cv2
@@ -9,9 +10,10 @@ import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from selfsight.data.errors import UnreadableImage
-from selfsight.data.images.decoded import Decoded, check_size, find_band_axis, image_shape, looks_like_alpha, upright
+from selfsight.data.images.decoded import Decoded, check_size, find_band_axis, image_shape, looks_like_alpha
 
 ORIENTATION_TAG, MODEL_SCALE_TAG, NODATA_TAG = 274, 33550, 42113
+TIE_POINT_TAG, TRANSFORMATION_TAG, GDAL_METADATA_TAG = 33922, 34264, 42112
 FAX_AND_OLD_JPEG = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4, COMPRESSION.OJPEG)
 GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 CONVERTED_BY_PILLOW = (PHOTOMETRIC.SEPARATED, PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB)
@@ -120,12 +122,14 @@ class Tiff:
         mark = page.tags.valueof(NODATA_TAG)
         nodata = None if mark is None or self.bits < 8 else float(mark.replace(",", "."))
         if page.photometric == PHOTOMETRIC.PALETTE:
-            return Decoded(upright(self._through_palette(pixels), self.orientation))
+            values, palette = self._through_palette(pixels)
+            nodata = nodata if self.keeps_palette else None
+            return Decoded(values, nodata=nodata, palette=palette, grid=self.grid).turned(self.orientation)
         if pixels.dtype == bool:
             pixels = pixels.astype(np.uint8)
         if pixels.shape[2] == 3 and self._is_left_as_ycbcr():
             pixels = cv2.cvtColor(pixels[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)
-        if page.photometric == PHOTOMETRIC.MINISWHITE:
+        if self.is_white_at_zero and not self.keeps_palette:
             both_ends = 2**self.bits - 1 if pixels.dtype.kind == "u" else -1
             greys = 1 if page.extrasamples else pixels.shape[2]
             pixels = np.dstack([both_ends - pixels[..., :greys], pixels[..., greys:]])
@@ -142,7 +146,7 @@ class Tiff:
         if has_alpha and extras == (EXTRASAMPLE.ASSOCALPHA,) and (pixels <= pixels[..., -1:]).all():
             colour = pixels[..., :-1] * (np.iinfo(pixels.dtype).max / np.maximum(pixels[..., -1:], 1))
             pixels = np.dstack([colour.round().astype(pixels.dtype), pixels[..., -1]])  # it was premultiplied
-        return Decoded(upright(pixels, self.orientation), has_alpha, nodata, warning)
+        return Decoded(pixels, has_alpha, nodata, warning, grid=self.grid, unit=self._unit()).turned(self.orientation)
 
     def _is_left_as_ycbcr(self) -> bool:
         """Aperio's JPEG 2000 has no tag for it. The codec converts only where the colours are subsampled."""
@@ -152,14 +156,30 @@ class Tiff:
         start = self.file.filehandle.read(48)
         return start.startswith(b"\xff\x4f") and start[46] == 1
 
-    def _through_palette(self, indices: np.ndarray) -> np.ndarray:
+    @property
+    def is_white_at_zero(self) -> bool:
+        return self.page.photometric == PHOTOMETRIC.MINISWHITE
+
+    @property
+    def grid(self) -> tuple[float, ...] | None:
+        scale, tie, matrix = map(self.page.tags.valueof, (MODEL_SCALE_TAG, TIE_POINT_TAG, TRANSFORMATION_TAG))
+        if scale is not None and tie is not None:
+            return tie[3] - tie[0] * scale[0], tie[4] + tie[1] * scale[1], scale[0], -scale[1]
+        return None if matrix is None else tuple(np.ravel(matrix)[[3, 7, 0, 5]].tolist())
+
+    def _unit(self) -> tuple[float, float] | None:
+        found = dict(re.findall(r'role="(scale|offset)"[^>]*>([^<]+)<', self.page.tags.valueof(GDAL_METADATA_TAG, "")))
+        unit = float(found.get("scale", 1)), float(found.get("offset", 0))
+        return None if unit == (1, 0) else unit
+
+    def _through_palette(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The colours; or with `keeps_palette`, the indices and the palette."""
         if indices.shape[2] > 1 or indices.dtype.kind not in "bu" or self.page.colormap is None:
             raise UnreadableImage("it is no plain palette image, though it says so; save it as RGB or grey")
         indices = indices.astype(np.uint8) if indices.dtype == bool else indices
-        if self.keeps_palette:
-            return indices
         colours = self.page.colormap.T  # of 16 bits, though some writers put 8 there
-        return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)[indices[..., 0]]
+        palette = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
+        return (indices, palette) if self.keeps_palette else (palette[indices[..., 0]], None)
 
     def _warning(self) -> str:
         axis, bands = self.axes[self.band_axis], self.shape[2]
