@@ -7,6 +7,10 @@ class DataChanged(UserError):
     """The listing no longer fits the files."""
 
 
+class NoTargets(UserError):
+    """No image has one."""
+
+
 class UnreadableImage(UserError):
     """One file gives no image."""
 

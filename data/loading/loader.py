@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
 from selfsight.data.errors import UnreadableImage
+from selfsight.data.images.decoded import Decoded
 from selfsight.data.images.pixels import PixelFormat
 from selfsight.data.loading.sampler import Request, Sampler, sample_rng
 from selfsight.data.loading.workers import free_shared_memory, lasting_workers, map_in_workers, require_shared_memory
@@ -53,7 +54,7 @@ class BatchMaker:
                     decoded = self.images.decode(
                         item, channels=self.pixel_format.stored_channels, enough_side=enough_side
                     )
-                    samples.append(self._sample(item, position, self.pixel_format.convert(decoded), rng))
+                    samples.append(self._sample(item, position, decoded, rng))
                     items.append(item)
                     break
                 except UnreadableImage as error:
@@ -71,10 +72,11 @@ class BatchMaker:
         # By its row, an image has the same views in every fold.
         return sample_rng(self.seed, self.fixed_views[epoch % len(self.fixed_views)], int(self.images.rows[item]))
 
-    def _sample(self, item: int, position: int, image: np.ndarray, rng: np.random.Generator) -> Sample:
+    def _sample(self, item: int, position: int, decoded: Decoded, rng: np.random.Generator) -> Sample:
+        image = self.pixel_format.convert(decoded)
         if (targets := self.images.pixel_targets) is None:
             return self.transform.at(position, image, rng)
-        return self.transform.pair(image, targets.read_for(item, image.shape), rng)
+        return self.transform.pair(image, targets.read(item, decoded), rng)
 
     def _collate(self, items: list[int], samples: list[Sample]) -> Batch:
         batch = {name: _stack([sample[name] for sample in samples]) for name in samples[0]}

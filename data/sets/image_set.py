@@ -58,6 +58,7 @@ class ImageSet:
     why_unlabelled: str = ""
     groups: np.ndarray | None = None  # (N,) a number for each image's group, which no split may part
     grouped_by: str = ""  # what names the groups, for the log
+    unlabelled_rows: np.ndarray | None = None  # of the source: those of this split that were left out for no label
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -124,7 +125,7 @@ class ImageSet:
 
     def cache_key(self) -> tuple[str, str | None]:
         """For a cache of what was made of the images and their targets."""
-        rows = [self.rows, self.pixel_targets.rows] if self.pixel_targets else [self.rows]
+        rows = [self.rows, self.pixel_targets.files()] if self.pixel_targets else [self.rows]
         return self.fingerprint(), self._stamps(np.concatenate(rows)) if self.has_files else None
 
     def _stamps(self, rows: np.ndarray) -> str:
@@ -148,7 +149,9 @@ class ImageSet:
 
     def _sampled_rows(self) -> list[int]:
         items = self.spread(2000)
-        return self.rows[items].tolist() + (self.pixel_targets.rows[items].tolist() if self.pixel_targets else [])
+        return self.rows[items].tolist() + (
+            self.pixel_targets.select(items).files().tolist() if self.pixel_targets else []
+        )
 
     def sample_sizes(self) -> str | None:
         """A digest of the sizes of up to 2,000 images and their targets, which shows most replacements."""

@@ -6,6 +6,7 @@ import os
 import stat
 import tarfile
 import time
+import zlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -30,6 +31,8 @@ STREAMED_FROM_BYTES = 32 * 2**20  # a larger member is not read whole before its
 COLUMNS = {"names": "B", "ends": "q", "folder": "i", "label": "i", "shard": "i", "offset": "q", "size": "q"}
 COLUMNS |= {"split": "b", "group": "q", "numbers": "d"}  # of a table; numbers has a value for each label column
 COLUMNS |= {"likely_group": "q"}  # of a column that no flag has named, and whose heading is such as patient_id
+COLUMNS |= {"image_row": "q", "is_depth": "b"}  # of a mask or depth map among folders: its image's row, or -1
+COLUMNS |= {"drawings": "B", "drawing_ends": "q"}  # the masks of an annotation file, each as JSON
 NO_LABEL = -1
 
 
@@ -37,9 +40,10 @@ NO_LABEL = -1
 class Tables:
     folders: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)  # as written in the list or the .cls files
-    classes: list[str] = field(default_factory=list)  # names for numbered labels, where a pack recorded them
+    classes: list[str] = field(default_factory=list)  # names for numbered labels, or for what drawings show
     shards: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # for the log
+    notes: list[str] = field(default_factory=list)  # for the log, as warnings
+    remarks: list[str] = field(default_factory=list)  # for the log
     stamps: dict[str, list[int]] = field(default_factory=dict)  # the listing holds while these paths are unchanged
     label_columns: list[str] = field(default_factory=list)  # a table's headings
     target_count: int = 0  # so many last rows are no images, but masks or depth
@@ -105,10 +109,11 @@ class Index:
         return self.columns["names"][ends[first - 1] + 1 if first else 0 : ends[last]]
 
     def name(self, row: int) -> str:
+        return os.path.join(self.base, self.relative_name(row))
+
+    def relative_name(self, row: int) -> str:
         name = os.fsdecode(self._name_bytes(row, row).tobytes())
-        if self.tables.shards:
-            name = f"{self.tables.shards[self.columns['shard'][row]]}/{name}"
-        return os.path.join(self.base, name)
+        return f"{self.tables.shards[self.columns['shard'][row]]}/{name}" if self.tables.shards else name
 
     def is_nameless(self) -> np.ndarray:
         """For each row. A table's cell for a mask may be blank."""
@@ -127,7 +132,17 @@ class Index:
                 raise
             raise UnreadableImage(error.strerror or str(error)) from None
 
+    @property
+    def is_drawn(self) -> bool:
+        return len(self.columns["drawing_ends"]) > 0
+
+    def drawing(self, row: int) -> bytes:
+        ends, number = self.columns["drawing_ends"], row - self.image_count
+        return self.columns["drawings"][ends[number - 1] if number else 0 : ends[number]].tobytes()
+
     def open(self, row: int) -> BinaryIO:
+        if self.is_drawn and row >= self.image_count:
+            return io.BytesIO(self.drawing(row))
         if not self.tables.shards:
             return open(self.name(row), "rb", opener=_open_regular_file)
         name = self.tables.shards[self.columns["shard"][row]]
@@ -152,6 +167,8 @@ class Index:
 
     def size_and_time(self, row: int) -> tuple[int, int]:
         """Of the image's file; zeros if that is gone."""
+        if self.is_drawn and row >= self.image_count:
+            return len(drawing := self.drawing(row)), zlib.crc32(drawing)
         if self.tables.shards:
             return int(self.columns["size"][row]), self.tables.stamps[self.tables.shards[self.columns["shard"][row]]][1]
         try:

@@ -23,7 +23,7 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
             if not warning and pixel_format.warning_about(decoded):
                 warning = f"{name}: {decoded.warning}"
             if images.pixel_targets:
-                images.pixel_targets.read_for(item, decoded.pixels.shape)
+                images.pixel_targets.read(item, decoded)
             is_8_bit &= pixel_format.convert(decoded).dtype == np.uint8
         except WrongFormat as error:
             raise UserError(f"{name}: {error}.") from None

@@ -1,5 +1,6 @@
 """What a written label means: whole numbers are class indices, anything else is a name."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -8,6 +9,30 @@ MAX_CLASSES = 1_000_000
 WHOLE_NUMBER = re.compile(r"([+-]?\d+)(?:[.,]0{1,2})?", re.ASCII)  # spreadsheets and pandas write 7 as 7.0
 DECIMAL = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 EXPONENT_FORM = re.compile(r"[+-]?\d+(\.\d+)?[eE][+-]\d+", re.ASCII)  # and NumPy as 7.000e+00
+MEANS_UNKNOWN = ("n/a", "#n/a", "<na>", "nan", "null", "#ref!", "#value!", "#nv", "?")
+LIST_ITEM = r"""'[^']*'|"(?:[^"\\]|\\.)*"|\b\d+\b(?:\.\d*)?"""
+# As pandas saves a list, an array, a tuple or a set, and as Label Studio saves several choices.
+LIST_CELL = re.compile(
+    rf"""(?:\{{\s*["']\w+["']\s*:\s*)?[\[({{]\s*((?:(?:{LIST_ITEM})[\s,]*)*+)[\])}}]\s*\}}?|set\(\)"""
+)
+
+
+def listed_names(cell: str) -> list[str] | None:
+    """None unless the cell is a list."""
+    if not (found := LIST_CELL.fullmatch(cell)):
+        return None
+    items = re.findall(LIST_ITEM, found[1] or "")
+    try:
+        return [json.loads(item) if item.startswith('"') else item.strip("'") for item in items]
+    except ValueError:
+        return None
+
+
+def find_unlabelled(labels: Sequence[str]) -> list[int]:
+    """The positions of those that stand for no class. NA may be North America, and a dash may be negative."""
+    codes = any(re.fullmatch("[A-Z]{2}", label) for label in labels if label != "NA")
+    unknown = {"", "-1", "-1.0", *MEANS_UNKNOWN} | (set() if codes else {"na"}) | (set() if "+" in labels else {"-"})
+    return [position for position, label in enumerate(labels) if label.lower() in unknown]
 
 
 def as_index(label: str) -> int | None:

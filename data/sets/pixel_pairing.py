@@ -1,168 +1,191 @@
-"""Finds each image's mask or depth, and works out from the files what their values mean."""
+"""Gives the images of some sets their masks or depth, read by one rule for all."""
 
-import contextlib
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from selfsight.data.errors import UnreadableImage, WrongFormat
-from selfsight.data.images.decode import decode
+from selfsight.data.errors import NoTargets
+from selfsight.data.images.decoded import Decoded
+from selfsight.data.sets.class_lists import ClassList, find_class_list
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.data.sets.index import NO_LABEL, Index
-from selfsight.data.sets.pixel_targets import Depths, Masks, read_map
-from selfsight.data.sets.targets import TargetOptions, Targets
+from selfsight.data.sets.index import NO_LABEL
+from selfsight.data.sets.map_files import read_map
+from selfsight.data.sets.mask_reading import decide_rule
+from selfsight.data.sets.mask_rule import NO_CLASS, MaskRule
+from selfsight.data.sets.mask_survey import MaskSurvey, survey_targets
+from selfsight.data.sets.pixel_targets import Depths, Masks, is_in_metres, measured_depths
+from selfsight.data.sets.targets import TargetOptions
 from selfsight.utils.errors import UserError
-from selfsight.utils.log import log
-from selfsight.utils.text import read_text
 
 FOLDERS = {"mask": ("masks", "mask", "labels", "annotations"), "depth": ("depth", "depths")}
-IN_SHARDS = {"mask": ("mask", "seg", "label"), "depth": ("depth",)}
-MASKS_LOOKED_AT = 1000
+OF_OBJECTS = re.compile(r"object|instance|viz|visual|overlay", re.IGNORECASE)  # in the name of a file beside a mask
+DEPTHS = np.dtype([("row", "<i8"), ("median", "<f4"), ("measured", "<f4"), ("bits", "u1"), ("is_in_metres", "?")])
 
 
-def read_masks(images: ImageSet, options: TargetOptions, like: Targets | None) -> Masks:
-    source, rows = _files_of(images, Masks.kind)
-    if isinstance(like, Masks):
-        require_same_classes(images, like.names, "the training data")
-        masks = replace(like, source=source, rows=rows)
+def read_masks(sets: Sequence[ImageSet], options: TargetOptions) -> list[Masks]:
+    rows = [_target_rows(images, Masks.kind, options) for images in sets]
+    if all((own < 0).all() for own in rows):
+        raise _no_targets(sets[0], Masks.kind)
+    survey = MaskSurvey.of(sets, rows, options.target_orientation)
+    lists = [find_class_list(images.index, own[own >= 0].tolist()) for images, own in zip(sets, rows, strict=True)]
+    if options.mask_rule:
+        rule = MaskRule.from_state(options.mask_rule)
+        if options.ignore_index is not None and not (rule.is_by_colour or options.ignore_index in rule.ignored):
+            rule = replace(rule, ignored=(*rule.ignored, options.ignore_index))
+    elif sets[0].index.is_drawn:
+        names = tuple(sets[0].index.tables.classes)
+        rule = MaskRule("indices", names, tuple(range(len(names))), (255,) * (len(names) <= 255))
     else:
-        masks = _mask_targets(source, rows, options)
-    _check_ignored_foreground(masks, rows, is_meant=options.ignore_index is not None)
-    return masks
-
-
-def read_depths(images: ImageSet, options: TargetOptions, like: Targets | None) -> Depths:
-    source, rows = _files_of(images, Depths.kind)
-    if options.depth_scale is None:
-        _warn_about_millimetres(source, rows)
-    return Depths(source, rows, options.depth_scale, options.depth_range)
-
-
-def _files_of(images: ImageSet, kind: str) -> tuple[Index, np.ndarray]:
-    rows = paired_rows(images, kind)
-    if (rows < 0).any():
-        raise UserError(
-            f"{images.name(int(rows.argmin()))} has no {kind}. Put one with its stem into {FOLDERS[kind][0]}/ "
-            f"beside images/, or name it in a table's column, or as KEY.{kind}.png in a shard."
+        rule = decide_rule(survey, next(filter(None, lists), None), options)
+    found = []
+    for number, (images, own, listed) in enumerate(zip(sets, rows, lists, strict=True)):
+        source = images.index
+        if not source.is_drawn:
+            require_same_classes(listed, rule.names, "the model" if options.mask_rule else "the training data")
+        own_rule = rule.for_drawings(source.tables.classes) if source.is_drawn else rule
+        measured = _measure(survey.where(survey["set"] == number), own_rule, int((own < 0).sum()))
+        orientation = options.target_orientation
+        found.append(
+            Masks(source=source, image_rows=images.rows, rows=own, orientation=orientation, rule=own_rule, **measured)
         )
-    return images.index, rows
+    return found
 
 
-def require_same_classes(images: ImageSet, names: Sequence[str], owner: str) -> None:
+def _measure(survey: MaskSurvey, rule: MaskRule, without_mask: int) -> dict[str, Any]:
+    """The fields of `Masks` that describe the set. A value that the rule does not know is refused."""
+    values, count = survey["colour" if rule.is_by_colour else "value"], len(rule.names)
+    if (is_stranger := (classes := rule.classes_of(values)) == NO_CLASS).any():
+        raise UserError(f"{survey.example(is_stranger)}: {rule.describe_stranger(int(values[is_stranger][0]))}.")
+    places = classes % (count + 1)  # which puts UNKNOWN last
+    pixels = np.bincount(places, survey["pixels"], count + 1).astype(float)
+    # A shape's rim is two pixels of its width.
+    rims = np.bincount(places, (survey["pixels"] - survey["inner"]) * survey["side"].astype(float), count + 1)
+    thinnest = min((2 * area / rim for area, rim in zip(pixels[:-1], rims, strict=False) if rim), default=1.0)
+    pixels[0] += without_mask * max(pixels.sum(), 1) / max(len(survey.distinct("row")), 1)
+    found = np.unique(np.column_stack([survey["row"], classes]), axis=0)
+    return {"found": found, "shares": (pixels / pixels.sum()).tolist(), "thinnest": float(thinnest)}
+
+
+def require_same_classes(listed: ClassList | None, names: Sequence[str], owner: str) -> None:
     """A mask's values would mean other things."""
-    own = class_names(images.index) if images.has_files else ()
-    if own and list(own) != list(names) and set(own) & set(names):
+    own = [name for name in listed.names if name in names or not listed.colours] if listed else []
+    if listed and own != list(names) and set(own) & set(names):
         raise UserError(
-            f"The classes.txt of {images.name(0)} differs from the classes of {owner} ({', '.join(names[:3])}, ...). "
-            "Number the masks alike."
+            f"{listed.file} differs from the classes of {owner} ({', '.join(names[:3])}, ...). Number the masks alike."
         )
 
 
-def paired_rows(images: ImageSet, kind: str) -> np.ndarray:
-    """For each image, the source's row of its mask or depth; -1 if there is none."""
+def read_depths(sets: Sequence[ImageSet], options: TargetOptions) -> list[Depths]:
+    rows = [_target_rows(images, Depths.kind, options) for images in sets]
+    parts = [_survey_depths(images, own, options.target_orientation) for images, own in zip(sets, rows, strict=True)]
+    names = [images.index.name(row) for images, part in zip(sets, parts, strict=True) for row in part["row"].tolist()]
+    _require_one_unit(np.concatenate(parts), names, options.depth_scale)
+    depths = partial(
+        Depths, orientation=options.target_orientation, scale=options.depth_scale, valid_range=options.depth_range
+    )
+    return [
+        depths(source=images.index, image_rows=images.rows, rows=own) for images, own in zip(sets, rows, strict=True)
+    ]
+
+
+def _survey_depths(images: ImageSet, rows: np.ndarray, orientation: str | None) -> np.ndarray:
+    def measure(row: int, image: Decoded) -> np.ndarray:
+        depths = measured_depths(stored := read_map(images.index, row, image, orientation))
+        median = np.median(depths[depths > 0]) if (depths > 0).any() else np.nan
+        return np.array([(row, median, np.mean(depths > 0), 8 * stored.pixels.itemsize, is_in_metres(stored))], DEPTHS)
+
+    return survey_targets(images, rows, "depth", measure, (orientation, DEPTHS))
+
+
+def _require_one_unit(found: np.ndarray, names: Sequence[str], scale: float | None) -> None:
+    is_narrow, in_metres = (found["bits"] == 8) & ~found["is_in_metres"], found["is_in_metres"]
+    if is_narrow.any() and not is_narrow.all():
+        raise UserError(
+            f"{names[is_narrow.argmax()]} has 8 bits and {names[is_narrow.argmin()]} more, so their units differ. Save "
+            "all depth alike."
+        )
+    medians = found["median"] / (scale or np.where(in_metres, 1, 1000))
+    order = np.argsort(medians)[: np.isfinite(medians).sum()]
+    if len(order) > 1 and (steps := medians[order[1:]] / medians[order[:-1]]).max() > 50:
+        near, far = order[steps.argmax() :][:2]
+        raise UserError(
+            f"Half of {names[near]} lies within {medians[near]:.3g} m, and half of {names[far]} beyond "
+            f"{medians[far]:.3g} m, with no file between them. One may be in millimetres. Save all depth in one unit."
+        )
+    if scale or not len(order):
+        return
+    if is_narrow.any():
+        raise UserError(f"{names[0]} has 8 bits, so no usual unit. Give --depth_scale, its value for one metre.")
+    if in_metres[middle := order[len(order) // 2]] and medians[middle] > 200:
+        raise UserError(
+            f"Floats are read as metres, so half of {names[middle]} lies beyond {medians[middle]:.0f} m. For "
+            "millimetres, give --depth_scale 1000; for metres, --depth_scale 1."
+        )
+    if not in_metres[middle] and found["measured"].mean() < 0.4:
+        raise UserError(
+            f"{names[middle]} is sparse, as a laser's depth is, which is often not in millimetres. Give --depth_scale: "
+            "256 as KITTI stores it, or 1000."
+        )
+
+
+def _target_rows(images: ImageSet, kind: str, options: TargetOptions) -> np.ndarray:
+    rows = paired_rows(images, kind, options.target_name)
+    if (rows >= 0).all() or (kind == Masks.kind and options.missing_is_background):
+        return rows
+    source = images.index
+    others = paired_rows(ImageSet(source, np.arange(source.image_count)), kind, options.target_name)
+    if (others < 0).all():
+        raise _no_targets(images, kind)
+    cure = "Give --missing_is_background if such images show nothing, or else add" if kind == Masks.kind else "Add"
+    raise UserError(
+        f"{(rows < 0).sum()} images have no {kind}, such as {images.name(int(rows.argmin()))}, and others have one, "
+        f"such as {source.name(int(others.max()))}. {cure} theirs."
+    )
+
+
+def _no_targets(images: ImageSet, kind: str) -> NoTargets:
+    return NoTargets(
+        f"{images.name(0)} has no {kind}. Put one with its stem into {FOLDERS[kind][0]}/ beside images/, or name it "
+        f"in a table's column, or as KEY.{kind}.png in a shard."
+    )
+
+
+def paired_rows(images: ImageSet, kind: str, name: str | None = None) -> np.ndarray:
+    """For each image, the source's row of its mask or depth; -1 if there is none. `name` chooses among several."""
     source = images.index
     if source.tables.target_kind:
         paired = images.rows + source.image_count
         return np.where((kind == source.tables.target_kind) & ~source.is_nameless()[paired], paired, NO_LABEL)
-    pattern = rf"(.*)/(?:{'|'.join(FOLDERS[kind])})/(.*)\.\w+|(.*)\.(?:{'|'.join(IN_SHARDS[kind])})\.\w+"
-    rows: dict[str, int] = {}
-    for row in np.setdiff1d(np.arange(len(source)), images.rows).tolist():
-        if found := re.fullmatch(pattern, source.name(row), re.IGNORECASE):
-            key = found[3] or f"{found[1]}/images/{found[2]}"
-            if rows.setdefault(key.lower(), row) != row:
-                raise UserError(
-                    f"{source.name(rows[key.lower()])} and {source.name(row)} belong to one image. Keep one."
-                )
-    return np.array([rows.get(os.path.splitext(images.name(item))[0].lower(), NO_LABEL) for item in range(len(images))])
-
-
-def dense_targets(images: ImageSet) -> dict[str, np.ndarray]:
-    """`paired_rows` for each of mask and depth that some image of an unlabelled set has."""
-    if not images.has_files or images.labels is not None:
-        return {}
-    has_others = len(images.index.tables.folders) > 1 or images.index.tables.target_count
-    found = {kind: paired_rows(images, kind) for kind in FOLDERS if has_others}
-    return {kind: rows for kind, rows in found.items() if (rows >= 0).any()}
-
-
-def _spread(rows: np.ndarray, count: int) -> list[int]:
-    return np.unique(rows[np.linspace(0, len(rows) - 1, count).astype(int)]).tolist()
-
-
-def _check_ignored_foreground(targets: Masks, rows: np.ndarray, *, is_meant: bool) -> None:
-    """Masks of 0 and 255 beside a split of class indices would lose all their foreground."""
-    if targets.ignore_index != 255:
-        return
-    example = None
-    for row in _spread(rows, MASKS_LOOKED_AT):
-        with contextlib.suppress(UnreadableImage):
-            values = set(np.unique(read_map(targets.source, row, "mask")).tolist())
-            if values - {0, 255}:
-                return
-            example = example or (255 in values and targets.source.name(row))
-    if example:
-        problem = f"{example} and the masks beside it hold only 0 and 255, and 255 is ignored, so one class is left."
-        if not is_meant:
-            raise UserError(f"{problem} Save all masks as class indices, or give --ignore_index 255 if that is meant.")
-        log.warning(f"{problem} If 255 is a class, save it as that class's index.")
-
-
-def _warn_about_millimetres(source: Index, rows: np.ndarray) -> None:
-    for row in _spread(rows, 3):
-        with contextlib.suppress(UnreadableImage):
-            stored = read_map(source, row, "depth")
-            measured = stored[np.isfinite(stored) & (stored > 0)]
-            if stored.dtype.kind == "f" and measured.size and (median := np.median(measured)) > 200:
-                log.warning(
-                    f"Floats are read as metres, so half of {source.name(row)} lies beyond {median:.0f} m. "
-                    "For millimetres, give --depth_scale 1000; for metres, --depth_scale 1."
-                )
-                return
-
-
-def _mask_targets(source: Index, rows: np.ndarray, options: TargetOptions) -> Masks:
-    by_row: dict[int, set[int]] = {}
-    for row in _spread(rows, MASKS_LOOKED_AT):
-        try:
-            by_row[row] = set(np.unique(read_map(source, row, "mask")).astype(int).tolist())
-        except WrongFormat as error:
-            raise UserError(f"{source.name(int(np.flatnonzero(rows == row)[0]))}: {error}.") from None
-        except UnreadableImage:
-            continue
-    names, values = class_names(source), set().union(*by_row.values())
-    may_be_binary = options.ignore_index is None and (len(names) or options.num_classes or 2) == 2
-    odd = [row for row, own in by_row.items() if own - {0, 255}]
-    if may_be_binary and 0 < len(odd) < sum(own == {0, 255} for own in by_row.values()):
+    owners = source.columns["image_row"]
+    targets = np.flatnonzero((owners >= 0) & (source.columns["is_depth"] == (kind == Depths.kind)))
+    if name:
+        targets = targets[np.array([name in source.relative_name(row) for row in targets.tolist()], bool)]
+    if (np.bincount(owners[targets]) > 1).any():
+        is_extra = np.array([bool(OF_OBJECTS.search(source.relative_name(row))) for row in targets.tolist()])
+        targets = targets[~(is_extra & np.isin(owners[targets], owners[targets[~is_extra]]))]
+    if (counts := np.bincount(owners[targets])).max(initial=0) > 1:
+        first, second = targets[owners[targets] == counts.argmax()][:2].tolist()
         raise UserError(
-            f"Most masks have only 0 and 255, and {source.name(odd[0])} has {min(by_row[odd[0]] - {0, 255})} too. If "
-            "it was blurred or resized, mend it; if 255 is no class, give --ignore_index 255."
+            f"{source.name(first)} and {source.name(second)} belong to one image. Give --target_name a part of the "
+            "name of the ones to use; or if each shows one object, export them as COCO."
         )
-    if may_be_binary and values <= {0, 255}:
-        return Masks(source, rows, names or ("background", "foreground"), None, is_binary=True)
-    ignored = 255 if options.ignore_index is None else options.ignore_index
-    with contextlib.suppress(UnreadableImage, OSError), source.open(int(rows[0])) as stream:
-        if options.ignore_index is None and (nodata := decode(stream, channels=1).nodata) in values - {ignored}:
-            log.warning(
-                f"The masks call {nodata:g} nodata, and it counts as a class. If it is none, "
-                f"give --ignore_index {nodata:g}."
-            )
-    count = len(names) or options.num_classes or max(values - {ignored}, default=0) + 1
-    if not 2 <= count < 2**15:
-        raise UserError(f"The masks' values, up to {max(values, default=0)}, make {count} classes. See --ignore_index.")
-    return Masks(source, rows, names or tuple(map(str, range(count))), ignored)
+    of_images = np.full(len(source), NO_LABEL)
+    of_images[owners[targets]] = targets
+    return of_images[images.rows]
 
 
-def class_names(source: Index) -> tuple[str, ...]:
-    """From classes.txt, beside the data or its splits: a name on each line."""
-    for folder in (Path(source.base), Path(source.base).parent):
-        is_its_own = folder == Path(source.base) or Path(source.base).name.lower().startswith(("train", "val", "test"))
-        if is_its_own and (file := folder / "classes.txt").is_file():
-            lines = [line.strip() for line in read_text(file).strip().splitlines()]
-            if "" in lines or len(set(lines)) < len(lines):
-                raise UserError(f"{file} has an empty or a repeated line. Line N names the mask value N - 1.")
-            return tuple(lines)
-    return ()
+def dense_targets(images: ImageSet, name: str | None = None) -> dict[str, np.ndarray]:
+    """`paired_rows` for each of mask and depth that some image has."""
+    return {kind: rows for kind in dense_kinds(images) if ((rows := paired_rows(images, kind, name)) >= 0).any()}
+
+
+def dense_kinds(images: ImageSet) -> list[str]:
+    if not images.has_files:
+        return []
+    columns, of_table = images.index.columns, images.index.tables.target_kind
+    is_depth = np.unique(columns["is_depth"][np.isin(columns["image_row"], images.rows)]).tolist()
+    return [of_table] if of_table else [Depths.kind if own else Masks.kind for own in is_depth]

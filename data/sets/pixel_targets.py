@@ -1,43 +1,57 @@
 """Targets with a value for each pixel, in a file of their own: masks and depth."""
 
 import contextlib
+import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from selfsight.data.errors import UnreadableImage, WrongFormat
-from selfsight.data.images.decode import decode
+from selfsight.data.images.decoded import Decoded
 from selfsight.data.sets.index import Index
+from selfsight.data.sets.map_files import of_target, read_map, read_mask
+from selfsight.data.sets.mask_rule import MaskRule
 from selfsight.data.sets.targets import UNKNOWN, Targets
 
-SAMPLED_FILES = 32
+SAMPLED_FILES, MOST_DESCRIBED = 32, 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PixelTargets(Targets):
     source: Index
-    rows: np.ndarray  # (N,) of the source: each image's file
+    image_rows: np.ndarray  # (N,) of the source
+    rows: np.ndarray  # (N,) of the source: each image's target, or -1 for a mask that is all background
+    orientation: str | None = None
 
-    def read(self, item: int) -> np.ndarray:
-        """(H, W)."""
+    def read(self, item: int, image: Decoded | None = None) -> np.ndarray:
+        """(H, W), over the upright image. Where that has no data, the target is unknown."""
+        image, row = image or self.source.decode(int(self.image_rows[item]), None, None), int(self.rows[item])
+        try:
+            target, unknown = self._read(row, image)
+        except (UnreadableImage, OSError) as error:
+            raise of_target(self.source, row, self.kind, error) from None
+        return target if (missing := image.missing()) is None else np.where(missing.all(2), unknown, target)
+
+    def _read(self, row: int, image: Decoded) -> tuple[np.ndarray, np.generic]:
+        """Also returns the value for a pixel without a target."""
         raise NotImplementedError
 
-    def read_for(self, item: int, image_shape: tuple[int, ...]) -> np.ndarray:
-        target = self.read(item)
-        if target.shape != image_shape[:2]:
-            raise WrongFormat(
-                f"it is {image_shape[0]} × {image_shape[1]}, and its target {target.shape[0]} × {target.shape[1]}; "
-                "make them alike"
-            )
-        return target
+    def files(self) -> np.ndarray:
+        return self.rows[self.rows >= 0]
 
     def select(self, items: np.ndarray) -> Self:
-        return replace(self, rows=self.rows[items])
+        return replace(self, image_rows=self.image_rows[items], rows=self.rows[items])
 
     def identity(self) -> bytes:
-        return self.rows.tobytes()
+        """An annotation file is to its masks what a table is to its labels, so an edit makes other data."""
+        if not self.source.is_drawn:
+            return self.rows.tobytes()
+        digest = hashlib.sha256(repr(self.names).encode())
+        for row in self.files().tolist():
+            digest.update(self.source.drawing(row))
+        return digest.digest()
 
     def of_batch(self, items: Sequence[int]) -> None:
         return None
@@ -50,42 +64,61 @@ class PixelTargets(Targets):
         return np.concatenate(values)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Masks(PixelTargets):
+    """`read` gives class indices, and UNKNOWN where a pixel is ignored."""
+
     kind = "mask"
 
-    classes: tuple[str, ...] = ()
-    ignore_index: int | None = 255
-    is_binary: bool = False  # 255 is the class 1
+    rule: MaskRule
+    found: np.ndarray  # (pairs, 2): a mask's row and a class that it has, over the whole set
+    shares: Sequence[float]  # of the whole set's pixels, for each class and then for the ignored ones
+    thinnest: float  # the mean width of the narrowest class's shapes, as a fraction of their images' short side
 
     def stored_type(self, size: tuple[int, int]) -> np.dtype:
         return np.dtype(("<i2", size))
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.classes
+        return self.rule.names
+
+    def classes_in_masks(self) -> list[int]:
+        rows, classes = self.found.T
+        return np.unique(classes[np.isin(rows, self.rows) & (classes >= 0)]).tolist()
 
     def inferred_flags(self) -> dict[str, Any]:
-        return {"num_classes": len(self.classes), "ignore_index": self.ignore_index}
+        return {"num_classes": len(self.names)}
 
-    def read(self, item: int) -> np.ndarray:
-        """(H, W) class indices, UNKNOWN where a pixel is ignored."""
-        row = int(self.rows[item])
-        stored = read_map(self.source, row, "mask")
-        mask = np.where(
-            stored == self.ignore_index, UNKNOWN, np.minimum(stored, 1) if self.is_binary else stored.astype(np.int32)
+    def state(self) -> dict[str, Any]:
+        return {
+            "mask_rule": {key: list(own) if isinstance(own, tuple) else own for key, own in asdict(self.rule).items()}
+        }
+
+    def describe(self) -> str:
+        return f"masks of {len(self.names)} classes"
+
+    def describe_rule(self) -> str:
+        rule, start = self.rule, "from " if self.rule.reading in ("binary", "soft") else ""
+        values = ["" if rule.reading == "shapes" else f"{start}{rule.show(value)}" for value in rule.values]
+        parts = [
+            f"{f'{value} = ' if value not in ('', name) else ''}{name} {share:.2%}"
+            for name, value, share in zip(self.names, values, self.shares, strict=False)
+        ]
+        more = f", and {len(parts) - MOST_DESCRIBED} more" if len(parts) > MOST_DESCRIBED else ""
+        return (
+            f"Masks, read as {rule.reading}: {', '.join(parts[:MOST_DESCRIBED])}{more}; ignored {self.shares[-1]:.2%}"
         )
-        is_odd = (stored != 0) & (stored != 255) if self.is_binary else (mask >= len(self.names)) | (mask < UNKNOWN)
-        if is_odd.any():
-            raise WrongFormat(
-                f"its mask {self.source.name(row)} has the value {stored[is_odd][0]}, which is none of the "
-                f"{len(self.names)} classes; see --num_classes and --ignore_index"
-            )
-        return mask.astype(np.int16)
+
+    def _read(self, row: int, image: Decoded) -> tuple[np.ndarray, np.generic]:
+        if row < 0:
+            return np.zeros(image.pixels.shape[:2], np.int16), np.int16(UNKNOWN)
+        return self.rule.apply(read_mask(self.source, row, image, self.orientation)), np.int16(UNKNOWN)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Depths(PixelTargets):
+    """`read` gives metres, and 0 where a pixel is not valid."""
+
     kind = "depth"
 
     scale: float | None
@@ -98,36 +131,24 @@ class Depths(PixelTargets):
     def names(self) -> tuple[str, ...]:
         return ("depth",)
 
-    def read(self, item: int) -> np.ndarray:
-        """(H, W) in metres, 0 where a pixel is not valid."""
-        row = int(self.rows[item])
-        stored = read_map(self.source, row, "depth")
-        if stored.dtype == np.uint8 and self.scale is None:
-            raise WrongFormat(f"its depth {self.source.name(row)} has 8 bits, so no usual unit; give --depth_scale")
-        depth = stored.astype(np.float32) / (self.scale or (1 if stored.dtype.kind == "f" else 1000))
+    def _read(self, row: int, image: Decoded) -> tuple[np.ndarray, np.generic]:
+        stored = read_map(self.source, row, image, self.orientation)
+        depth = measured_depths(stored) / (self.scale or (1 if is_in_metres(stored) else 1000))
         is_valid = (depth > self.valid_range[0]) & (depth < self.valid_range[1])
-        if stored.dtype == np.uint16:
-            is_valid &= stored != 65535  # sensors' mark for no reading
-        return np.where(is_valid, depth, np.float32(0))
+        return np.where(is_valid, depth, np.float32(0)), np.float32(0)
 
 
-def read_map(source: Index, row: int, what: str) -> np.ndarray:
-    name = source.name(row)
-    try:
-        with source.open(row) as stream:
-            if what == "mask" and stream.read(3) == b"\xff\xd8\xff":
-                raise WrongFormat("JPEG changes its values; save it as PNG")
-            stream.seek(0)
-            decoded = decode(stream, channels=1, keeps_palette=what == "mask")
-    except (UnreadableImage, OSError) as error:
-        kind = WrongFormat if isinstance(error, WrongFormat) else UnreadableImage
-        reason = error.strerror if isinstance(error, OSError) and error.strerror else error
-        raise kind(f"its {what} {name}: {reason}") from None
-    pixels = decoded.pixels
-    if what == "depth" and (missing := decoded.missing()) is not None:
-        pixels = np.where(missing, pixels.dtype.type(0), pixels)
-    if pixels.shape[2] > 1 and not (pixels[..., 1:3] == pixels[..., :1]).all():
-        raise WrongFormat(f"its {what} {name} is in colours; save one value for each pixel, or a palette")
-    if what == "mask" and pixels.dtype.kind == "f" and (pixels != pixels.round()).any():
-        raise WrongFormat(f"its mask {name} has values that are not whole; save class indices")
-    return pixels[..., 0]
+def is_in_metres(stored: Decoded) -> bool:
+    return stored.pixels.dtype.kind == "f" or stored.unit is not None
+
+
+def measured_depths(stored: Decoded) -> np.ndarray:
+    """(H, W) in the file's unit, and 0 where it has no measurement."""
+    pixels = stored.pixels
+    if stored.palette is not None or not np.allclose(pixels[..., 1:3], pixels[..., :1], rtol=0, atol=0, equal_nan=True):
+        raise WrongFormat("it is in colours; save one value for each pixel")
+    values, (scale, offset) = pixels[..., 0], stored.unit or (1, 0)
+    is_measured = np.isfinite(values) & ((values != 65535) | (values.dtype != np.uint16))  # sensors' mark for none
+    if (missing := stored.missing()) is not None:
+        is_measured &= ~missing[..., 0]
+    return np.where(is_measured, values.astype(np.float32) * scale + offset, np.float32(0))

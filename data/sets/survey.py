@@ -27,7 +27,6 @@ class Findings:
     unreadable: dict[str, str] = field(default_factory=dict)
     band_spans: dict[int, np.ndarray] = field(default_factory=dict)  # by the count of bands: (2, C), but not of 8 bits
     warnings: dict[str, str] = field(default_factory=dict)  # how a file was read: the first such file
-    mask_pixels: Counter[int] = field(default_factory=Counter)  # by class; -1 is ignored
     depths: list[tuple[float, float, float]] = field(default_factory=list)  # an image's valid fraction, least and most
 
     def add(self, other: "Findings") -> None:
@@ -41,7 +40,6 @@ class Findings:
         for spans_of_bands in other.band_spans.values():
             self.add_band_spans(spans_of_bands)
         self.warnings = other.warnings | self.warnings
-        self.mask_pixels.update(other.mask_pixels)
         self.depths += other.depths
 
     def add_target(self, target: np.ndarray) -> None:
@@ -50,8 +48,6 @@ class Findings:
             self.depths.append(
                 (float(is_valid.mean()), float(target[is_valid].min(initial=np.inf)), float(target.max()))
             )
-        else:
-            self.mask_pixels.update(dict(enumerate(np.bincount(target.ravel() + 1).tolist(), -1)))
 
     def add_band_spans(self, spans: np.ndarray) -> None:
         known = self.band_spans.get(spans.shape[1], spans)
@@ -92,7 +88,7 @@ class Surveyor:
                     if pixels.dtype != np.uint8:
                         found.add_band_spans(spans)
                 if self.images.pixel_targets:
-                    found.add_target(self.images.pixel_targets.read_for(item, pixels.shape))
+                    found.add_target(self.images.pixel_targets.read(item, decoded))
                 converted = self.pixel_format.convert(decoded)
             except UnreadableImage as error:
                 found.unreadable[name] = str(error)

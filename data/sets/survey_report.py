@@ -6,20 +6,21 @@ from selfsight.data.images.pixels import PixelFormat, range_flag
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.inspection import warn_about_range
 from selfsight.data.sets.labels import other_task
-from selfsight.data.sets.pixel_pairing import dense_targets
-from selfsight.data.sets.split_checks import warn_about_classes_for_unknown
+from selfsight.data.sets.pixel_pairing import dense_kinds
+from selfsight.data.sets.pixel_targets import Masks
 from selfsight.data.sets.survey import Findings
-from selfsight.utils.log import log
+from selfsight.utils.log import log, printable
 
+MOST_LINES = 10  # of classes, for each set
 UNEVEN = 5  # times as many images in one class as in another
 
 
 def report_set(title: str, images: ImageSet, pixel_format: PixelFormat, found: Findings) -> None:
     if images.targets and images.labels is None:
         _report_targets(title, images)
-        _report_dense_targets(images, found)
-    elif images.labels is None and (kinds := list(dense_targets(images))):
-        log.info(f"{title}: {len(images)} images, with a target for each: {', '.join(kinds)}. --task checks them.")
+        _report_depths(found)
+    elif images.labels is None and (kinds := dense_kinds(images)):
+        log.info(f"{title}: {len(images)} images, with targets beside them: {', '.join(kinds)}. --task checks them.")
     elif images.labels is None:
         log.info(f"{title}: {len(images)} images without labels. {images.why_unlabelled}")
     else:
@@ -43,23 +44,36 @@ def report_set(title: str, images: ImageSet, pixel_format: PixelFormat, found: F
 
 
 def _report_targets(title: str, images: ImageSet) -> None:
-    log.info(f"{title}: {len(images)} images, with targets for {', '.join(images.classes)}")
+    assert images.targets
+    log.info(f"{title}: {len(images)} images, with {images.targets.describe()}")
+    if isinstance(images.targets, Masks):
+        log.info(f"  {images.targets.describe_rule()}")
     if images.pixel_targets:
         return
-    assert images.targets
+    lines = []
     for name, column in zip(images.classes, images.targets.sample().T, strict=True):
         if column.dtype.kind == "f":
             known = column[~np.isnan(column)]
             found = f"{len(known)} known" + (f", {known.min():g} to {known.max():g}" if len(known) else "")
         else:
             found = f"{(column == 1).sum()} with it, {(column == 0).sum()} without, {(column < 0).sum()} unknown"
-        log.info(f"  {name}: {found}")
+        lines.append(f"{name}: {found}")
+    _log_some(lines)
 
 
-def _report_dense_targets(images: ImageSet, found: Findings) -> None:
-    if total := found.mask_pixels.total():
-        for value, name in (*enumerate(images.classes), (-1, "(ignored)")):
-            log.info(f"  {found.mask_pixels[value] / total:8.2%} of the pixels  {name}")
+def _log_some(lines: list[str]) -> None:
+    """The first and the last ones, so that the report stays within a screen."""
+    if len(lines) > MOST_LINES:
+        lines = [
+            *lines[: MOST_LINES // 2],
+            f"({len(lines) - MOST_LINES} more; --dump has them all)",
+            *lines[-MOST_LINES // 2 :],
+        ]
+    for line in lines:
+        log.info(f"  {printable(line)}")
+
+
+def _report_depths(found: Findings) -> None:
     if found.depths:
         fractions, least, most = zip(*found.depths, strict=True)
         span = f", from {min(least):.4g} to {max(most):.4g} m" if any(fractions) else ""
@@ -70,8 +84,8 @@ def _report_classes(title: str, images: ImageSet) -> None:
     assert images.labels is not None
     counts = {name: count for name, count in zip(images.classes, np.bincount(images.labels), strict=False) if count}
     log.info(f"{title}: {len(images)} images in {len(counts)} classes")
-    log.info("\n".join(f"  {count:8d}  {name}" for name, count in counts.items()))
-    warn_about_classes_for_unknown(images)
+    listed = sorted(counts, key=counts.__getitem__, reverse=True) if len(counts) > MOST_LINES else counts
+    _log_some([f"{counts[name]:8d}  {name}" for name in listed])
     if images.numbered and len(images.classes) > len(counts):
         log.info(f"  Whole numbers are class indices from 0, so a classifier gets {len(images.classes)} outputs.")
     rare, common = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)

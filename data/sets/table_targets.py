@@ -7,17 +7,19 @@ from typing import Self
 
 import numpy as np
 
+from selfsight.data.errors import NoTargets
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.index import Index
-from selfsight.data.sets.labels import as_index, find_ambiguous
+from selfsight.data.sets.labels import MEANS_UNKNOWN, as_index, find_ambiguous, listed_names
+from selfsight.data.sets.mask_reading import BACKGROUND
+from selfsight.data.sets.pixel_pairing import dense_kinds, read_masks
+from selfsight.data.sets.pixel_targets import Masks
 from selfsight.data.sets.targets import UNKNOWN, TargetOptions, Targets
 from selfsight.utils.errors import UserError
 
 COLUMN_MARK = "\x1e"  # between the cells of several label columns
 PRESENCE = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
-PRESENCE |= dict.fromkeys(("", "-1", "nan", "na", "n/a", "#n/a"), UNKNOWN)
-LIST_ITEM = r"""'[^']*'|"[^"]*"|\b\d+\b(?:\.\d*)?"""
-LIST_CELL = re.compile(rf"\[\s*(?:(?:{LIST_ITEM})[\s,]*)*+\]")  # as pandas saves a list or an array
+PRESENCE |= dict.fromkeys(("", "-1", "na", *MEANS_UNKNOWN), UNKNOWN)
 
 
 @dataclass(frozen=True)
@@ -66,24 +68,49 @@ class Numbers(TableTargets):
     kind = "numbers"
 
 
-def read_numbers(images: ImageSet, options: TargetOptions, like: Targets | None) -> Numbers:
-    source = _table_of(images, Numbers.kind)
-    names = tuple(source.tables.label_columns)
-    numbers = Numbers(names, source.columns["numbers"].reshape(-1, len(names)), images.rows)
-    return numbers.in_order(like.names, "the training data") if like else numbers
+def read_numbers(sets: Sequence[ImageSet], options: TargetOptions) -> list[TableTargets]:
+    def read(images: ImageSet) -> Numbers:
+        source = _table_of(images, Numbers.kind)
+        names = tuple(source.tables.label_columns)
+        return Numbers(names, source.columns["numbers"].reshape(-1, len(names)), images.rows)
+
+    return _in_one_order(list(map(read, sets)))
 
 
-def read_multi_labels(images: ImageSet, options: TargetOptions, like: Targets | None) -> MultiLabels:
-    source = _table_of(images, MultiLabels.kind)
-    labels = _several_labels(source, source.columns["label"][images.rows], options.label_separator)
-    return labels.in_order(like.names, "the training data") if like else labels
+def read_multi_labels(sets: Sequence[ImageSet], options: TargetOptions) -> list[TableTargets]:
+    def read(images: ImageSet) -> MultiLabels:
+        source = _table_of(images, MultiLabels.kind)
+        return _several_labels(source, source.columns["label"][images.rows], options.label_separator)
+
+    if not sets[0].index.tables.label_columns and Masks.kind in dense_kinds(sets[0]):
+        return [_classes_shown(masks) for masks in read_masks(sets, options)]
+    return _in_one_order(list(map(read, sets)))
+
+
+def _in_one_order(found: Sequence[TableTargets]) -> list[TableTargets]:
+    return [found[0], *(own.in_order(found[0].names, "the training data") for own in found[1:])]
+
+
+def _classes_shown(masks: Masks) -> MultiLabels:
+    """An image's labels are the classes in its mask, but for the background."""
+    first = int(bool(BACKGROUND.search(masks.names[0])))
+    table = np.zeros((len(masks.rows), len(masks.names)), np.int8)
+    order, classes = np.argsort(masks.rows), masks.found[:, 1]
+    items = order[np.searchsorted(masks.rows, masks.found[:, 0], sorter=order)]
+    table[items[classes >= 0], classes[classes >= 0]] = 1
+    return MultiLabels(masks.names[first:], table[:, first:], np.arange(len(table)), is_by_name=True)
 
 
 def _table_of(images: ImageSet, kind: str) -> Index:
     source = images.index
     if not source.tables.label_columns:
-        raise UserError(f"This --task needs a table with a column of {kind}, and {source.base} has none. See --root.")
+        raise NoTargets(f"This --task needs a table with a column of {kind}, and {source.base} has none. See --root.")
     return source
+
+
+def presence(cell: str) -> int | None:
+    """1, 0 or UNKNOWN; None for a cell that says none of those."""
+    return PRESENCE.get(_plain_number(cell.lower()))
 
 
 def _plain_number(cell: str) -> str:
@@ -103,6 +130,11 @@ def _several_labels(source: Index, rows: np.ndarray, separator: str | None) -> M
                         f"The column {heading} holds {cell!r}, not 1, 0 or -1. Name the labels with --label_column."
                     )
         table = np.array([[PRESENCE[cell] for cell in row] for row in cells], np.int8)
+        if (table == UNKNOWN).any() and not (table == 0).any():
+            raise UserError(
+                f"The columns {', '.join(headings[:5])} hold no 0, and a blank or -1 means unknown. Write 0 where a "
+                "label does not apply."
+            )
         return MultiLabels(tuple(headings), table, rows)
     sets = _label_sets(texts, headings[0], separator)
     names = sorted(set().union(*(found for found in sets if found)))
@@ -122,7 +154,7 @@ def _several_labels(source: Index, rows: np.ndarray, separator: str | None) -> M
 def _label_sets(texts: Sequence[str], heading: str, separator: str | None) -> list[set[str] | None]:
     """The labels that each cell names. None if they are unknown."""
     if separator is None:
-        plain = [text for text in texts if not LIST_CELL.fullmatch(text)]
+        plain = [text for text in texts if listed_names(text) is None]
         marks = [mark for mark in "|;," if any(mark in text for text in plain)]
         spaced = next((text for text in plain if " " in text), None)
         if (len(marks) > 1 and "|" not in marks) or (spaced and not marks):
@@ -140,12 +172,16 @@ def _label_sets(texts: Sequence[str], heading: str, separator: str | None) -> li
                 )
     sets: list[set[str] | None] = []
     for text in texts:
-        is_list = LIST_CELL.fullmatch(text)
-        if not is_list and text.startswith("[") and text.endswith("]") and re.search("[,']", text):
+        listed = listed_names(text)
+        if listed is None and re.fullmatch(r"[\[({].*[,':].*[\])}]", text):
             raise UserError(f"In {heading}, {text!r} is no list of quoted names. Write it as a|b.")
-        parts = [item.strip("'\"") for item in re.findall(LIST_ITEM, text[1:-1])] if is_list else text.split(separator)
+        if text == "-":
+            raise UserError(
+                f"In {heading}, '-' may mean no label or unknown. Write [] for none, and a blank for unknown."
+            )
+        parts = text.split(separator) if listed is None else listed
         names = [name for name in map(str.strip, parts) if PRESENCE.get(name.lower()) != UNKNOWN]
         if len(set(names)) < len(names) and all(_plain_number(name.lower()) in PRESENCE for name in names):
             raise UserError(f"In {heading}, {text!r} is a row of 0 and 1. Give each label a column, or write names.")
-        sets.append(set(names) if names or is_list else None)
+        sets.append(set(names) if names or listed is not None else None)
     return sets

@@ -1,6 +1,6 @@
 """The table of the kinds of targets that are read after the images have been listed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from selfsight.data.sets.image_set import ImageSet
@@ -9,7 +9,7 @@ from selfsight.data.sets.pixel_targets import Depths, Masks
 from selfsight.data.sets.table_targets import MultiLabels, Numbers, read_multi_labels, read_numbers
 from selfsight.data.sets.targets import TargetOptions, Targets
 
-TARGET_READERS: dict[str, Callable[[ImageSet, TargetOptions, Targets | None], Targets]] = {
+TARGET_READERS: dict[str, Callable[[Sequence[ImageSet], TargetOptions], Sequence[Targets]]] = {
     MultiLabels.kind: read_multi_labels,
     Numbers.kind: read_numbers,
     Masks.kind: read_masks,
@@ -17,6 +17,7 @@ TARGET_READERS: dict[str, Callable[[ImageSet, TargetOptions, Targets | None], Ta
 }
 
 
-def with_targets(images: ImageSet, kind: str, options: TargetOptions, like: ImageSet | None = None) -> ImageSet:
-    """`like` is the training set, whose names and conventions a validation set takes."""
-    return replace(images, targets=TARGET_READERS[kind](images, options, like.targets if like else None))
+def with_targets(sets: Sequence[ImageSet], kind: str, options: TargetOptions) -> list[ImageSet]:
+    """The first is the training set, whose names the others take."""
+    found = TARGET_READERS[kind](sets, options)
+    return [replace(images, targets=targets) for images, targets in zip(sets, found, strict=True)]

@@ -1,6 +1,6 @@
 """What the targets of a set of images can do, whatever their kind; and the commonest kind, a class for each image."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, Self
 
@@ -14,6 +14,11 @@ class TargetOptions:
     label_separator: str | None = None
     ignore_index: int | None = None  # 255 unless the masks are of 0 and 255
     num_classes: int | None = None
+    mask_values: str | None = None  # what they stand for, where the masks do not show it
+    mask_rule: Mapping[str, Any] | None = None  # that a trained model has stored
+    missing_is_background: bool = False
+    target_name: str | None = None  # chooses among several files for one image
+    target_orientation: str | None = None  # "shown" or "stored", for a photo with an EXIF orientation
     depth_scale: float | None = None
     depth_range: Sequence[float] = (0.001, 1000.0)
 
@@ -48,6 +53,10 @@ class Targets(Protocol):
 
     def inferred_flags(self) -> dict[str, Any]:
         """Flags whose values were worked out from the files. Weights keep them, so that other data is read alike."""
+        return {}
+
+    def state(self) -> dict[str, Any]:
+        """What else weights keep for that, as plain data in their task's state."""
         return {}
 
     def describe(self) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from selfsight.data.sets.targets import TargetOptions
 from selfsight.data.views.dense import CentreWindow, DenseTransform, DenseView, WholeView
 from selfsight.data.views.transforms import CentreView, RandomView, Transform
 from selfsight.models.tasks import recipes
@@ -23,10 +24,21 @@ from selfsight.utils.settings.declaration import flag
 @dataclass(frozen=True)
 class DenseOptions(TaskOptions):
     scale_to: str = flag(
-        "segment, depth: shrink an image to cover --img_size, or keep its pixels and work in windows",
+        "segment, depth: shrink an image to cover --img_size, or keep its pixels and work in windows (default: fit, "
+        "unless that would lose thin shapes)",
         "fit",
         choices=["fit", "native"],
     )
+    target_name: str | None = flag(
+        "segment, depth: where an image has several target files, a part of the name of the one to use", metavar="TEXT"
+    )
+    target_orientation: str | None = flag(
+        "segment, depth: whether the targets of photos with an EXIF orientation lie as those are shown, or as stored",
+        choices=["shown", "stored"],
+    )
+
+    def for_reading(self) -> TargetOptions:
+        return TargetOptions(target_name=self.target_name, target_orientation=self.target_orientation)
 
 
 OwnOptions = TypeVar("OwnOptions", bound=DenseOptions)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import cv2
@@ -29,7 +29,7 @@ class DepthOptions(DenseOptions):
     )
 
     def for_reading(self) -> TargetOptions:
-        return TargetOptions(depth_scale=self.depth_scale, depth_range=self.depth_range)
+        return replace(super().for_reading(), depth_scale=self.depth_scale, depth_range=self.depth_range)
 
 
 class Depth(DenseTask[DepthOptions]):

@@ -1,7 +1,6 @@
 """A class for each pixel. A target of -1 is ignored."""
 
-import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,26 +11,33 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from selfsight.data.errors import UnreadableImage
+from selfsight.data.sets.mask_rule import MaskRule
+from selfsight.data.sets.mask_survey import SAMPLED_DRAWINGS
 from selfsight.data.sets.pixel_targets import Masks
-from selfsight.data.sets.targets import UNKNOWN, TargetOptions, Targets
+from selfsight.data.sets.targets import TargetOptions, Targets
 from selfsight.models.tasks.dense import DenseOptions, DenseTask
 from selfsight.models.tasks.task import HIGHER, Records, Table, mean_percent
 from selfsight.utils.errors import UserError
 from selfsight.utils.settings import types
-from selfsight.utils.settings.declaration import flag
+from selfsight.utils.settings.declaration import flag, switch
 
 
 @dataclass(frozen=True)
 class SegmentOptions(DenseOptions):
     ignore_index: int | None = flag(
-        "segment: a mask's value for no class (default: 255, unless masks are of 0 and 255)",
+        "segment: a mask's value for no class (default: nodata, and 255 among class indices)",
         type=types.integer,
         metavar="N",
     )
+    mask_values: str | None = flag(
+        "segment: what a mask's values stand for (default: what all masks together show)",
+        choices=["indices", "levels", "colours", "binary", "soft"],
+    )
+    missing_is_background: bool = switch("segment: an image without a mask shows only background")
 
     def for_reading(self) -> TargetOptions:
-        return TargetOptions(ignore_index=self.ignore_index)
+        own = {name: getattr(self, name) for name in ("ignore_index", "mask_values", "missing_is_background")}
+        return replace(super().for_reading(), **own)
 
 
 class Segment(DenseTask[SegmentOptions]):
@@ -71,12 +77,9 @@ class Segment(DenseTask[SegmentOptions]):
 
     def require_scorable(self, targets: Targets, count: int, title: str) -> None:
         assert isinstance(targets, Masks)
-        present: set[int] = set()
-        for item in range(count):
-            with contextlib.suppress(UnreadableImage):
-                present |= set(np.unique(targets.read(item)).tolist()) - {UNKNOWN}
-            if len(present) > 1:
-                return
+        present = set(targets.classes_in_masks()) | ({0} if (targets.rows < 0).any() else set())
+        if len(present) > 1 or (targets.source.is_drawn and count > SAMPLED_DRAWINGS):
+            return
         lacking = [name for number, name in enumerate(self.names) if number not in present]
         raise UserError(
             f"The {title} masks have no pixel of {', '.join(lacking[:5])}, so a model that has learnt nothing would "
@@ -105,11 +108,12 @@ class Segment(DenseTask[SegmentOptions]):
         return np.vstack([class_colours(len(self.names)), np.zeros((1, 3), np.uint8)])[values]  # -1 takes the last
 
     def save_prediction(self, predicted: np.ndarray, folder: Path, stem: str) -> Path:
-        """A PNG of class indices, with a palette if they fit one."""
+        """A PNG of class indices, with a palette if they fit one. That has the colours of the user's own masks."""
         fits_palette = len(self.names) <= 256
         mask = Image.fromarray(predicted.astype(np.uint8 if fits_palette else np.uint16))
         if fits_palette:
-            mask.putpalette(class_colours(len(self.names)).tobytes())
+            own = MaskRule.from_state(self.state["mask_rule"]).palette() if "mask_rule" in self.state else None
+            mask.putpalette((class_colours(len(self.names)) if own is None else own).tobytes())
         mask.save(file := folder / f"{stem}.png")
         return file
 

@@ -8,6 +8,7 @@ import numpy as np
 from selfsight.data.readers.builtin import BUILT_IN
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.inspection import inspect_images
+from selfsight.data.sets.pixel_targets import Masks
 from selfsight.data.sets.record import describe_change
 from selfsight.data.splits.pool import Pool
 from selfsight.models.encoders.build import EncoderSpec, count_gflops
@@ -44,6 +45,8 @@ def check_data(run: Run, train: ImageSet, val: ImageSet | None, whole: ImageSet 
         f"{len(val or ())} validation images, {labels}, as {images.img_dim} × {images.size[0]} × {images.size[1]}, "
         f"mean {list(images.mean)}, std {list(images.std)}"
     )
+    if isinstance(train.targets, Masks):
+        log.info(train.targets.describe_rule())
     if data.num_classes and data.num_classes < len(train.classes):
         raise UserError(f"--num_classes {data.num_classes} is too small for {labels}. Leave it out.")
     sizes, contents = world.from_main(

@@ -86,7 +86,11 @@ def start_run(script: Script[Settings], sources: Sources, stop: StopRequest) -> 
             require_wandb()
         sources = with_input_of_weights(with_model(with_dataset(sources), weights), weights, has_recipe=True)
         sources = with_final_input(sources)
-        opener = DataOpener(world, _is_first_edition(resumed, weights if launch.eval else None))
+        evaluated = weights if launch.eval else None
+        task = resumed.run.task if resumed else evaluated.task if evaluated else None
+        opener = DataOpener(
+            world, _is_first_edition(resumed, evaluated), task["state"].get("mask_rule") if task else None
+        )
         sources = script.rules(sources, StartingPoint(weights, resumed is not None, world.size, opener))
         settings = sources.resolve(script.settings)
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from selfsight.data.sets.pixel_targets import Masks
 from selfsight.models.tasks import TASKS, find_task
 from selfsight.models.tasks.dense import DenseTask
 from selfsight.utils.errors import UserError
@@ -27,6 +28,7 @@ PUBLISHED_FROM = 100_000  # images. From so many on, the probe's default is the 
 OWN_DATA_PROBE = {"head": "bn_linear", "optimizer": "adamw", "weight_decay": 0.05, "max_epoch": 50, "wp_epoch": 0}
 OWN_DATA_PROBE |= {"lr_update": "step", "eval_epoch": 5, "print_freq": 1000}
 OWN_DATA_PEAK_LR = 3e-3
+THINNEST_PIXELS, MOSTLY_BACKGROUND = 4, 0.9
 CROPS = ("crop_min", "crop_pct", "crop_mode")
 
 
@@ -106,7 +108,17 @@ def _with_task(sources: Sources, start: StartingPoint) -> Sources:
     sources = sources.add(Source.RECIPE, metric=next(iter(task.directions)))
     if sources["metric"] not in task.directions:
         raise UserError(f"--task {name} has no --metric {sources['metric']}. Use {', '.join(task.directions)}.")
-    return with_pool(sources, start.weights)
+    return _with_scale_for_masks(with_pool(sources, start.weights), start)
+
+
+def _with_scale_for_masks(sources: Sources, start: StartingPoint) -> Sources:
+    """Small defects must not shrink below what a head can draw. Scenes do shrink, since their classes need context."""
+    if find_task(sources["task"]).kind != Masks.kind or start.opener is None or start.is_resumed or sources["eval"]:
+        return sources
+    masks = start.opener.open(sources).train.targets
+    assert isinstance(masks, Masks)
+    is_too_thin = masks.shares[0] > MOSTLY_BACKGROUND and masks.thinnest * min(sources["img_size"]) < THINNEST_PIXELS
+    return sources.add(Source.DATA, scale_to="native" if is_too_thin else None)
 
 
 def _with_crops_of_task(sources: Sources) -> Sources:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from selfsight.data.sets.class_lists import find_class_list
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.pixel_pairing import require_same_classes
 from selfsight.data.sets.pixel_targets import Masks
@@ -26,7 +27,7 @@ def build_task(run: SupervisedRun, train: ImageSet) -> Task:
     if run.resumed and run.resumed.run.task and kind.learns_in_state:
         return kind(names, run.resumed.run.task["state"], options)
     assert train.targets
-    return kind(names, kind.study(train.targets.sample(), names, options), options)
+    return kind(names, kind.study(train.targets.sample(), names, options) | train.targets.state(), options)
 
 
 def describe_model(run: SupervisedRun, task: Task, train: ImageSet, pool: str | None, head: str | None) -> Description:
@@ -47,7 +48,8 @@ def in_order_of(images: ImageSet, weights: Weights, outputs: int) -> ImageSet:
     if images.labels is not None:
         return _in_classes_of_head(images, weights, outputs)
     if isinstance(images.targets, Masks):
-        require_same_classes(images, weights.classes or (), "the model")
+        listed = None if images.index.is_drawn else find_class_list(images.index, images.targets.files()[:1].tolist())
+        require_same_classes(listed, weights.classes or (), "the model")
     return replace(images, targets=images.targets and images.targets.in_order(weights.classes or (), "the model"))
 
 

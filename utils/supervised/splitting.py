@@ -13,7 +13,6 @@ import numpy as np
 from selfsight.data.readers.splits import is_train_only
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.labels import other_task
-from selfsight.data.sets.split_checks import warn_about_classes_for_unknown
 from selfsight.data.splits.folds import deal_folds
 from selfsight.data.splits.leaks import Relations, conflicts, unseen, with_copies_grouped
 from selfsight.data.splits.trained_on import TrainedOn
@@ -212,7 +211,6 @@ def _check_classes(train: ImageSet, *, is_meant: bool) -> None:
         raise UserError(
             f"The label {other[0]!r} looks like no class. Give --task {other[1]}, or --task classify if it is one."
         )
-    warn_about_classes_for_unknown(train)
     used = np.count_nonzero(np.bincount(train.labels)) if train.labels is not None else 0
     if train.numbered and len(train.classes) > 1.25 * used + 5:
         log.warning(

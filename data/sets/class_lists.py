@@ -1,0 +1,64 @@
+"""The file that names the classes of a set's masks, and perhaps their colours or values."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from selfsight.data.sets.index import Index
+from selfsight.utils.errors import UserError
+from selfsight.utils.text import read_text
+
+FILE_NAMES = ("classes.txt", "labelmap.txt", "class_names.txt", "class_dict.csv", "label_colors.txt")
+OF_ONE_MASK = "label_names.txt"
+RGB = r"(?P<r>\d{1,3})[\s,;]+(?P<g>\d{1,3})[\s,;]+(?P<b>\d{1,3})"
+NAME_THEN_COLOUR = re.compile(rf"(?P<name>.*?\S)[\s:,;]+{RGB}(?::.*|[\s,;]*)")
+COLOUR_THEN_NAME = re.compile(rf"{RGB}[\s:,;]+(?P<name>.+)")
+VALUE_THEN_NAME = re.compile(r"(?P<value>\d{1,5})(?:\s*[:=,;]\s*|\s+)(?P<name>\D.*)")
+HEADER = re.compile(r"\w+\W+r(ed)?\W+g(reen)?\W+b(lue)?|(class(es|[ _]?names?)?|labels?|names?)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class ClassList:
+    file: Path
+    names: tuple[str, ...]
+    colours: tuple[int, ...] = ()  # 0xRRGGBB
+    values: tuple[int, ...] = ()  # where the lines begin with them
+
+    @classmethod
+    def read(cls, file: Path) -> "ClassList":
+        lines = [line.strip().strip(",;") for line in read_text(file).splitlines() if not line.startswith("# ")]
+        lines = [line.strip('"') for line in "\n".join(lines).strip().splitlines() if line != "__ignore__"]
+        lines = lines[1:] if lines and HEADER.fullmatch(lines[0]) else lines
+        found = cls(file, tuple(lines))
+        for pattern in (NAME_THEN_COLOUR, COLOUR_THEN_NAME, VALUE_THEN_NAME) if lines else ():
+            if len(rows := [row.groupdict() for row in map(pattern.fullmatch, lines) if row]) == len(lines):
+                colours = tuple(int(row["r"]) << 16 | int(row["g"]) << 8 | int(row["b"]) for row in rows if "r" in row)
+                values = tuple(int(row["value"]) for row in rows if "value" in row)
+                found = cls(file, tuple(row["name"].strip('"') for row in rows), colours, values)
+                break
+        if (
+            not lines
+            or "" in lines
+            or any(len(set(own)) < len(own) for own in (found.names, found.colours, found.values))
+        ):
+            raise UserError(f"{file} has an empty or a repeated line. Line N names the mask value N - 1.")
+        return found
+
+
+def find_class_list(source: Index, mask_rows: Iterable[int]) -> ClassList | None:
+    """The nearest one from the masks up to --root, or beside --root if that is one split."""
+    base = Path(source.base)
+    folders = list(dict.fromkeys(Path(source.name(row)).parent for row in mask_rows))
+    own = {ClassList.read(file).names: file for folder in folders if (file := folder / OF_ONE_MASK).is_file()}
+    if len(own) > 1:
+        first, second, *_ = own.values()
+        raise UserError(
+            f"{first} and {second} differ, so each mask numbers its classes in its own way. Give --root LabelMe's JSON "
+            "files instead."
+        )
+    above = [folder for folder in (folders[0], *folders[0].parents) if folder.is_relative_to(base)] if folders else []
+    above += [base, base.parent] if base.name.lower().startswith(("train", "val", "test")) else [base]
+    files = (folder / name for folder in above for name in FILE_NAMES)
+    return next(map(ClassList.read, chain(filter(Path.is_file, files), own.values())), None)

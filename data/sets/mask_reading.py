@@ -1,0 +1,241 @@
+"""Decides what the values of a set's masks stand for, and refuses what could be read in two ways."""
+
+import re
+
+import numpy as np
+
+from selfsight.data.sets.class_lists import ClassList
+from selfsight.data.sets.map_files import CLEAR, Form
+from selfsight.data.sets.mask_rule import MaskRule, name_of_colour
+from selfsight.data.sets.mask_survey import MaskSurvey
+from selfsight.data.sets.targets import TargetOptions
+from selfsight.utils.errors import UserError
+
+BINARY = ("background", "foreground")
+VISIBLE_STEP = 25  # between grey levels that someone chose so that they can be told apart
+MOST_COLOURS = 64  # without a list that names them
+BACKGROUND = re.compile(
+    r"back|^bg$|^n(o|on|ot|one|ull|othing)(\W|_|$)|other|void|^un(l|k|c|d)|ignore|normal|good|^ok$|health|empty|outside"
+    r"|clutter|clear|rest$|negative|hintergrund|^fond|^0$",
+    re.IGNORECASE,
+)
+VOID = ("void", "ignore", "ignored")
+
+
+def decide_rule(survey: MaskSurvey, listed: ClassList | None, options: TargetOptions) -> MaskRule:
+    forms = set(survey.distinct("form"))
+    if options.mask_values == "colours" or Form.COLOUR in forms or _has_listed_colours(survey, listed):
+        return _by_colour(survey, listed, options)
+    if options.mask_values is None:
+        _require_one_palette(survey)
+    ignored = _ignored_values(survey, options)
+    survey = survey.where((survey["value"] >= 0) & ~np.isin(survey["value"], ignored))
+    if not len(survey.counts):
+        raise UserError(f"Every pixel of the masks has an ignored value: {ignored or -1}. See --ignore_index.")
+    reading = options.mask_values or _guess_reading(survey, listed, options)
+    if reading in ("binary", "soft"):
+        names = _names(listed, [0, 255], BINARY)
+        return MaskRule(reading, names, (0, 1 if reading == "binary" else 128), ignored)
+    values = survey.distinct("value")
+    if reading == "levels":
+        values = sorted({0, 255}) if set(values) <= {0, 255} else values
+        return MaskRule(reading, _names(listed, values, BINARY if values == [0, 255] else ()), tuple(values), ignored)
+    if options.ignore_index is None and max(len(listed.names) if listed else 0, options.num_classes or 0) <= 255:
+        ignored, values = (*ignored, 255), [value for value in values if value != 255]
+    return _by_index(survey, values, ignored, listed, options)
+
+
+def _ignored_values(survey: MaskSurvey, options: TargetOptions) -> tuple[int, ...]:
+    if options.ignore_index is not None:
+        return (options.ignore_index,)
+    is_zero = (survey["is_nodata"] > 0) & (survey["value"] == 0)
+    if 2 * survey.total("pixels", is_zero) > survey.total("pixels"):
+        raise UserError(
+            f"{survey.example(is_zero)} calls 0 nodata, and most pixels are 0, as a background would be. Give "
+            "--ignore_index 0 if they were not labelled, or --ignore_index 255 if they are a class."
+        )
+    return tuple(survey.where((survey["is_nodata"] > 0) & (survey["value"] >= 0)).distinct("value"))
+
+
+def _guess_reading(survey: MaskSurvey, listed: ClassList | None, options: TargetOptions) -> str:
+    values, count = survey.distinct("value"), len(listed.names) if listed else options.num_classes
+    if listed and listed.values:
+        return "indices"
+    if set(values) <= {0, 255} and count in (None, 2):
+        return "levels"
+    if count in (None, 2) and _is_soft(survey):
+        return "soft"
+    _require_sharp(survey)
+    classes = [value for value in values if value != 255]
+    if count and max(classes, default=0) < count:
+        _require_no_binary_among_indices(survey)
+        return "indices"
+    if len(classes) > 1 and np.diff(classes).min() >= VISIBLE_STEP:
+        if 255 in values and np.ptp(np.diff(values)) > 2 and count != len(values) and options.ignore_index is None:
+            raise UserError(
+                f"The masks have the values {', '.join(map(str, values))}, and 255, as in "
+                f"{survey.example(survey['value'] == 255)}, may be a class or none. Give --mask_values levels if it is "
+                "one, or else --ignore_index 255."
+            )
+        _require_no_odd_one_out(survey)
+        return "levels"
+    _require_no_binary_among_indices(survey)
+    if not listed:
+        _require_no_instances(survey)
+    return "indices"
+
+
+def _is_soft(survey: MaskSurvey) -> bool:
+    """Many values lie between black and white, and none of them fills an area."""
+    values = survey["value"]
+    if values.max() > 255 or len(survey.distinct("value")) <= 4 or not ((values >= 128) & (values < 255)).any():
+        return False
+    areas = np.bincount(values, survey["inner"], 256)[4:224]
+    if areas.max() > 0.02 * survey.total("pixels", values >= 128):
+        return False
+    if (is_of_ones := (survey.by_file(values, np.maximum) == 1) & (values == 1) & (survey["inner"] > 0)).any():
+        raise UserError(
+            f"Most masks run from 0 to 255, and {survey.example(is_of_ones)} has only 0 and 1. Save them all alike."
+        )
+    return True
+
+
+def _require_sharp(survey: MaskSurvey) -> None:
+    values = survey["value"]
+    is_area = np.isin(values, survey.where(survey["inner"] > 0).distinct("value"))
+    is_blurred = len(survey.where(~is_area).distinct("value")) > max(len(survey.where(is_area).distinct("value")), 12)
+    if survey["is_lossy"].any():
+        raise UserError(
+            f"{survey.example(survey['is_lossy'] > 0)} is a JPEG, which has changed its classes' values. Export the "
+            "masks again, as PNG; or if dark is the background and bright the one class, give --mask_values soft."
+        )
+    if is_blurred:
+        raise UserError(
+            f"{survey.example(~is_area)} has values that only ever lie on edges, as after blurring or resizing. Export "
+            "the masks again without smoothing, or say what the values are with --mask_values."
+        )
+
+
+def _require_no_odd_one_out(survey: MaskSurvey) -> None:
+    is_odd = ~np.isin(survey["value"], (0, 255))
+    if not survey.total("inner", is_odd) or (survey["value"] == 255).sum() > 50 * is_odd.sum():
+        raise UserError(
+            f"Most masks have only 0 and 255, and {survey.example(is_odd)} has {survey['value'][is_odd][0]} too. Give "
+            "--mask_values levels if that is a class, or --mask_values soft if it is blur."
+        )
+
+
+def _require_no_binary_among_indices(survey: MaskSurvey) -> None:
+    """Masks of 0 and 255 beside masks of class indices would lose all their foreground."""
+    for number in survey.distinct("set"):
+        own = survey.where(survey["set"] == number)
+        is_white, is_index = own["value"] == 255, ~np.isin(own["value"], (0, 255))
+        if is_white.any() and not (is_white & (own.by_file(is_index) > 0)).any():
+            raise UserError(
+                f"{own.example(is_white)} and others hold only 0 and 255, and no mask has 255 beside a class index. "
+                "Give --mask_values binary if all but 0 is one class, or --ignore_index 255 if 255 is no class."
+            )
+
+
+def _require_no_instances(survey: MaskSurvey) -> None:
+    objects = survey.where((survey["value"] > 0) & (survey["value"] != 255))
+    if not len(objects.counts):
+        return
+    counts, highest = objects.by_file(objects["value"] > 0), objects.by_file(objects["value"], np.maximum)
+    if np.mean(counts == highest) >= 0.95 and highest.max() >= 4 and len(np.unique(highest)) >= 3:
+        raise UserError(
+            f"Each mask counts from 1 to a number of its own, {objects.example(highest == highest.max())} to "
+            f"{highest.max()}, as instance masks number their objects. Give --mask_values binary if they are of one "
+            "class, or --mask_values indices if the numbers are classes."
+        )
+
+
+def _require_one_palette(survey: MaskSurvey) -> None:
+    own = survey.where(survey["form"] == Form.PALETTE)
+    pairs = np.unique(np.column_stack([own["value"], own["colour"]]), axis=0)
+    if len(twice := pairs[1:, 0][np.diff(pairs[:, 0]) == 0]):
+        first, second = pairs[pairs[:, 0] == twice[0]][:2, 1]
+        files = [own.example((own["value"] == twice[0]) & (own["colour"] == colour)) for colour in (first, second)]
+        raise UserError(
+            f"The palettes of {files[0]} and {files[1]} differ. Give --mask_values colours if a colour is a class, or "
+            "--mask_values indices if an index is."
+        )
+
+
+def _by_index(
+    survey: MaskSurvey, values: list[int], ignored: tuple[int, ...], listed: ClassList | None, options: TargetOptions
+) -> MaskRule:
+    if listed and listed.values:
+        return MaskRule("indices", listed.names, listed.values, tuple(set(ignored) - set(listed.values)))
+    if Form.ONE_HOT in survey["form"]:
+        values = list(range(min(*values, 1), max(values) + 1))
+        return MaskRule("indices", _names(listed, values, [str(n) for n in range(len(values))]), tuple(values), ignored)
+    highest, count = max(values, default=0), len(listed.names) if listed else options.num_classes
+    if count is None and highest >= 32 and 2 * len(values) < highest:  # codes, such as those of land cover
+        return MaskRule("levels", tuple(map(str, values)), tuple(values), ignored)
+    if listed and highest >= len(listed.names) == len(values):
+        return MaskRule("levels", listed.names, tuple(values), ignored)
+    if listed and highest == len(listed.names):
+        raise UserError(
+            f"{listed.file} has {highest} names, and {survey.example(survey['value'] == highest)} has the value "
+            f"{highest}. Its first line names the value 0, so add one for the background, or for the class that is "
+            "missing."
+        )
+    if listed and not (options.mask_values or options.num_classes or 0 in ignored):
+        _require_named_background(survey, listed)
+    if not 2 <= (count := count or highest + 1) < 2**15:
+        raise UserError(f"The masks' values, up to {highest}, make {count} classes. See --ignore_index.")
+    return MaskRule("indices", listed.names if listed else tuple(map(str, range(count))), tuple(range(count)), ignored)
+
+
+def _require_named_background(survey: MaskSurvey, listed: ClassList) -> None:
+    """A list of the objects' classes alone would shift every name by one."""
+    is_zero = survey["value"] == 0
+    surrounds = survey.total("border", is_zero) > 0.8 * survey.total("border")
+    if surrounds and not BACKGROUND.search(listed.names[0]):
+        raise UserError(
+            f"The value 0 surrounds all else in the masks, as a background does, and {listed.file} calls it "
+            f"{listed.names[0]!r}. Put a line for the background first, or give --mask_values indices if that is right."
+        )
+
+
+def _has_listed_colours(survey: MaskSurvey, listed: ClassList | None) -> bool:
+    has_palettes = Form.PALETTE in survey["form"]
+    return bool(listed and has_palettes and np.isin(survey["colour"], listed.colours).all())
+
+
+def _by_colour(survey: MaskSurvey, listed: ClassList | None, options: TargetOptions) -> MaskRule:
+    colours = survey.distinct("colour")
+    if CLEAR in colours and 0 in colours and len(colours) > 2:  # Black is the background, within what was labelled.
+        colours, ignored = colours[:-1], [CLEAR]
+    else:
+        colours, ignored = sorted(colours, key=lambda colour: colour != CLEAR), []
+    if listed and listed.colours:
+        named = dict(zip(listed.names, listed.colours, strict=True))
+        ignored += [named.pop(name) for name in listed.names if name.lower() in VOID]
+        names, colours = tuple(named), list(named.values())
+    elif len(colours) > MOST_COLOURS or survey["is_lossy"].any():
+        raise UserError(
+            f"The masks have {len(colours):,} colours, such as those of "
+            f"{survey.example(survey['form'] == Form.COLOUR)}, so their edges are blurred. Export them again as PNG, "
+            "without smoothing."
+        )
+    elif listed and len(colours) != 2:
+        raise UserError(f"The masks are in colours, and {listed.file} has none. Write each line as NAME:R,G,B.")
+    else:
+        is_binary = len(colours) == 2 and colours[0] in (0, CLEAR)
+        names = _names(listed, colours, BINARY if is_binary else list(map(name_of_colour, colours)))
+    if options.ignore_index is not None and 0 <= options.ignore_index < len(colours):
+        ignored.append(colours[options.ignore_index])
+    if len(colours) < 2:
+        raise UserError(f"All masks are {name_of_colour(colours[0])} throughout. Telling classes apart needs two.")
+    return MaskRule("colours", names, tuple(colours), tuple(ignored))
+
+
+def _names(listed: ClassList | None, values: list[int], unnamed: tuple[str, ...] | list[str] = ()) -> tuple[str, ...]:
+    if listed and len(listed.names) != len(values):
+        raise UserError(
+            f"{listed.file} has {len(listed.names)} names, and the masks have {len(values)} classes. Write a line for "
+            "each, in the order of their values, with the background first."
+        )
+    return listed.names if listed else tuple(unnamed or map(str, values))
