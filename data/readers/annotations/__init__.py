@@ -1,0 +1,1 @@
+"""The files that labelling tools export: a reader for each, for masks and for several labels."""
