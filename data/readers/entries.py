@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from selfsight.data.readers.table_cells import NumberColumn
-from selfsight.data.readers.table_options import IS_VALID, SPLITS, UNLABELLED, LabelError, TableOptions, plain_heading
+from selfsight.data.readers.table_options import IS_VALID, SPLITS, LabelError, TableOptions, plain_heading
 from selfsight.data.sets.index import Index, IndexBuilder
-from selfsight.data.sets.labels import MAX_CLASSES, find_ambiguous
+from selfsight.data.sets.labels import MAX_CLASSES, find_ambiguous, find_unlabelled, listed_names
 from selfsight.data.sets.pixel_pairing import FOLDERS
 from selfsight.data.sets.table_targets import COLUMN_MARK
 from selfsight.utils.errors import UserError
@@ -61,7 +61,7 @@ class Entries:
         else:
             texts = targets[0] if len(targets) == 1 else list(map(COLUMN_MARK.join, zip(*targets, strict=True)))
             values["label"] = self._number_labels(texts, lines)
-        if self.holds == "labels":
+        if self.holds in ("labels", "mask"):
             self._path_hashes.extend(map(hash, paths))
         if splits is not None:
             names = IS_VALID if plain_heading(self.split_heading) == "is_valid" else SPLITS
@@ -84,17 +84,24 @@ class Entries:
         tables = self.index.tables
         tables.label_columns = self.target_headings
         tables.labels = [unicodedata.normalize("NFC", label) for label in self._label_numbers]
+        if self.holds == "class":  # ['rust'] is the class rust
+            tables.labels = [
+                label if (own := listed_names(label)) is None else "|".join(own) for label in tables.labels
+            ]
         if len(np.unique(hashes := np.frombuffer(self._path_hashes, np.int64))) < len(hashes):
             order = np.argsort(hashes)
             name = self.index.finish().name(int(order[np.argmin(np.diff(hashes[order]) != 0)]))
-            raise UserError(f"{self.file} has {name} on several lines. Put all labels of an image on one, as in a|b.")
+            cure = "Put all labels of an image on one, as in a|b."
+            if self.holds == "mask":
+                cure = "Give each image one mask with all its classes, or export the annotations as COCO."
+            raise UserError(f"{self.file} has {name} on several lines. {cure}")
         for column in self._number_columns.values():
             column.finish()
         if self._target_paths:
             tables.target_kind, tables.target_count = self.holds, len(self.index)
             for chunk in self._target_paths:
                 self.index.add(as_paths([chunk]))
-        known = [number for number, label in enumerate(tables.labels) if label not in UNLABELLED]
+        known = sorted(set(range(len(tables.labels))).difference(find_unlabelled(tables.labels)))
         if self.holds == "class" and (ambiguous := find_ambiguous([tables.labels[number] for number in known])):
             raise self._error(self._label_lines[known[ambiguous[0]]], ambiguous[1], LabelError)
         return self.index.finish()

@@ -16,11 +16,12 @@ from selfsight.data.readers.shards import (
     add_shards,
     is_clutter,
     manifest_shards,
+    paired_index,
     refuse_compressed,
 )
+from selfsight.data.readers.table_in_folder import tables_in
 from selfsight.data.readers.table_options import TableOptions
 from selfsight.data.sets.index import IMAGE_SUFFIXES, Index, IndexBuilder
-from selfsight.data.sets.index_cache import cached_index
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 
@@ -32,7 +33,9 @@ def recognises(path: Path, options: TableOptions) -> bool:
 
 
 def read(path: Path, options: TableOptions) -> list[Listing]:
-    return [Listing(cached_index(path.absolute(), _list_folder, "".join(missing_libraries())))]
+    tables = tables_in(path, options) if options.holds == "class" else []
+    remark = f"{tables[0]} is not read, and the folders count. To use it, give it as --root." if tables else ""
+    return [Listing(paired_index(path, _list_folder, options), remark=remark)]
 
 
 def _list_folder(root: Path) -> Index:

@@ -1,15 +1,20 @@
 """Finds the reader for a path, and returns its images as training and validation sets."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from selfsight.data.errors import NoTargets
 from selfsight.data.readers import READERS
+from selfsight.data.readers.annotations.unread import describe_unread
 from selfsight.data.readers.groups import with_groups
 from selfsight.data.readers.left_out import NEEDS_PACKING
+from selfsight.data.readers.packed_rows import as_table
 from selfsight.data.readers.reader import Listing, Reader
 from selfsight.data.readers.shards import refuse_compressed
-from selfsight.data.readers.splits import all_images, in_same_classes, make_sets, unlabelled_rows
+from selfsight.data.readers.splits import all_images, held_out_rows, in_same_classes, make_sets, with_unlabelled_rows
 from selfsight.data.readers.table_options import TEST, TRAIN, VAL, TableOptions
 from selfsight.data.readers.tables import TABLE_SUFFIXES
 from selfsight.data.sets.image_set import ImageSet, Splits
@@ -35,8 +40,10 @@ def open_splits(
 
     `first_edition` gives the splits of a run that began before there were test sets, and groups without a flag.
     """
-    table = table or TableOptions()
+    table, target_options = table or TableOptions(), target_options or TargetOptions()
     splits = _open_sets(root, val_root, test_root, known_classes, table)
+    if target_options.missing_is_background:
+        splits = _each(splits, with_unlabelled_rows)
     if first_edition:
         is_usable = splits.test and (splits.test.labels is not None or not splits.test.index.tables.folders)
         splits = Splits(splits.train, splits.val or (splits.test if is_usable else None))
@@ -44,7 +51,10 @@ def open_splits(
     if table.holds == "class":
         splits = in_same_classes(splits)
     else:
-        splits = _with_targets(splits, table.holds, target_options or TargetOptions())
+        try:
+            splits = _with_targets(splits, table.holds, target_options)
+        except NoTargets as error:
+            raise UserError(describe_unread(Path(root)) or str(error)) from None
     if splits.test and not splits.test.targets and splits.train.targets:
         if test_root:
             raise UserError(f"--test_root needs the targets that the training data has. {splits.test.why_unlabelled}")
@@ -53,12 +63,16 @@ def open_splits(
 
 
 def open_for_packing(root: str, val_root: str | None, table: TableOptions) -> Splits:
-    """Also reads the formats that are too slow to train from."""
-    splits = in_same_classes(_grouped(_open_sets(root, val_root, None, (), table, is_packing=True), table))
+    """With the unlabelled images too. It also reads the formats that are too slow to train from."""
+    splits = in_same_classes(_open_sets(root, val_root, None, (), table, is_packing=True))
     if splits.test and splits.test.labels is None and splits.train.labels is not None:
         log.info(f"The test split of {root} has no labels, and is not used.")
-        return replace(splits, test=None)
-    return splits
+        splits = replace(splits, test=None)
+    return _grouped(_each(splits, with_unlabelled_rows), table)
+
+
+def _each(splits: Splits, change: Callable[[ImageSet], ImageSet]) -> Splits:
+    return Splits(change(splits.train), splits.val and change(splits.val), splits.test and change(splits.test))
 
 
 def open_everything(root: str, table: TableOptions | None = None, flag: str = "--root") -> ImageSet:
@@ -70,10 +84,19 @@ def open_everything(root: str, table: TableOptions | None = None, flag: str = "-
     return all_images(first.index)
 
 
-def open_unlabelled(root: str, table: TableOptions, flag: str) -> ImageSet:
-    """`open_everything`, with the groups. The flags for columns may be meant for another table of the command."""
-    images = open_everything(root, for_reader_of(root, replace(table, label_column=(), split_column=None), flag), flag)
-    return images if table.is_ungrouped else with_groups(images, OF_NO_SPLIT)
+def open_unlabelled(root: str, table: TableOptions, flag: str) -> Splits:
+    """`open_everything`, with the groups, and with any validation and test images set apart from all the others.
+
+    The flags for columns may be meant for another table of the command.
+    """
+    table = for_reader_of(root, replace(table, label_column=(), split_column=None, holds="none"), flag)
+    images = open_everything(root, table, flag)
+    val, test = held_out_rows(images.index)
+    parts = (np.setdiff1d(images.rows, np.concatenate([val, test])), val, test)
+    rest, *held = (ImageSet(images.source, rows) if len(rows) else None for rows in parts)
+    assert rest
+    splits = Splits(rest, *held)
+    return splits if table.is_ungrouped else _each(splits, lambda own: with_groups(own, OF_NO_SPLIT))
 
 
 def for_reader_of(root: str, table: TableOptions, flag: str) -> TableOptions:
@@ -84,8 +107,9 @@ def for_reader_of(root: str, table: TableOptions, flag: str) -> TableOptions:
 
 
 def open_blank_rows(train: ImageSet, table: TableOptions) -> ImageSet | None:
-    if not (train.has_files and (images := unlabelled_rows(train))):
+    if train.unlabelled_rows is None:
         return None
+    images = ImageSet(train.source, train.unlabelled_rows)
     return images if table.is_ungrouped else with_groups(images, TRAIN)
 
 
@@ -128,12 +152,17 @@ def _grouped(splits: Splits, table: TableOptions, *, only_named: bool = False) -
 
 
 def _with_targets(splits: Splits, kind: str, options: TargetOptions) -> Splits:
-    train = with_targets(splits.train, kind, options)
+    def read(*roles: str) -> dict[str, ImageSet]:
+        sets = {role: images for role in roles if (images := getattr(splits, role))}
+        return dict(zip(sets, with_targets(list(sets.values()), kind, options), strict=True))
+
     try:
-        test = splits.test and with_targets(splits.test, kind, options, like=train)
-    except UserError as error:  # A competition's test images come without theirs.
-        test = splits.test and replace(splits.test, targets=None, why_unlabelled=str(error))
-    return Splits(train, splits.val and with_targets(splits.val, kind, options, like=train), test)
+        return Splits(**read("train", "val", "test"))
+    except UserError as error:
+        if not splits.test:
+            raise
+        # A competition's test images come without theirs.
+        return Splits(**read("train", "val"), test=replace(splits.test, targets=None, why_unlabelled=str(error)))
 
 
 def _find_readers(paths: Mapping[str, str], table: TableOptions, *, is_packing: bool) -> dict[str, Reader]:
@@ -153,6 +182,8 @@ def _find_reader(root: str, flag: str, table: TableOptions, *, is_packing: bool)
     reader = next((READERS[name] for name in usable if READERS[name].recognises(path, table)), None)
     if reader:
         return reader
+    if unread := describe_unread(path):
+        raise UserError(unread)
     for name, other in READERS.items():
         if other.needs_packing and other.recognises(path, table):
             raise UserError(NEEDS_PACKING.format(root=root, format=name))
@@ -165,8 +196,10 @@ def _find_reader(root: str, flag: str, table: TableOptions, *, is_packing: bool)
 
 
 def _read(reader: Reader, root: str, table: TableOptions) -> list[Listing]:
-    listings = reader.read(Path(root), table)
+    listings = [replace(each, index=as_table(each.index, table)) for each in reader.read(Path(root), table)]
     for listing in listings:
         for note in listing.index.tables.notes:
             log.warning(note)
+        for remark in filter(None, (listing.remark, *listing.index.tables.remarks)):
+            log.info(remark)
     return listings

@@ -21,6 +21,7 @@ from selfsight.data.readers.table_options import (
     SPLITS,
     TEST,
     TRAIN,
+    SeveralColumns,
     TableOptions,
     find_column,
 )
@@ -133,8 +134,11 @@ def _by_split(root: Path) -> dict[int, list[Path]]:
         parts.setdefault(SPLITS[words[-1]] if words else TRAIN, []).append(file)
     for files in parts.values():
         counted = re.search(r"-of-(\d+)", files[0].name)
-        if counted and root.is_dir() and len(files) < int(counted[1]):
-            log.warning(f"{root} has only {len(files)} of the {int(counted[1])} files like {files[0].name}.")
+        if counted and len(files) < int(counted[1]):
+            raise UserError(
+                f"{root} has only {len(files)} of the {int(counted[1])} files like {files[0].name}. Download the rest; "
+                "to pack only these, rename them."
+            )
         if len(folders := sorted({file.parent for file in files})) > 1:
             raise UserError(f"{root} holds several data sets, in {folders[0]} and {folders[1]}. Give --root one.")
     return parts
@@ -164,10 +168,16 @@ def _read_files(files: list[Path], options: TableOptions) -> ParquetIndex:
             raise UserError(
                 f"{place} runs from {min(indices)} to {max(indices)}, past its classes. See --label_column."
             )
-        if all(cell is None or isinstance(cell, int | str) for cell in cells):
+        if options.holds == "labels":
+            headings = [names[find_column(name, "label_column", names, len(names))] for name in options.label_column]
+            entries.target_headings, entries.holds = headings or [label], "labels"
+            targets = [
+                _with_names(_column(files, name), _class_names(schema, name)) for name in entries.target_headings
+            ]
+        elif all(cell is None or isinstance(cell, int | str) for cell in cells):
             targets = [_as_text(cells)]
         else:
-            tables.why_unlabelled = f"{place} holds neither class indices nor names."
+            raise SeveralColumns(f"{place} holds neither class indices nor names. See --task and --label_column.")
     split, group = split_and_group_columns(names, len(names), options)
     entries.split_heading = "" if split is None else names[split]
     likely = next((at for at in likely_group_columns(names) if group is None and names[at] != label), None)
@@ -188,6 +198,11 @@ def _row_groups(files: list[Path], schema: Any, label: str | None) -> list[RowGr
     return groups
 
 
+def _with_names(cells: list[Any], classes: list[str]) -> list[str]:
+    """Lists of class indices become lists of names."""
+    return _as_text([[classes[n] for n in cell] if classes and isinstance(cell, list) else cell for cell in cells])
+
+
 def _as_text(cells: list[object]) -> list[str]:
     return [as_cell(cell).strip() for cell in cells]
 
@@ -203,8 +218,6 @@ def _choose_columns(schema: Any, options: TableOptions, file: Path) -> tuple[str
     if len(images) != 1:
         found = ", ".join(_image_columns(schema)) or "none"
         raise UserError(f"The columns of {file} that hold images are: {found}. Name one with --image_column.")
-    if len(options.label_column) > 1:
-        raise UserError("A pack holds one label for each image. Give --label_column one column.")
     if options.label_column:
         return images[0], named("label_column", options.label_column[0])
     labels = [name for name in schema.names if name.lower() in LABEL_HEADINGS | targets]
@@ -214,4 +227,5 @@ def _choose_columns(schema: Any, options: TableOptions, file: Path) -> tuple[str
 
 def _class_names(schema: Any, column: str | None) -> list[str]:
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    return features[column].get("names", []) if isinstance(features.get(column), dict) else []
+    found = features.get(column)
+    return found.get("feature", found).get("names", []) if isinstance(found, dict) else []

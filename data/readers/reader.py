@@ -15,6 +15,7 @@ class Listing:
     index: Index
     split: int | None = None  # TRAIN, VAL or TEST, for a format that keeps each split in files of its own
     place: str = ""  # what messages call it, if not the path that the user gave
+    remark: str = ""  # for the log
 
 
 @dataclass(frozen=True)

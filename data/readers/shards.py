@@ -7,25 +7,27 @@ import re
 import tarfile
 from array import array
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from selfsight.data.images.extra_formats import missing_libraries
 from selfsight.data.readers.left_out import describe_left_out, readable_suffixes, suffix_of
+from selfsight.data.readers.pairing import with_targets_paired
 from selfsight.data.readers.reader import Listing
 from selfsight.data.readers.table_options import TableOptions
 from selfsight.data.sets.index import IMAGE_SUFFIXES, NO_LABEL, Index, IndexBuilder
 from selfsight.data.sets.index_cache import cached_index
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
-from selfsight.utils.text import decode_text, read_text
+from selfsight.utils.text import MAX_LINE, decode_text, read_text
 
 MANIFEST = "selfsight_pack.json"  # written last by tools.pack: the class names, and every shard's size
 INCOMPLETE = "PACK_INCOMPLETE"  # exists while tools.pack is at work
 COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 COMPRESSED_STARTS = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
 TARGET_IN_NAME = re.compile(r"(.*)\.(mask|seg|label|depth)", re.IGNORECASE)
-SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
+SPLIT_IN_NAME = re.compile(r"(?<![a-z])(training|train|validation|valid|val|dev|eval|testing|test)(?![a-z])")
 
 
 def is_clutter(name: str) -> bool:
@@ -43,7 +45,14 @@ def recognises(path: Path, options: TableOptions) -> bool:
 
 
 def read(path: Path, options: TableOptions) -> list[Listing]:
-    return [Listing(cached_index(path.absolute(), _list_tar, "".join(missing_libraries())))]
+    return [Listing(paired_index(path, _list_tar, options))]
+
+
+def paired_index(path: Path, list_files: Callable[[Path], Index], options: TableOptions) -> Index:
+    def build(root: Path) -> Index:
+        return with_targets_paired(list_files(root), is_expected=options.holds == "mask")
+
+    return cached_index(path.absolute(), build, "".join(missing_libraries()) + "mask" * (options.holds == "mask"))
 
 
 def _list_tar(path: Path) -> Index:
@@ -67,7 +76,7 @@ def add_shards(index: IndexBuilder, shards: list[str], manifests: list[str]) -> 
     )
     for manifest in manifests or above:
         index.watch(manifest)
-        index.tables.classes = _read_manifest(index.base / manifest, index.base)
+        index.tables.classes, index.tables.label_columns = _read_manifest(index.base / manifest, index.base)
     splits = [SPLIT_IN_NAME.search(posixpath.basename(shard).lower()) for shard in shards]
     # train-000.tar beside val-000.tar is as good as two folders.
     is_split_by_name = len({split[1] for split in splits if split}) > 1 and not manifests
@@ -127,10 +136,10 @@ def _folder_of(within: str, name: str) -> str:
     return "/".join(parts)
 
 
-def _load_manifest(path: Path) -> tuple[dict[str, int], list[str]]:
+def _load_manifest(path: Path) -> tuple[dict[str, int], list[str], list[str]]:
     try:
         manifest = json.loads(read_text(path))
-        return dict(manifest["shards"]), list(manifest["classes"])
+        return dict(manifest["shards"]), list(manifest["classes"]), list(manifest.get("columns", ()))
     except (UserError, ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Copy the pack again.") from None
 
@@ -139,14 +148,15 @@ def manifest_shards(path: Path) -> list[str]:
     return list(_load_manifest(path)[0])
 
 
-def _read_manifest(path: Path, within: Path) -> list[str]:
-    sizes, classes = _load_manifest(path)
+def _read_manifest(path: Path, within: Path) -> tuple[list[str], list[str]]:
+    """The names of the classes, and the headings of the cells in KEY.row."""
+    sizes, classes, columns = _load_manifest(path)
     for name, size in sizes.items():
         shard = path.parent.resolve() / name
         is_ours = shard.is_relative_to(within.resolve())
         if is_ours and (not shard.exists() or shard.stat().st_size != size):
             raise UserError(f"{shard} is missing or incomplete: the pack wrote {size} bytes there. Copy it again.")
-    return classes
+    return classes, columns
 
 
 class _Contents(NamedTuple):
@@ -200,10 +210,10 @@ def _scan(path: Path) -> _Contents:
                 name = posixpath.normpath(member.name).lstrip("/")
                 if any(map(is_clutter, name.split("/"))):
                     continue
-                if name.lower().endswith(".cls") and member.isfile():
+                if name.lower().endswith((".cls", ".row")) and member.isfile():
                     file.seek(member.offset_data)
-                    if (content := file.read(min(member.size, 1024))) not in texts:
-                        texts[content] = decode_text(content, f"{path}/{name}").strip()
+                    if (content := file.read(min(member.size, MAX_LINE))) not in texts:
+                        texts[content] = decode_text(content, f"{path}/{name}").strip(" \t\r\n")
                     labels[name[:-4]] = texts[content]
                 elif name.endswith(".group") and member.isfile():
                     file.seek(member.offset_data)

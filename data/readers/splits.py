@@ -3,9 +3,11 @@
 import unicodedata
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import filterfalse
 
 import numpy as np
 
+from selfsight.data.readers.pairing import is_image_folder
 from selfsight.data.readers.reader import Listing
 from selfsight.data.readers.table_options import (
     TEST,
@@ -13,15 +15,15 @@ from selfsight.data.readers.table_options import (
     TRAIN,
     TRAIN_NAMES,
     TRAIN_ONLY,
-    UNLABELLED,
     VAL,
     VAL_NAMES,
+    LabelError,
     TableOptions,
+    split_named_in,
 )
 from selfsight.data.sets.image_set import ImageSet, Splits
 from selfsight.data.sets.index import NO_LABEL, Index
-from selfsight.data.sets.labels import are_indices, as_index, find_ambiguous
-from selfsight.data.sets.pixel_pairing import FOLDERS
+from selfsight.data.sets.labels import are_indices, as_index, find_ambiguous, find_unlabelled
 from selfsight.data.sets.targets import ClassLabels
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
@@ -67,18 +69,32 @@ def all_images(index: Index) -> ImageSet:
     return ImageSet(index, np.flatnonzero(np.isin(index.columns["folder"], list(_image_folders(index)))))
 
 
-def _split(index: Index, root: str, known_classes: Collection[str], has_val_root: bool, table: TableOptions) -> Splits:
-    if not index.tables.folders:
-        return _split_table(index, root, has_val_root, table)
-    folders = _image_folders(index)
+def held_out_rows(index: Index) -> tuple[np.ndarray, np.ndarray]:
+    """Those of its validation set and of its test set, if it has a training set too."""
+    if index.tables.folders:
+        folders, (train, val, test) = _split_folders(_image_folders(index), ())
+        parts = (list(_inside(folders, name)) if train and name else [] for name in (val, test))
+        val_rows, test_rows = (np.flatnonzero(np.isin(index.columns["folder"], own)) for own in parts)
+        return val_rows, test_rows
+    splits = index.columns["split"] if TRAIN in index.columns["split"] else np.empty(0)
+    return np.flatnonzero(splits == VAL), np.flatnonzero(splits == TEST)
+
+
+def _split_folders(folders: Folders, known_classes: Collection[str]) -> tuple[Folders, tuple[str | None, ...]]:
+    """The folders without any wrapper, and which of their tops are for training, validation and the test."""
     while len(tops := _top_names(folders)) == 1 and not tops & {"", *known_classes}:
         folders = _inside(folders, tops.pop())  # a wrapper, as archives unpack to
 
+    # train2017/ and val2017/ are splits. train_station/ beside harbour/ is a class.
+    words = {top: split_named_in(top) for top in tops}
+    if not (len(set(words.values())) == len(tops) > 1 and all(words.values())):
+        words = {top: top.lower() for top in tops}
+
     def first_of(names: tuple[str, ...]) -> str | None:
-        return next((top for name in names for top in sorted(tops) if top.lower() == name), None)
+        return next((top for name in names for top in sorted(tops) if words[top] == name), None)
 
     train_name, val_name, test_name = first_of(TRAIN_NAMES), first_of(VAL_NAMES), first_of(TEST_NAMES)
-    if train_name is None and len(tops) > 1 and all(top.lower() in VAL_NAMES + TEST_NAMES for top in tops):
+    if train_name is None and len(tops) > 1 and all(words[top] in VAL_NAMES + TEST_NAMES for top in tops):
         train_name, val_name, test_name = val_name or test_name, None, None
     is_flat = all(len(parts) == 1 for parts in folders.values())
     if (
@@ -88,23 +104,23 @@ def _split(index: Index, root: str, known_classes: Collection[str], has_val_root
         and not {top.lower() for top in tops} & {"unlabelled", "unlabeled", "extra"}
     ):
         train_name = None  # a class, beside bus and car
+    return folders, (train_name, val_name, test_name)
+
+
+def _split(index: Index, root: str, known_classes: Collection[str], has_val_root: bool, table: TableOptions) -> Splits:
+    if not index.tables.folders:
+        return _split_table(index, root, has_val_root, table)
+    folders, (train_name, val_name, test_name) = _split_folders(_image_folders(index), known_classes)
     if train_name is None:
-        return Splits(_from_folders(index, folders, root))
+        return Splits(_from_folders(index, folders, root, table))
     used = (train_name, None if has_val_root else val_name, test_name)
     train, val, test = (
-        _from_folders(index, _inside(folders, name), f"{root}/{name}") if name else None for name in used
+        _from_folders(index, _inside(folders, name), f"{root}/{name}", table) if name else None for name in used
     )
     assert train
-    if unused := sorted(tops.difference(used)):
+    if unused := sorted(_top_names(folders).difference(used)):
         log.info(f"Not used in {root}: {', '.join(name + '/' if name else 'the images at the top' for name in unused)}")
     return Splits(train, val, test)
-
-
-def unlabelled_rows(train: ImageSet) -> ImageSet:
-    """The rows that a table has for training, and that were left out of `train` since their label is blank."""
-    index = train.index
-    is_blank, splits = _lacks_label(index), index.columns["split"]
-    return ImageSet(index, np.flatnonzero(is_blank & np.isin(splits, (TRAIN, TRAIN_ONLY)) if len(splits) else is_blank))
 
 
 def is_train_only(images: ImageSet) -> np.ndarray:
@@ -113,25 +129,13 @@ def is_train_only(images: ImageSet) -> np.ndarray:
     return splits[images.rows] == TRAIN_ONLY
 
 
-def _lacks_label(index: Index) -> np.ndarray:
-    """For each image of a table."""
-    if index.tables.folders:
-        return np.zeros(index.image_count, bool)
-    if index.tables.target_kind:
-        return index.is_nameless()[index.image_count :]
-    blank = [number for number, text in enumerate(index.tables.labels) if text in UNLABELLED]
-    return np.isin(index.columns["label"], blank) if blank else np.zeros(index.image_count, bool)
-
-
 def _split_table(index: Index, root: str, has_val_root: bool, table: TableOptions) -> Splits:
     def part(rows: np.ndarray) -> ImageSet:
-        if table.holds in ("class", *FOLDERS) and (is_unlabelled := _lacks_label(index)[rows]).any():
-            note = f"{is_unlabelled.sum()} of the {len(rows)} images in {root} have no label"
-            if table.forgives or is_unlabelled.all():
-                return ImageSet(index, rows, why_unlabelled=f"{note}. Fill in the table, and save it as CSV.")
-            log.info(f"{note}, and count as unlabelled.")
-            rows = rows[~is_unlabelled]
-        return _from_labels(index, rows, root) if table.holds == "class" else ImageSet(index, rows)
+        if table.holds == "class":
+            return _from_labels(index, rows, root, table)
+        if not index.tables.target_kind:
+            return ImageSet(index, rows)
+        return _without_unlabelled(ImageSet(index, rows), index.is_nameless()[rows + index.image_count], root)
 
     if not len(splits := index.columns["split"]):
         return Splits(part(np.arange(index.image_count)))
@@ -141,23 +145,32 @@ def _split_table(index: Index, root: str, has_val_root: bool, table: TableOption
     return Splits(part(train), part(val) if len(val) and not has_val_root else None, part(test) if len(test) else None)
 
 
+def _without_unlabelled(images: ImageSet, is_unlabelled: np.ndarray, place: str) -> ImageSet:
+    if not is_unlabelled.any() or is_unlabelled.all():
+        return images
+    log.info(f"{is_unlabelled.sum()} of the {len(images)} images in {place} have no label.")
+    return replace(images.select(~is_unlabelled), unlabelled_rows=images.rows[is_unlabelled])
+
+
+def with_unlabelled_rows(images: ImageSet) -> ImageSet:
+    """The whole split again. Classes have -1 for those."""
+    if images.unlabelled_rows is None:
+        return images
+    rows, targets = np.union1d(images.rows, images.unlabelled_rows), images.targets
+    if isinstance(targets, ClassLabels):
+        indices = np.full(len(rows), NO_LABEL, np.int32)
+        indices[np.searchsorted(rows, images.rows)] = targets.indices
+        targets = replace(targets, indices=indices)
+    return ImageSet(images.source, rows, targets)
+
+
 def _image_folders(index: Index) -> Folders:
-    """Beside an images/, a masks/ or a depth/ holds targets. Neither name then says anything of a split or a class."""
+    """Beside targets, a folder such as images/ says nothing of a split or a class."""
     folders = {number: path.split("/") if path else [] for number, path in enumerate(index.tables.folders)}
-
-    def parent_of(parts: list[str], names: Collection[str]) -> tuple[str, ...] | None:
-        return next((tuple(parts[:at]) for at, part in enumerate(parts) if part.lower() in names), None)
-
-    target_names = [name for names in FOLDERS.values() for name in names]
-    of_images, of_targets = (
-        {parent_of(parts, names) for parts in folders.values()} for names in (["images"], target_names)
-    )
-    paired = (of_images & of_targets) - {None}
-    kept = {number: parts for number, parts in folders.items() if parent_of(parts, target_names) not in paired}
-    for parts in kept.values():
-        if (parent := parent_of(parts, ["images"])) in paired:
-            del parts[len(parent or ())]
-    return kept
+    if not len(index.columns["image_row"]):
+        return folders
+    used = np.unique(index.columns["folder"]).tolist()
+    return {number: list(filterfalse(is_image_folder, folders[number])) for number in used if number >= 0}
 
 
 def _top_names(folders: Folders) -> set[str]:
@@ -169,10 +182,12 @@ def _inside(folders: Folders, name: str) -> Folders:
     return {number: parts[1:] for number, parts in folders.items() if parts[:1] == [name]}
 
 
-def _from_folders(index: Index, folders: Folders, place: str) -> ImageSet:
+def _from_folders(index: Index, folders: Folders, place: str, table: TableOptions) -> ImageSet:
     rows = np.flatnonzero(np.isin(index.columns["folder"], list(folders)))
+    if table.holds != "class":
+        return ImageSet(index, rows)
     if index.tables.labels and (index.columns["label"][rows] != NO_LABEL).any():
-        return _from_labels(index, rows, place)
+        return _from_labels(index, rows, place, table)
     if "" in (tops := _top_names(folders)):
         problem = "has images both in and outside its subfolders" if len(tops) > 1 else "has no class folders"
         return ImageSet(
@@ -186,7 +201,7 @@ def _from_folders(index: Index, folders: Folders, place: str) -> ImageSet:
     return ImageSet(index, rows, ClassLabels(class_of_folder[index.columns["folder"][rows]], tuple(classes)))
 
 
-def _from_labels(index: Index, rows: np.ndarray, place: str) -> ImageSet:
+def _from_labels(index: Index, rows: np.ndarray, place: str, table: TableOptions) -> ImageSet:
     """Labels that are written down, in a table or in .cls files."""
     texts = index.tables.labels
     if not texts:
@@ -197,15 +212,29 @@ def _from_labels(index: Index, rows: np.ndarray, place: str) -> ImageSet:
     if written.min() == NO_LABEL:
         name = index.name(int(rows[written.argmin()]))
         return ImageSet(index, rows, why_unlabelled=f"{name} has no .cls file, though other images do. Add it.")
-    known = [text for text in texts if text not in UNLABELLED or index.tables.shards]
+    unknown = find_unlabelled(texts)
+    known, is_unlabelled = np.delete(np.array(texts, object), unknown).tolist(), np.isin(written, unknown)
+    if is_unlabelled.all() or (is_unlabelled.any() and table.forgives is LabelError):  # Pre-training takes all images.
+        note = f"{is_unlabelled.sum()} of the {len(rows)} images in {place} have no label."
+        return ImageSet(index, rows, why_unlabelled=f"{note} Fill in the table, and save it as CSV.")
     if ambiguous := find_ambiguous(known):
         return ImageSet(index, rows, why_unlabelled=f"In {place}, {ambiguous[1]}")
+    if is_unlabelled.any() and set(map(as_index, texts)) == {1, -1}:
+        return ImageSet(
+            index, rows, why_unlabelled=f"{place} has the labels 1 and -1, and -1 means none. Write 0 for it."
+        )
+    images = _without_unlabelled(ImageSet(index, rows), is_unlabelled, place)
+    return replace(images, targets=_classes(index, written[~is_unlabelled], known))
+
+
+def _classes(index: Index, written: np.ndarray, known: list[str]) -> ClassLabels:
+    texts = index.tables.labels
     if not are_indices(known):
         classes = sorted({texts[number] for number in np.flatnonzero(np.bincount(written))})
         position = {name: number for number, name in enumerate(classes)}
         labels = np.array([position.get(text, 0) for text in texts], np.int32)[written]
-        return ImageSet(index, rows, ClassLabels(labels, tuple(classes)))
+        return ClassLabels(labels, tuple(classes))
     labels = np.array([as_index(text) or 0 for text in texts], np.int32)[written]
     if index.tables.classes:
-        return ImageSet(index, rows, ClassLabels(labels, tuple(index.tables.classes)))
-    return ImageSet(index, rows, ClassLabels(labels, tuple(map(str, range(labels.max() + 1))), numbered=True))
+        return ClassLabels(labels, tuple(index.tables.classes))
+    return ClassLabels(labels, tuple(map(str, range(labels.max() + 1))), numbered=True)

@@ -10,9 +10,10 @@ import numpy as np
 from selfsight.data.readers.shards import is_clutter
 from selfsight.data.readers.table_options import LabelError
 from selfsight.data.sets.index import IMAGE_SUFFIXES, IndexBuilder
+from selfsight.data.sets.labels import MEANS_UNKNOWN
 from selfsight.utils.errors import UserError
 
-UNKNOWN = ("", "na", "n/a", "#n/a", "nan", "null", "none")
+UNKNOWN = ("", "na", "none", *MEANS_UNKNOWN)
 NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.ASCII)
 MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
@@ -76,6 +77,13 @@ def _without_suffix(path: str) -> str:
     return path.rpartition(".")[0] if is_image(path) else path
 
 
+def _by_ending(paths: Iterable[str], parts: int) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for path in paths:
+        found.setdefault("/".join(_without_suffix(path).split("/")[-parts:]), []).append(path)
+    return found
+
+
 class Locator:
     """Finds the files of a table that gives ids without a suffix, or names without their folder."""
 
@@ -86,13 +94,15 @@ class Locator:
         if any((index.base.parent / name).is_file() for name in first):  # the paths begin with the table's own folder
             self.prefix = "../"
             return
-        depth = first[0].count("/") + 1
-        files: dict[str, list[str]] = {}
+        found = []
         for folder, subfolders, names in os.walk(index.base, followlinks=False):
             subfolders[:] = [name for name in subfolders if not is_clutter(name)]
             index.watch(relative := os.path.relpath(folder, index.base))
-            for path in (os.path.normpath(f"{relative}/{name}") for name in names if not is_clutter(name)):
-                files.setdefault("/".join(_without_suffix(path).split("/")[-depth:]), []).append(path)
+            found += [os.path.normpath(f"{relative}/{name}") for name in names if not is_clutter(name)]
+        files = _by_ending(found, first[0].count("/") + 1)
+        # The paths may be those of a labelling server, or of another machine.
+        self.is_by_base_name = not any(_without_suffix(name) in files for name in first)
+        files = _by_ending(found, 1) if self.is_by_base_name else files
         if all(re.fullmatch(r"0|[1-9]\d*", name) for name in first):  # a spreadsheet drops an id's leading zeros
             padded: dict[str, list[str]] = {}
             for stem in filter(re.compile(r"0[0-9]+").fullmatch, files):
@@ -106,7 +116,8 @@ class Locator:
         return [self.prefix + name for name in names] if self.prefix else names
 
     def _find(self, name: str) -> str:
-        """A name that is nowhere stays as it is, and is later named as unreadable."""
+        """Empty for a name that is nowhere."""
+        name = name.rpartition("/")[2] if self.is_by_base_name else name
         paths = [
             path for path in self.found.get(_without_suffix(name), ()) if not is_image(name) or path.endswith(name)
         ]
@@ -119,4 +130,4 @@ class Locator:
             raise UserError(
                 f"{name} of {self.table} may be {paths[0]} or {paths[1]}. Name their folder with --image_root."
             )
-        return paths[0] if paths else name
+        return paths[0] if paths else name * (name in self.found.get(name, ()))

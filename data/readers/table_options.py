@@ -18,7 +18,18 @@ IMAGE_HEADINGS = (
     "isic_id",
     "id",
 )
-LABEL_HEADINGS = {"label", "labels", "class", "category", "target", "y", "class_id", "class_name", "classname"}
+LABEL_HEADINGS = {
+    "label",
+    "labels",
+    "class",
+    "category",
+    "target",
+    "y",
+    "class_id",
+    "class_name",
+    "classname",
+    "choice",
+}
 COUNTER_HEADINGS = {"id", "index", "idx", "no", "nr", "#", "row", "unnamed:_0"}
 SPLIT_HEADINGS = {"split", "subset", "set", "partition", "is_valid"}
 GROUP_WORDS = ("patient", "subject", "case", "study", "lesion", "scene", "sequence", "video", "group")  # widest first
@@ -27,11 +38,10 @@ GROUP_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|sub|case)[_-]?\d+)/", re.
 TRAIN, VAL, TEST = range(3)
 TRAIN_ONLY = 3  # a training image that cross-validation does not score, as it is no fair sample
 TRAIN_NAMES = ("train", "training")  # of folders
-VAL_NAMES, TEST_NAMES = ("val", "valid", "validation"), ("test", "testing")
+VAL_NAMES, TEST_NAMES = ("val", "valid", "validation", "dev", "eval"), ("test", "testing")
 SPLITS = {"train": TRAIN, "training": TRAIN, "train_only": TRAIN_ONLY, "test": TEST, "testing": TEST}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), VAL)
+SPLITS |= dict.fromkeys(VAL_NAMES, VAL)
 IS_VALID = {"false": TRAIN, "0": TRAIN, "no": TRAIN, "true": VAL, "1": VAL, "yes": VAL}
-UNLABELLED = ("-1", "-1.0", "")
 
 
 class LabelError(UserError):
@@ -51,10 +61,16 @@ class TableOptions:
     image_root: str | None = None
     holds: str = "class"  # what the labels are: class, labels, numbers, mask, depth, or none
     forgives: type[LabelError] | None = None  # such faults leave the images without labels, and are no error
+    needs_targets: bool = False  # so a table or an annotation file in a folder is read in place of the folder
 
     @property
     def is_ungrouped(self) -> bool:
         return (self.group_column or "").lower() == "none"
+
+
+def split_named_in(path: str) -> str | None:
+    """The last word of it that names a split, as in train2017 or ISIC_Validation_Input."""
+    return next((word for word in reversed(re.findall("[a-z]+", path.lower())) if word in SPLITS), None)
 
 
 def plain_heading(heading: str) -> str:

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from selfsight.utils.text import read_lines
 MAX_HEADING_LINES = 100
 BLANK = " ,;\t\r\n"
 SPACE, NO_DELIMITER = " ", "\x1f"
+LABEL_FIRST = "  "  # a label, a space and a path
 
 _SUFFIX = rf"\S\.(?:{'|'.join(suffix[1:] for suffix in IMAGE_SUFFIXES)})"
 PATH_THEN_DELIMITER = re.compile(rf'{_SUFFIX}[ \xa0]*"?[ \xa0]*([,;\t|])', re.IGNORECASE)
@@ -83,7 +85,7 @@ def _delimited_rows(path: Path, id_headings: set[str]) -> tuple[TableTop, Iterat
     image = _image_column(cells)
     titles = []
     for number, text in enumerate(start[:above], 1):
-        row = text.split() if delimiter == SPACE else next(_split_rows([text], delimiter), [])
+        row = text.split() if delimiter in (SPACE, LABEL_FIRST) else next(_split_rows([text], delimiter), [])
         if not is_blank(row):
             titles.append([cell.strip() for cell in row])
             name = row[image] if image is not None and image < len(row) else ""
@@ -92,9 +94,11 @@ def _delimited_rows(path: Path, id_headings: set[str]) -> tuple[TableTop, Iterat
     headings = _choose_header(titles, image)
     if not has_ids and (sum(map(bool, headings)) < 2 or delimiter == NO_DELIMITER):
         headings = []  # It is a title, or nothing that tells columns apart.
-    if delimiter == SPACE and len(headings) > 2:
+    # A label may hold a space, but no run of them, and does not begin with a decimal number.
+    has_many = len(headings) > 2 or bool(re.search(r"\s\s|^-?\d+\.\d+\s", cells[-1]))
+    if delimiter == SPACE and has_many:
         cells = first.split()
-    rows = _split_rows(itertools.chain(start[above:], lines), delimiter, len(headings) > 2)
+    rows = _split_rows(itertools.chain(start[above:], lines), delimiter, has_many)
     return TableTop(headings, cells, above + 1, delimiter, image, has_ids), rows
 
 
@@ -132,8 +136,14 @@ def _find_delimiter(path: Path, line: str) -> str:
         return SPACE
     unquoted = re.sub(r'"[^"]*"', "", line)
     delimiter = next((mark for mark in "\t;,|" if mark in unquoted.strip()), NO_DELIMITER)
-    is_one_name = delimiter != NO_DELIMITER and (path.parent / line.strip().replace("\\", "/")).exists()
-    return NO_DELIMITER if is_one_name else delimiter
+    name = line.strip().replace("\\", "/")
+    if os.path.exists(path.parent / name):
+        return NO_DELIMITER
+    return (
+        LABEL_FIRST
+        if delimiter == NO_DELIMITER and os.path.isfile(path.parent / name.split(None, 1)[-1])
+        else delimiter
+    )
 
 
 def _choose_header(rows: list[list[str]], path: int | None) -> list[str]:
@@ -146,6 +156,8 @@ def _choose_header(rows: list[list[str]], path: int | None) -> list[str]:
 
 
 def _split_rows(lines: Iterable[str], delimiter: str, has_many_columns: bool = False) -> Iterator[list[str]]:
+    if delimiter == LABEL_FIRST:
+        return (line.split(None, 1) for line in lines)
     if delimiter == SPACE:
         return map(str.split if has_many_columns else _split_at_space, lines)
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)

@@ -5,12 +5,13 @@ import gc
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from selfsight.data.readers.entries import Entries, as_paths, base_of
 from selfsight.data.readers.reader import Listing
 from selfsight.data.readers.table_cells import Locator, is_image
-from selfsight.data.readers.table_columns import Columns, choose_columns
+from selfsight.data.readers.table_columns import Columns, Profile, choose_columns
 from selfsight.data.readers.table_options import (
     GROUP_FOLDER,
     LabelError,
@@ -60,13 +61,17 @@ def _read_entries(path: Path, options: TableOptions) -> Index:
     entries = Entries(path, options)
     entries.index.watch(str(path) if options.image_root else path.name)
     top, rows = read_rows(path, options.image_column)
-    columns = choose_columns(path, top, options)
+    columns = choose_columns(path, top, options, cache(lambda: Profile(read_rows(path, options.image_column)[1])))
+    if columns.labels and columns.unused:
+        used, unused = (", ".join(map(top.heading, own[:8])) for own in (columns.labels, columns.unused))
+        entries.index.tables.remarks.append(f"The targets of {path.name} are {used}. Not used: {unused}.")
     entries.target_headings = [top.heading(column) for column in columns.labels]
     entries.split_heading = "" if columns.split is None else top.heading(columns.split)
     entries.expects_commas = top.delimiter == ";"
     if (grouping := columns.likely_group if columns.group is None else columns.group) is not None:
         entries.index.tables.group_heading = top.heading(grouping)
     line, locator = top.line, None
+    strays: list[str] = []
     while chunk := list(itertools.islice(rows, CHUNK_ROWS)):
         lines: Sequence[int] = range(line, line + len(chunk))
         line += len(chunk)
@@ -79,15 +84,29 @@ def _read_entries(path: Path, options: TableOptions) -> Index:
             lines, cells = list(kept), {column: [row[column] for row in kept.values()] for column in columns.used}
         if not (paths := as_paths(cells[columns.path])):
             continue
-        groups = None if columns.group is None else cells[columns.group]
         locator = locator or Locator(entries.index, path, paths[:20])
+        located = locator.locate(paths)
+        if columns.has_ids and "" in located:  # such as a last row of totals
+            strays += [f"{name!r} in line {at}" for name, at, own in zip(paths, lines, located, strict=True) if not own]
+            cells = {column: list(itertools.compress(own, located)) for column, own in cells.items()}
+            lines = list(itertools.compress(lines, located))
+            paths, located = (list(itertools.compress(own, located)) for own in (paths, located))
+        groups = None if columns.group is None else cells[columns.group]
         entries.add(
-            locator.locate(paths),
+            [own or name for own, name in zip(located, paths, strict=True)] if "" in located else located,
             [cells[column] for column in columns.labels],
             splits=None if columns.split is None else cells[columns.split],
             groups=list(map(_group_in_path, paths)) if columns.group == columns.path else groups,
             likely_groups=None if columns.likely_group is None else cells[columns.likely_group],
             lines=lines,
+        )
+    if strays and not len(entries.index):
+        raise UserError(
+            f"No file is named as the ids of {path} are, such as {strays[0]}. Give their folder as --image_root."
+        )
+    if strays:
+        entries.index.tables.notes.append(
+            f"{len(strays)} rows of {path} name no file, and are left out: {', '.join(strays[:3])}"
         )
     return entries.finish()
 

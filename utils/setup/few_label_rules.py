@@ -46,6 +46,6 @@ def _dense_epochs(sources: Sources, start: StartingPoint) -> int:
     assert start.opener
     labelled, batch = len(start.opener.open(sources).train), sources["batch_size"] * sources["grad_accumulate"]
     uses_pool = issubclass(find_task(sources["task"]), Segment)
-    unlabelled = sum(map(len, start.opener.open_unlabelled(sources))) if uses_pool else 0
+    unlabelled = sum(map(len, start.opener.open_unlabelled(sources)[0])) if uses_pool else 0
     steps = max(DENSE_STEPS, EPOCHS * (labelled // batch))
     return math.ceil(steps / max(labelled // batch, unlabelled // batch, 1))

@@ -1,7 +1,8 @@
 """Opens a run's data. A rule may need its size before the settings are resolved, so it is opened only once."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from selfsight.data.readers.builtin import BUILT_IN, open_built_in
 from selfsight.data.readers.layouts import open_blank_rows, open_splits, open_unlabelled
@@ -22,8 +23,9 @@ from selfsight.utils.setup.inputs import pixel_format, table_options
 class DataOpener:
     world: World
     is_first_edition: bool = False  # The run began before there were test sets, and keeps the splits that it had.
+    mask_rule: Mapping[str, Any] | None = None  # of the weights that are resumed or evaluated
     _splits: Splits | None = None
-    _unlabelled: list[ImageSet] | None = None
+    _unlabelled: tuple[list[ImageSet], list[ImageSet]] | None = None
 
     def open(self, sources: Sources, known_classes: Collection[str] = ()) -> Splits:
         """With the targets of --task. A script without that takes the images even if their labels are at fault."""
@@ -33,14 +35,16 @@ class DataOpener:
             self._require_same_on_ranks(seen, sources["root"])
         return self._splits
 
-    def open_unlabelled(self, sources: Sources) -> list[ImageSet]:
-        """A table's rows without a label, and --unlabelled."""
+    def open_unlabelled(self, sources: Sources) -> tuple[list[ImageSet], list[ImageSet]]:
+        """A table's rows without a label, and --unlabelled; and the validation and test sets that the latter has."""
         if self._unlabelled is None:
             train, table = self.open(sources).train, table_options(sources.resolve(DataFlags), "none")
-            path = sources["unlabelled"]
-            given = path and self.world.in_turn(lambda: open_unlabelled(path, table, "--unlabelled"))
-            self._unlabelled = [images for images in (open_blank_rows(train, table), given) if images]
-            self._require_same_on_ranks([images.fingerprint() for images in self._unlabelled], path)
+            sets, held = [open_blank_rows(train, table)], []
+            if path := sources["unlabelled"]:
+                given = self.world.in_turn(lambda: open_unlabelled(path, table, "--unlabelled"))
+                self._require_same_on_ranks(given.train.fingerprint(), path)
+                sets, held = [*sets, given.train], [given.val, given.test]
+            self._unlabelled = list(filter(None, sets)), list(filter(None, held))
         return self._unlabelled
 
     def _require_same_on_ranks(self, seen: object, path: str) -> None:
@@ -71,7 +75,10 @@ class DataOpener:
         if not data.root:
             raise UserError(f"--dataset {data.dataset} needs --root: a folder of images, a list file or tar shards.")
         table = table_options(data, task.kind if task else ClassLabels.kind, forgives=None if task else LabelError)
-        targets = replace(sources.resolve(task.Options).for_reading(), num_classes=data.num_classes) if task else None
+        targets = None
+        if task:
+            table, targets = replace(table, needs_targets=True), sources.resolve(task.Options).for_reading()
+            targets = replace(targets, num_classes=data.num_classes, mask_rule=self.mask_rule)
         return open_splits(
             data.root,
             data.val_root,

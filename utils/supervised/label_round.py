@@ -36,19 +36,22 @@ class LabelRound:
     @classmethod
     def open(cls, root: str, labelled: str | None, flags: RootFlags, task: str) -> "LabelRound":
         table, is_for_classes = table_options(flags, "class"), task == "classify"
-        images = open_unlabelled(root, table, "--root")
+        splits = open_unlabelled(root, table, "--root")
+        images, scored = splits.train, tuple(filter(None, (splits.val, splits.test)))
+        if scored:
+            log.info(f"The {sum(map(len, scored))} images of the validation and test sets in {root} are not picked.")
         if not labelled:
-            return cls(images, is_for_classes=is_for_classes)
+            return cls(images, None, scored, is_for_classes=is_for_classes)
         # The flags for the columns of paths and of groups are those of --root.
         own = TableOptions(label_column=table.label_column, group_column="none" if table.is_ungrouped else None)
         table = table if os.path.exists(labelled) and os.path.samefile(root, labelled) else own
         if not is_for_classes:
-            return cls(images, open_unlabelled(labelled, table, "--labelled"), is_for_classes=False)
+            return cls(images, open_unlabelled(labelled, table, "--labelled").train, scored, is_for_classes=False)
         splits = open_splits(labelled, table=for_reader_of(labelled, table, "--labelled"))
         if splits.train.labels is None:
             raise UserError(f"--labelled has no classes. {splits.train.why_unlabelled} For masks, give --task segment.")
         skipped = None if os.path.samefile(root, labelled) else open_blank_rows(splits.train, table)
-        return cls(images, splits.train, tuple(filter(None, (splits.val, splits.test))), skipped)
+        return cls(images, splits.train, (*scored, *filter(None, (splits.val, splits.test))), skipped)
 
     @property
     def first_number(self) -> int:
@@ -80,7 +83,7 @@ class LabelRound:
         given = [images for images in (self.skipped, self.labelled, *self.scored) if images]
         *others, own = relate([*given, self.images], channels, workers)
         skipped = others.pop(0) if self.skipped else own.select(np.empty(0, int))
-        others = others or [own.select(np.empty(0, int))]
+        others = others if self.labelled else [own.select(np.empty(0, int)), *others]
         pool = Pool.of([self.images], labelled, [*others, own])
         if reasons := pool.describe_left_out():
             log.info(reasons)

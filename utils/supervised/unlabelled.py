@@ -22,12 +22,15 @@ from selfsight.utils.training.loop import BatchSource
 def with_pool(run: Run[FinetuneSettings], data: CheckedData) -> CheckedData:
     # Blank rows were left out before runs learnt from them, and a run that began so goes on so.
     began_without = run.resumed and not run.resumed.run.data.pool and not run.settings.unlabelled
-    if began_without or not (sets := run.opener.open_unlabelled(run.sources)):
+    sets, held = ([], []) if began_without else run.opener.open_unlabelled(run.sources)
+    if not sets:
         return data
     is_8_bit, splits = check_pixels(run, *sets), run.opener.open(run.sources)
     labelled = [_as_opened(images, splits) for images in (data.train, data.val, data.test) if images]
-    pool = Pool.of(sets, data.train, run.opener.relate(run.sources, [*labelled, *sets], run.workers))
+    pool = Pool.of(sets, data.train, run.opener.relate(run.sources, [*labelled, *held, *sets], run.workers))
     log.info(f"Unlabelled: {len(pool)} images. {pool.describe_left_out()}".strip())
+    if held:
+        log.info(f"  The {sum(map(len, held))} images of its own validation and test sets are not used either.")
     if not pool and run.settings.unlabelled:
         raise UserError(f"That leaves nothing of --unlabelled {run.settings.unlabelled}. Give other images, or none.")
     if labelled[0].groups is not None and sets[-1].groups is None:

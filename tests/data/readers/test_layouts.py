@@ -13,7 +13,7 @@ import pytest
 import webdataset
 from hypothesis import given
 from hypothesis import strategies as st
-from image_files import contents, make, png
+from image_files import contents, make, png, shard
 from running import NANO, refused, run
 
 from selfsight.data.readers.builtin import open_built_in
@@ -158,7 +158,6 @@ def test_other_lists(text, expected, tmp_path):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"a.png,1\n\nb.png\n", "line 3: b.png has no label"),
         (b"a.png\nb.png,1\n", "line 2"),
         (b"a.png,1\nb.png,1,5\n", "line 2: '5'"),
         (b"a.png,1\nb.png,cat\n", "line 2: .* mix class indices with names"),
@@ -293,3 +292,11 @@ def test_a_failed_download_says_where_the_files_go(tmp_path, monkeypatch):
             message = refused("pretrain", f"--dataset {name} --root {tmp_path} -m vit_nano --output_dir {tmp_path}/run")
             assert f"into {place} " in message and url in message
         server.shutdown()
+
+
+@pytest.mark.parametrize(("val", "test"), [("dev", "testing"), ("eval", "test")])
+def test_shards_under_other_names_are_splits_and_a_test_shard_without_labels_costs_the_others_none(val, test, tmp_path):
+    for number, (split, label) in enumerate((("train", b"0"), (val, b"0"), (test, b"-1"))):
+        shard(tmp_path / f"{split}-000.tar", {"a.png": png(number), "a.cls": label})
+    splits = open_splits(str(tmp_path))
+    assert (contents(splits.train), contents(splits.val), splits.test) == ({0: "0"}, {1: "0"}, None)

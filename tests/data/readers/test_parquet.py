@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from label_cases import CASES
 from PIL import Image
 from running import NANO, refused, run
 
@@ -83,3 +84,16 @@ def test_parquet_follows_the_rules_of_a_table(tmp_path):
     run("pack", f"{flags} --group_column site")
     packed = open_splits(str(tmp_path / "pack")).train
     assert packed.labels.tolist() == [10, 2, 2] and packed.groups[0] == packed.groups[1] != packed.groups[2]
+
+
+def test_a_part_of_a_download_is_refused_and_unlabelled_rows_and_numbers_are_packed(tmp_path):
+    write_parquet(tmp_path / "train-00000-of-00004.parquet", range(2), label=[0, 1])
+    assert "only 1 of the 4" in refused("pack", f"--root {tmp_path}/train-00000-of-00004.parquet --output {tmp_path}/a")
+    CASES["parquet_part_labelled"](tmp_path / "part")
+    run("pack", f"--root {tmp_path}/part --output {tmp_path}/b --num_workers 0")
+    train = open_splits(str(tmp_path / "b")).train
+    assert (len(train), len(train.unlabelled_rows), train.classes) == (8, 12, ("rust", "mould"))
+    write_parquet(tmp_path / "c.parquet", range(2), weight=[1.5, None])
+    run("pack", f"--root {tmp_path}/c.parquet --label_column weight --output {tmp_path}/c --num_workers 0")
+    numbers = open_splits(str(tmp_path / "c"), table=TableOptions(holds="numbers")).train.targets.sample()
+    np.testing.assert_equal(numbers, [[1.5], [np.nan]])

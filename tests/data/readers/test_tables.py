@@ -44,7 +44,7 @@ def test_ids_and_names_find_their_files(folder, text, options, tmp_path):
 def test_ids_whose_zeros_a_spreadsheet_dropped(tmp_path):
     make(tmp_path, "img/000.png", "img/007.png", "img/010.png", "img/100.png")
     assert contents(table(tmp_path, "id,label\n0,a\n7,b\n10,c\n100,d").train) == {0: "a", 1: "b", 2: "c", 3: "d"}
-    assert table(tmp_path, "id,label\n7,a\n010,b").train.name(0) == f"{tmp_path}/7"  # this table has kept its zeros
+    assert contents(table(tmp_path, "id,label\n7,a\n010,b").train) == {2: "b"}  # this table has kept its zeros
     make(tmp_path, "img/07.png")
     with pytest.raises(UserError, match=r"7 of .* may be"):
         table(tmp_path, "id,label\n7,b")
@@ -70,7 +70,7 @@ def test_pre_training_needs_no_clear_labels(tmp_path):
     (tmp_path / "findings.csv").write_text("Path,View,Crack,Dent\n" + "".join(f"{name},front,,1\n" for name in FOUR))
     flags = f"--root {tmp_path}/findings.csv {NANO} --img_size 16 --batch_size 4 -accu 1 --max_epoch 1 --num_workers 0"
     assert "4 training" in run("pretrain", f"{flags} --output_dir {tmp_path}/run")
-    assert "--label_column (View, Crack, Dent)" in refused("finetune", f"{flags} --output_dir {tmp_path}/tuned")
+    assert "--label_column (View, Dent)" in refused("finetune", f"{flags} --output_dir {tmp_path}/tuned")
 
 
 @pytest.mark.parametrize(
@@ -262,15 +262,58 @@ def test_patients_on_both_sides_of_a_given_split_are_named(tmp_path):
     assert "of groups" not in run("check_data", f"{data} --group_column none")
 
 
-def test_a_spreadsheets_mark_for_unknown_is_no_silent_class(tmp_path):
-    table(tmp_path, "path,label\na0.png,elm\na1.png,elm\na2.png,#N/A\na3.png,NA")
-    data = f"--root {tmp_path}/train.csv --num_workers 0"
-    probe = f"{data} {NANO} --pretrained random --img_size 16 --batch_size 2 --max_epoch 1 --output_dir {tmp_path}/run"
-    for printed in (run("check_data", data), run("lincls", probe)):
-        assert "taken for classes: #N/A, NA." in printed
-    table(tmp_path, "path,label\na0.png,1\na1.png,2\na2.png,3\na3.png,3")
-    printed = run("check_data", data)
-    assert "taken for classes" not in printed and "gets 4 outputs" in printed
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (["elm", "#N/A", "NA", "?"], ("elm",)),
+        (["EU", "NA", "-", "nan"], ("EU", "NA")),
+        (["+", "-", "+", ""], ("+", "-")),
+        (["['elm']", "elm", "('oak',)", "[]"], ("elm", "oak")),
+    ],
+)
+def test_a_spreadsheets_mark_for_unknown_is_no_class(labels, classes, tmp_path):
+    text = "path,label\n" + "".join(f'a{number}.png,"{label}"\n' for number, label in enumerate(labels))
+    assert table(tmp_path, text).train.classes == classes
+
+
+def test_no_row_and_no_heading_alone_chooses_the_columns(tmp_path):
+    for text in ("image,age,weight\na0.png,3,\na1.png,4,70", "image,x,y\na0.png,3,1\na1.png,4,2"):
+        with pytest.raises(UserError, match="several columns"):
+            table(tmp_path, text, holds="numbers")
+    text = "image,rust,target,mould\na0.png,1,0,0\na1.png,0,1,1"
+    assert table(tmp_path, text, holds="labels").train.classes == ("rust", "target", "mould")
+    assert table(tmp_path, "Image,Id\na0.png,w1\na1.png,w2\na2.png,w1").train.classes == ("w1", "w2")
+    assert table(tmp_path, "1 a0.png\n0 a1.png").train.labels.tolist() == [1, 0]
+    table(tmp_path, "image,label,weight,notes\na0.png,elm,3,\na1.png,oak,4,")
+    assert "Not used: weight, notes." in run("check_data", f"--root {tmp_path} --num_workers 0")
+
+
+def test_cells_of_labels_and_a_row_of_totals(tmp_path):
+    text = """image,labels\na0.png,"('rust', 'mould')"\na1.png,#N/A\na2.png,?\na3.png,"{'rust'}\""""
+    assert table(tmp_path, text, holds="labels").train.targets.sample().tolist() == [[1, 1], [-1, -1], [-1, -1], [0, 1]]
+    with pytest.raises(UserError, match="may mean no label or unknown"):
+        table(tmp_path, "image,labels\na0.png,rust\na1.png,-", holds="labels")
+    numbers = table(tmp_path, "id,weight\na0,3\na1,4\nTotal,7", holds="numbers").train.targets
+    assert numbers.sample().tolist() == [[3], [4]]
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "holds"),
+    [
+        ("path,label\na0.png,elm\na1.png,\na2.png,oak", "", "class"),
+        ("path,labels\na0.png,elm|oak\na1.png,\na2.png,oak", "", "labels"),
+        ("path,elm,oak\na0.png,1,\na1.png,0,1\na2.png,0,0", "", "labels"),
+        ("path;age;weight\na0.png;3;1,5\na1.png;;2,25\na2.png;5;3", "--label_column age weight", "numbers"),
+        ("path,age\na0.png,30\na1.png,\na2.png,5", "", "numbers"),
+    ],
+)
+def test_a_pack_holds_every_kind_of_target_and_the_unlabelled_rows(text, flags, holds, tmp_path):
+    (tmp_path / "data").mkdir()
+    listed = table(tmp_path / "data", text, holds=holds, label_column=flags.split()[1:]).train
+    run("pack", f"--root {tmp_path}/data/train.csv {flags} --output {tmp_path}/pack --num_workers 0")
+    packed = open_splits(str(tmp_path / "pack"), table=TableOptions(holds=holds)).train
+    np.testing.assert_equal(packed.targets.sample(), listed.targets.sample())
+    assert len(open_everything(str(tmp_path / "pack"))) == 3 and len(packed.classes) == len(listed.classes)
 
 
 def test_masks_that_disagree(tmp_path):
@@ -279,10 +322,13 @@ def test_masks_that_disagree(tmp_path):
         (tmp_path / split / "masks").mkdir()
         (tmp_path / split / "classes.txt").write_text(names)
         for number in range(3):
-            Image.fromarray(np.uint8([[0, 255]])).save(tmp_path / split / "masks" / f"{number}.png")
+            for folder in ("images", "masks"):
+                Image.fromarray(np.uint8([[0, 255]])).save(tmp_path / split / folder / f"{number}.png")
     with pytest.raises(UserError, match="Number the masks alike"):
         open_splits(f"{tmp_path}/train", f"{tmp_path}/other", table=TableOptions(holds="mask"))
-    Image.fromarray(np.uint8([[0, 128]])).save(tmp_path / "train" / "masks" / "1.png")
+    (tmp_path / "train" / "classes.txt").unlink()
+    Image.fromarray(np.uint8([[0, 255, 128]])).save(tmp_path / "train" / "masks" / "1.png")
+    Image.new("L", (3, 1)).save(tmp_path / "train" / "images" / "1.png")
     with pytest.raises(UserError, match=r"masks/1\.png has 128 too"):
         open_splits(f"{tmp_path}/train", table=TableOptions(holds="mask"))
 
@@ -291,7 +337,8 @@ def test_validation_masks_of_0_and_255_beside_class_indices(tmp_path):
     for split, value in (("train", 1), ("val", 255)):
         make(tmp_path / split, "images/a.png")
         (tmp_path / split / "masks").mkdir()
-        Image.fromarray(np.uint8([[0, value]])).save(tmp_path / split / "masks" / "a.png")
+        for folder in ("images", "masks"):
+            Image.fromarray(np.uint8([[0, value]])).save(tmp_path / split / folder / "a.png")
     with pytest.raises(UserError, match=r"val/masks/a\.png .* only 0 and 255"):
         open_splits(str(tmp_path), table=TableOptions(holds="mask"))
     meant = open_splits(str(tmp_path), table=TableOptions(holds="mask"), target_options=TargetOptions(ignore_index=255))

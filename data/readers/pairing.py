@@ -1,0 +1,253 @@
+"""Finds the masks and depth maps among a folder's images, and the image that each belongs to.
+
+A file is a target if its name or its place says so, and if files like it look like no photos. It belongs to the image
+that has its stem, but for a prefix or a suffix, in the folder that is most like its own.
+"""
+
+import contextlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+from typing import NamedTuple
+
+import numpy as np
+
+from selfsight.data.errors import UnreadableImage
+from selfsight.data.images.decode import decode
+from selfsight.data.sets.index import Index
+from selfsight.data.sets.pixel_pairing import FOLDERS
+from selfsight.utils.log import log
+
+MASK = (
+    r"masks?|labels?(t[rs])?|labelids|annotations?|annot?|ann|gt|gtfine|gtcoarse|ground[_ -]?truths?|segs?"
+    r"|segmentations?|segmentation(class|object)(aug|png)?|trimaps?|manual|targets?"
+)
+DEPTH = r"depths?(maps?)?"
+IMAGE = re.compile(r"images?(t[rs])?|imgs?|inputs?|jpegimages|leftimg|photos?|rgb|sat")
+TARGET = re.compile(f"{MASK}|(?P<depth>{DEPTH})")
+TARGET_IN_PATH = re.compile(rf"(?<![a-z])({MASK}|{DEPTH})(?![a-z])".encode())
+LOOKED_AT, SAMPLED, MOST_COMPARED = 5, 1000, 100
+
+Words = tuple[str, ...]
+
+
+class File(NamedTuple):
+    row: int
+    folder: str  # in lower case, as the rest
+    stem: str
+    suffix: str
+
+    @classmethod
+    def at(cls, index: Index, row: int) -> "File":
+        folder, _, name = index.relative_name(row).lower().rpartition("/")
+        return cls(row, folder, *os.path.splitext(name))
+
+    def stems(self) -> list[Words]:
+        """Its stem, and then what is left of that without a prefix or a suffix."""
+        words = _words(self.stem)
+        role = next((at for at, word in enumerate(words) if TARGET.fullmatch(word) or IMAGE.fullmatch(word)), None)
+        found = [(self.stem,), words]
+        found += [] if role is None else [words[:role] or words[role + 1 :], words[:role] + words[role + 1 :]]
+        found += [words[:-1]] if words[1:] and words[-1].isalpha() else []
+        return found + ([words[1:]] if words[1:] and words[0].isalpha() else [])
+
+    def place(self) -> Words:
+        """Its folder, without the words that tell images from targets."""
+        return tuple(word for word in _words(self.folder) if not (TARGET.fullmatch(word) or IMAGE.fullmatch(word)))
+
+    def role(self) -> str | None:
+        """What the last such word of its path says: "mask", "depth", "image" or nothing."""
+        for word in reversed(_words(f"{self.folder}/{self.stem}")):
+            if found := TARGET.fullmatch(word):
+                return "depth" if found["depth"] else "mask"
+            if IMAGE.fullmatch(word):
+                return "image"
+        return None
+
+
+class Evidence(Enum):
+    STATED = auto()  # KEY.mask.png in a shard, or masks/ beside images/. These are not looked at.
+    NAMED = auto()  # by a word such as "mask" in its path
+    NONE = auto()
+
+
+class Look(IntEnum):
+    PHOTO = auto()
+    SOFT = auto()  # black and white, with soft edges or a JPEG's noise
+    SHARP = auto()  # a few even areas
+
+
+class Series(NamedTuple):
+    """Files that are named alike, and so are all targets or none."""
+
+    kind: str
+    evidence: Evidence
+    folder: str = ""  # without its digits
+    affix: Words = ()
+    suffix: str = ""
+
+
+def with_targets_paired(index: Index, *, is_expected: bool) -> Index:
+    """Targets leave their folder, so that no set has them. Where a task expects some, their names need not say so."""
+    series = _series_of(index, range(len(index)) if is_expected or _has_twins(index) else _named_as_targets(index))
+    pairs = _Pairs(index, np.full(len(index), -1), np.zeros(len(index), np.int8))
+    pairs.add({key: files for key, files in series.items() if key.evidence == Evidence.STATED}, anywhere=True)
+    for evidence in (Evidence.NAMED, Evidence.NONE):
+        if evidence == Evidence.NONE and (pairs.is_target & (pairs.is_depth == 0)).any():
+            break
+        open_series = {
+            key: files for key, files in series.items() if key.evidence == evidence and not pairs.owns_any(files)
+        }
+        looks = {key: _look_of(index, files, key.kind) for key, files in open_series.items()}
+        # Dark photos look as soft masks do. If that leaves no images, only the sharp ones are targets.
+        for least in (Look.SOFT, Look.SHARP):
+            maps = {key: files for key, files in open_series.items() if looks[key] >= least}
+            if pairs.add(maps, anywhere=is_expected or evidence == Evidence.NAMED):
+                break
+    if pairs.is_target.any():
+        index.columns |= {"image_row": pairs.owners, "is_depth": pairs.is_depth}
+    return index
+
+
+def _series_of(index: Index, rows: Iterable[int]) -> dict[Series, list[File]]:
+    files, paths = [File.at(index, row) for row in rows], map(str.lower, index.tables.folders)
+    beside_images = {path.rpartition("images")[0] for path in paths if "images" in path.split("/")}
+    siblings, series = {(file.folder, _words(file.stem)) for file in files}, defaultdict(list)
+    for file in files:
+        if stated := _stated_kind(file, index, beside_images):
+            series[Series(stated, Evidence.STATED)].append(file)
+            continue
+        kind, evidence = (
+            (role, Evidence.NAMED) if (role := file.role()) in ("mask", "depth") else ("mask", Evidence.NONE)
+        )
+        series[
+            Series(str(kind), evidence, re.sub(r"\d+", "", file.folder), _affix(file, siblings), file.suffix)
+        ].append(file)
+    return series
+
+
+@dataclass(frozen=True)
+class _Pairs:
+    index: Index
+    owners: np.ndarray  # for each row, its image's
+    is_depth: np.ndarray
+
+    @property
+    def is_target(self) -> np.ndarray:
+        return self.index.columns["folder"] < 0
+
+    def owns_any(self, files: Sequence[File]) -> bool:
+        return files[0].row in self.owners or files[-1].row in self.owners
+
+    def add(self, maps: Mapping[Series, list[File]], *, anywhere: bool) -> bool:
+        """Those series of which most files have an image. Returns whether there is any."""
+        if not maps:
+            return False
+        is_map = np.isin(np.arange(len(self.index)), [file.row for files in maps.values() for file in files])
+        images = _Images.of(File.at(self.index, row) for row in np.flatnonzero(~is_map & ~self.is_target).tolist())
+        has_added = False
+        for key, files in maps.items():
+            found, rows = [images.owner_of(file, anywhere=anywhere) for file in files], [file.row for file in files]
+            if key.evidence == Evidence.STATED or 2 * found.count(-1) <= len(found):
+                self.owners[rows], self.is_depth[rows], has_added = found, key.kind == "depth", True
+                self.index.columns["folder"][rows] = -1
+        return has_added
+
+
+def is_image_folder(name: str) -> bool:
+    """Whether it only says that it holds images, and so is no class."""
+    words = _words(name.lower())
+    return any(map(IMAGE.fullmatch, words)) and all(IMAGE.fullmatch(word) or word in ("8", "bit") for word in words)
+
+
+@dataclass(frozen=True)
+class _Images:
+    in_folder: dict[tuple[Words, Words], list[File]]
+    by_stem: dict[Words, list[File]]
+
+    @classmethod
+    def of(cls, files: Iterable[File]) -> "_Images":
+        images = cls(defaultdict(list), defaultdict(list))
+        for file in files:
+            log.debug("pairing")
+            place = file.place()
+            for stem in set(file.stems()):
+                images.in_folder[place, stem].append(file)
+                images.by_stem[stem].append(file)
+        return images
+
+    def owner_of(self, target: File, *, anywhere: bool) -> int:
+        """Its image's row, or -1 if there is none, or if several are alike."""
+        place, stems = target.place(), target.stems()
+        found = next((own for stem in stems if (own := self.in_folder.get((place, stem)))), [])
+        if anywhere and not found:
+            found = next((own for stem in stems if stem and (own := self.by_stem.get(stem))), [])
+        if len(found) > MOST_COMPARED:
+            return -1
+        likeness = [(len(set(place) & set(file.place())), file.stem == target.stem, -len(file.stem)) for file in found]
+        return found[likeness.index(max(likeness))].row if found and likeness.count(max(likeness)) == 1 else -1
+
+
+def _words(text: str) -> Words:
+    return tuple(re.findall(r"ground[_ -]?truths?|[^\W\d_]+|\d+", text))
+
+
+def _named_as_targets(index: Index) -> list[int]:
+    starts = [found.start() for found in TARGET_IN_PATH.finditer(index.columns["names"].tobytes().lower())]
+    return np.unique(np.searchsorted(index.columns["ends"], starts)).tolist()
+
+
+def _has_twins(index: Index) -> bool:
+    """Whether some file's name begins with the stem of its neighbour in the listing."""
+    for row in np.unique(np.linspace(0, len(index) - 2, SAMPLED).astype(int)).tolist() if len(index) > 1 else ():
+        first, second = sorted((File.at(index, row), File.at(index, row + 1)), key=lambda file: len(file.stem))
+        if first.folder == second.folder and _words(first.stem) in second.stems()[1:]:
+            return True
+    return False
+
+
+def _stated_kind(file: File, index: Index, beside_images: set[str]) -> str | None:
+    if index.columns["folder"][file.row] < 0:
+        return "depth" if file.stem.endswith(".depth") else "mask"
+    parts = index.tables.folders[index.columns["folder"][file.row]].lower().split("/")
+    for at, part in enumerate(parts):
+        kind = next((kind for kind, names in FOLDERS.items() if part in names), None)
+        if kind and "".join(f"{above}/" for above in parts[:at]) in beside_images:
+            return kind
+    return None
+
+
+def _affix(file: File, siblings: set[tuple[str, Words]]) -> Words:
+    """What its stem has more than its image's would."""
+    words = _words(file.stem)
+    role = next((at for at, word in enumerate(words) if TARGET.fullmatch(word)), None)
+    if role is not None:
+        return tuple(word for word in (words[role:] if role else words[:1]) if word.isalpha())
+    return words[-1:] if (file.folder, words[:-1]) in siblings else words[:1] * ((file.folder, words[1:]) in siblings)
+
+
+def _look_of(index: Index, files: Sequence[File], kind: str) -> Look:
+    """The least of some of them."""
+    looks = []
+    for file in files[:: -(-len(files) // LOOKED_AT)]:
+        log.debug("pairing")
+        with contextlib.suppress(UnreadableImage, OSError), index.open(file.row) as stream:
+            looks.append(_look(decode(stream, channels=1, keeps_palette=True).pixels, kind))
+        if Look.PHOTO in looks:
+            break
+    return min(looks, default=Look.PHOTO)
+
+
+def _look(pixels: np.ndarray, kind: str) -> Look:
+    rows = np.nan_to_num(pixels[:: max(len(pixels) // 64, 1)])
+    is_grey = bool((rows[..., :3] == rows[..., :1]).all())
+    if kind == "depth":
+        return Look.SHARP if is_grey else Look.PHOTO
+    even = (rows[:, 1:] == rows[:, :-1]).all(2).mean() if rows.shape[1] > 1 else 0
+    if even >= 0.9 or (even >= 0.5 and len(np.unique(rows.reshape(-1, rows.shape[2]), axis=0)) <= 64):
+        return Look.SHARP
+    is_extreme = is_grey and rows.dtype == np.uint8 and np.mean((rows < 16) | (rows > 239)) >= 0.9
+    return Look.SOFT if is_extreme else Look.PHOTO
