@@ -1,7 +1,7 @@
 """Pack a data set into WebDataset tar shards, which --root reads in place."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from selfsight.utils.errors import UserError
@@ -18,6 +18,8 @@ from selfsight.utils.settings.tool_flags import OverwriteFlags, WorkerFlags, out
 from selfsight.utils.setup.launch import run_tool
 
 SCENES = "large scenes and slides"
+# A table's cells are packed as text, so labels and numbers are read alike.
+HOLDS = {"classify": "class", "multilabel": "labels", "regress": "labels", "segment": "mask", "depth": "depth"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,19 @@ class PackSettings(Section):
         "cut images and targets into N × N tiles", type=types.up_to(8192, least=8), metavar="N", title=SCENES
     )
     skip_empty: bool = switch("leave out tiles of one colour, nodata, black or a slide's glass", title=SCENES)
+    task: str | None = flag(
+        "whose targets to pack, from a table or annotation file in --root (default: what --root itself holds)",
+        choices=list(HOLDS),
+        title="data",
+    )
+    target_name: str | None = flag(
+        "as in training: chooses among an image's target files", metavar="TEXT", title="data"
+    )
+    target_orientation: str | None = flag(
+        "as in training: how the targets of photos with an EXIF orientation lie",
+        choices=["shown", "stored"],
+        title="data",
+    )
     plugins: PluginFlags = PluginFlags()
 
 
@@ -49,6 +64,7 @@ def pack(sources: Sources) -> None:
     from selfsight.data.readers.layouts import open_for_packing
     from selfsight.data.readers.shards import INCOMPLETE
     from selfsight.data.readers.table_options import SeveralColumns
+    from selfsight.data.sets.labels import other_task
     from selfsight.utils.setup.inputs import table_options
 
     output, root = Path(sources.require("output")), Path(sources.require("root"))
@@ -61,9 +77,17 @@ def pack(sources: Sources) -> None:
             )
     if settings.skip_empty and not settings.tile:
         raise UserError("--skip_empty leaves out tiles. Add --tile N, or leave it out.")
-    splits = open_for_packing(
-        sources["root"], settings.data.val_root, table_options(settings.data, "class", SeveralColumns)
-    )
+    table = replace(table_options(settings.data, HOLDS[settings.task or "classify"]), needs_targets=bool(settings.task))
+    try:
+        splits = open_for_packing(sources["root"], settings.data.val_root, table)
+        has_classes = not other_task(splits.train.classes)
+    except SeveralColumns:
+        if settings.task:
+            raise
+        has_classes = False
+    if not (has_classes or settings.task):
+        table = replace(table, holds="labels", forgives=SeveralColumns)
+        splits = open_for_packing(sources["root"], settings.data.val_root, table)
     options = PackOptions(
         settings.short_side,
         settings.encoding,
@@ -71,6 +95,8 @@ def pack(sources: Sources) -> None:
         settings.tile,
         settings.skip_empty,
         settings.workers.count,
+        settings.target_name,
+        settings.target_orientation,
     )
     write_pack(splits, output, options)
 

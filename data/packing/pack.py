@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from selfsight.data.loading.workers import map_in_workers
-from selfsight.data.packing.shard_writer import Shard, ShardWriter
+from selfsight.data.packing.shard_writer import Shard, ShardWriter, has_rows
 from selfsight.data.packing.tiling import TileWriter
 from selfsight.data.readers.shards import INCOMPLETE, MANIFEST, manifest_shards
+from selfsight.data.sets.class_lists import FILE_NAMES, find_class_list
 from selfsight.data.sets.image_set import ImageSet, Splits
-from selfsight.data.sets.labels import other_task
-from selfsight.data.sets.pixel_pairing import class_names, dense_targets
+from selfsight.data.sets.pixel_pairing import dense_targets
 from selfsight.utils.atomic import PARTIAL, atomic_file, sync
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log, progress_bar
@@ -34,11 +34,14 @@ class PackOptions:
     tile: int | None = None
     skip_empty: bool = False
     num_workers: int = 0
+    target_name: str | None = None
+    target_orientation: str | None = None
 
 
 def write_pack(splits: Splits, output: Path, options: PackOptions) -> None:
     earlier = _own_shards(output)
-    _describe_targets(splits)
+    _describe_targets(splits, options.target_name)
+    class_list = _class_list(splits.train, options.target_name)
     parts = (
         {name: images for name, images in vars(splits).items() if images}
         if splits.val or splits.test
@@ -78,37 +81,53 @@ def write_pack(splits: Splits, output: Path, options: PackOptions) -> None:
                 (staging / name).rename(output / name)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+    train = splits.train
+    manifest = {"classes": [] if train.numbered else train.classes, "shards": sizes}
     with atomic_file(output / MANIFEST) as file:
         file.write_text(
-            json.dumps({"classes": [] if splits.train.numbered else splits.train.classes, "shards": sizes}, indent=1)
+            json.dumps(manifest | ({"columns": train.index.tables.label_columns} if has_rows(train) else {}), indent=1)
         )
-    if names := class_names(splits.train.index):
-        with contextlib.suppress(FileExistsError), (output / "classes.txt").open("x", encoding="utf-8") as text:
-            text.write("\n".join(names) + "\n")
+    for name, text in class_list.items():
+        with contextlib.suppress(FileExistsError), (output / name).open("x", encoding="utf-8") as opened:
+            opened.write(text)
     (output / INCOMPLETE).unlink()
     log.info(f"Wrote {len(shards)} shards, {sum(sizes.values()) / 1e6:.1f} MB. Train on them with --root {output}")
 
 
-def _describe_targets(splits: Splits) -> None:
-    if kinds := list(dense_targets(splits.train)):
+def _class_list(images: ImageSet, target_name: str | None) -> dict[str, str]:
+    """The file that names the masks' classes, by its name."""
+    if images.index.is_drawn:
+        return {"classes.txt": "".join(f"{name}\n" for name in images.index.tables.classes)}
+    rows = dense_targets(images, target_name).get("mask", np.empty(0, int))
+    listed = find_class_list(images.index, rows[rows >= 0].tolist())
+    return (
+        {listed.file.name if listed.file.name in FILE_NAMES else FILE_NAMES[0]: read_text(listed.file)}
+        if listed
+        else {}
+    )
+
+
+def _describe_targets(splits: Splits, target_name: str | None) -> None:
+    if kinds := list(dense_targets(splits.train, target_name)):
         log.info(f"The pack gets each image's {' and '.join(kinds)}.")
+    elif has_rows(splits.train):
+        log.info(
+            f"The pack gets {', '.join(splits.train.index.tables.label_columns[:8])}, for --task multilabel or regress."
+        )
     elif splits.train.labels is None:
         log.info(f"The pack gets no classes. {splits.train.why_unlabelled}")
-    elif other := other_task(splits.train.classes):
-        log.warning(
-            f"A pack holds one class for each image, and {other[0]!r} looks like none. For --task {other[1]}, "
-            "train from the table itself."
-        )
     if splits.train.groups is not None:
         log.info(f"The pack gets each image's group, by {splits.train.grouped_by}.")
     if splits.val and splits.val.labels is None and splits.train.labels is not None:
         log.warning(f"The pack's validation images get no classes. {splits.val.why_unlabelled}")
     for images in filter(None, (splits.train, splits.val)):
         for kind in kinds:
-            if (lacking := (dense_targets(images).get(kind, np.full(len(images), -1)) < 0).nonzero()[0]).size:
+            if (
+                lacking := (dense_targets(images, target_name).get(kind, np.full(len(images), -1)) < 0).nonzero()[0]
+            ).size:
                 log.warning(
                     f"{len(lacking)} images, such as {images.shown_name(lacking[0])}, have no {kind}. "
-                    "The pack will do for pre-training, but not for that task."
+                    "The pack will do for pre-training, or with --missing_is_background."
                 )
 
 
@@ -132,7 +151,10 @@ def _own_shards(output: Path) -> list[Path]:
 def _plan_shards(images: ImageSet, options: PackOptions) -> tuple[ShardWriter, list[range]]:
     """The writer, and what goes into each shard. A small set still uses every worker."""
     workers = max(options.num_workers, 1)
-    whole = ShardWriter(images, options.short_side, options.encoding, dense_targets(images), options.img_dim)
+    targets = dense_targets(images, options.target_name)
+    whole = ShardWriter(
+        images, options.short_side, options.encoding, targets, options.img_dim, options.target_orientation
+    )
     if not options.tile:
         size = min(SHARD_IMAGES, math.ceil(len(images) / workers))
         every = range(len(images))

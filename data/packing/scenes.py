@@ -16,11 +16,19 @@ GLASS, EMPTY_FROM = 220, 0.95  # a slide's background is at least this bright; t
 
 
 class Scene:
-    def __init__(self, stream: BinaryIO, channels: int | None = None, keeps_palette: bool = False) -> None:
-        self._tiff = windowed_tiff(stream, channels, keeps_palette)
-        if self._tiff is None:
-            self._whole = decode(stream, channels=channels, keeps_palette=keeps_palette)
-        self.shape = self._tiff.shape if self._tiff else self._whole.pixels.shape
+    def __init__(self, source: Tiff | Decoded) -> None:
+        self.source, self.grid = source, source.grid
+        self.shape = source.shape if isinstance(source, Tiff) else source.pixels.shape
+
+    @classmethod
+    def open(cls, stream: BinaryIO, channels: int | None = None) -> "Scene":
+        return cls(windowed_tiff(stream, channels) or decode(stream, channels=channels))
+
+    def outline(self) -> Decoded:
+        """How the image lies, to lay a target over it."""
+        if isinstance(self.source, Decoded):
+            return self.source
+        return Decoded(np.broadcast_to(np.uint8(0), self.shape), grid=self.grid)
 
     def tiles(self, top: int, side: int) -> Iterator[tuple[int, Decoded]]:
         """One row of them, each with its left edge."""
@@ -33,10 +41,10 @@ class Scene:
                 yield left, replace(window, pixels=window.pixels[:, left - near[0] : left - near[0] + side])
 
     def _window(self, rows: range, columns: range) -> Decoded:
-        if self._tiff is None:
-            return replace(self._whole, pixels=self._whole.pixels[rows.start : rows.stop, columns.start : columns.stop])
+        if isinstance(self.source, Decoded):
+            return replace(self.source, pixels=self.source.pixels[rows.start : rows.stop, columns.start : columns.stop])
         with as_unreadable():
-            return self._tiff.read_window(rows, columns)
+            return self.source.read_window(rows, columns)
 
 
 def windowed_tiff(stream: BinaryIO, channels: int | None = None, keeps_palette: bool = False) -> Tiff | None:

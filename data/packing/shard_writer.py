@@ -13,14 +13,16 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from selfsight.data.errors import UnreadableImage
-from selfsight.data.images.decode import TIFF_STARTS, decode
+from selfsight.data.errors import UnreadableImage, WrongFormat
+from selfsight.data.images.decode import TIFF_STARTS
 from selfsight.data.images.decoded import Decoded
 from selfsight.data.images.extra_formats import is_dicom
 from selfsight.data.images.pixels import PixelFormat
 from selfsight.data.images.tiff import NODATA_TAG
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.index import IMAGE_SUFFIXES
+from selfsight.data.sets.map_files import of_target, read_map
+from selfsight.data.sets.pixel_targets import measured_depths
 from selfsight.data.views.dense import resize_by_nearest
 from selfsight.data.views.geometry import resize_to_cover
 from selfsight.utils.errors import UserError
@@ -52,6 +54,7 @@ class ShardWriter:
     encoding: str = "keep"
     target_rows: Mapping[str, np.ndarray] = field(default_factory=dict)  # each image's row of its mask, or its depth
     img_dim: int | None = None
+    target_orientation: str | None = None
 
     def __getitem__(self, shard: Shard) -> Tally:
         unreadable, refusal, samples, empty = {}, "", 0, 0
@@ -91,10 +94,21 @@ class ShardWriter:
         members |= self._describe(number)
         for kind, rows in self.target_rows.items():
             if rows[number] >= 0:
-                with self._open(int(rows[number])) as stream:
-                    members |= self._encode_target(kind, decode(stream, channels=1, keeps_palette=True))
+                members |= self._encode_target(kind, self._read_target(number, kind, decoded))
         add_members(archive, self._key(number), members)
         yield decoded
+
+    def _read_target(self, item: int, kind: str, image: Decoded) -> Decoded:
+        source, row = self.images.index, int(self.target_rows[kind][item])
+        try:
+            target = read_map(source, row, image, self.target_orientation)
+        except WrongFormat as error:
+            raise UserError(f"{self.images.name(item)}: {of_target(source, row, kind, error)}.") from None
+        except (UnreadableImage, FileNotFoundError, PermissionError) as error:
+            raise of_target(source, row, kind, error) from None
+        if source.is_drawn and len(source.tables.classes) <= 255:
+            return Decoded(target.pixels.astype(np.uint8))  # which makes 255 of what is ignored
+        return target
 
     def _open(self, row: int) -> BinaryIO:
         try:
@@ -108,7 +122,11 @@ class ShardWriter:
 
     def _describe(self, item: int) -> dict[str, bytes]:
         columns = {"cls": self.images.labels, "group": self.images.groups}
-        return {suffix: b"%d" % values[item] for suffix, values in columns.items() if values is not None}
+        members = {suffix: b"%d" % values[item] for suffix, values in columns.items() if values is not None}
+        if has_rows(self.images):
+            source = self.images.index
+            members["row"] = source.tables.labels[source.columns["label"][self.images.rows[item]]].encode()
+        return members
 
     def _shrinks(self, decoded: Decoded) -> bool:
         return self.short_side is not None and min(decoded.pixels.shape[:2]) > self.short_side
@@ -119,8 +137,13 @@ class ShardWriter:
         if self.short_side and self._shrinks(target):
             height, width = (side * self.short_side // min(pixels.shape[:2]) for side in pixels.shape[:2])
             pixels = resize_by_nearest(pixels, (height, width))
-        exact = Decoded(pixels, nodata=target.nodata if kind == "depth" else None)
-        return {f"{kind}.{suffix}": content for suffix, content in _exactly(exact, self.encoding != "raw").items()}
+        exact = replace(target, pixels=pixels)
+        if target.unit and kind == "depth":
+            exact = Decoded(measured_depths(exact)[..., None])
+        if image := _with_palette(exact):
+            return {f"{kind}.png": image}
+        members = _exactly(exact, compressed=self.encoding != "raw")
+        return {f"{kind}.{suffix}": content for suffix, content in members.items()}
 
     def _encode(self, decoded: Decoded, name: Path, was_jpeg: bool = False) -> dict[str, bytes]:
         if self.short_side and self._shrinks(decoded):
@@ -139,6 +162,12 @@ class ShardWriter:
                 "jpg": cv2.imencode(".jpg", pixels[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])[1].tobytes()
             }
         return _exactly(decoded, compressed=self.encoding == "keep" and is_plain)
+
+
+def has_rows(images: ImageSet) -> bool:
+    """Whether a pack gets the cells of their table, for several labels or for numbers."""
+    tables = images.index.tables
+    return images.labels is None and bool(tables.label_columns and tables.labels) and not images.why_unlabelled
 
 
 def add_members(archive: tarfile.TarFile, key: str, members: Mapping[str, bytes]) -> None:
@@ -169,6 +198,15 @@ def _shrink(decoded: Decoded, short_side: int) -> Decoded:
         return replace(decoded, pixels=resize_to_cover(pixels, size))
     smaller = resize_to_cover(pixels.astype(np.float32), size).clip(pixels.min(), pixels.max())
     return replace(decoded, pixels=smaller if pixels.dtype.kind == "f" else smaller.round().astype(pixels.dtype))
+
+
+def _with_palette(mask: Decoded) -> bytes | None:
+    if mask.palette is None or mask.pixels.dtype != np.uint8 or mask.nodata is not None:
+        return None
+    image = Image.fromarray(np.ascontiguousarray(mask.pixels[..., 0]))
+    image.putpalette(np.resize(mask.palette, (256, 3)).tobytes())  # or PNG would cut the indices to fewer bits
+    image.save(stream := io.BytesIO(), "PNG")
+    return stream.getvalue()
 
 
 def _exactly(decoded: Decoded, compressed: bool) -> dict[str, bytes]:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from selfsight.data.errors import UnreadableImage
+from selfsight.data.errors import UnreadableImage, WrongFormat
 from selfsight.data.images.decoded import Decoded
 from selfsight.data.packing.scenes import Scene, is_empty, tile_starts, windowed_tiff
 from selfsight.data.packing.shard_writer import ShardWriter, add_members
 from selfsight.data.readers.entries import group_numbers
+from selfsight.data.sets.map_files import of_target, require_same_place
 from selfsight.utils.errors import UserError
 
 TILES_OF_A_PICTURE = 16  # a guess at an image that tells its size only when decoded; it only spreads the work
@@ -53,16 +54,9 @@ class TileWriter(ShardWriter):
         item, tops, _ = self.parts[number]
         name = Path(self.images.name(item))
         with contextlib.ExitStack() as files:
-            scene = Scene(files.enter_context(self._open(int(self.images.rows[item]))), self.img_dim)
-            targets = {
-                kind: Scene(files.enter_context(self._open(int(rows[item]))), 1, keeps_palette=True)
-                for kind, rows in self.target_rows.items()
-                if rows[item] >= 0
-            }
-            for kind, target in targets.items():
-                if target.shape[:2] != scene.shape[:2]:
-                    sizes = [" × ".join(map(str, found.shape[:2])) for found in (scene, target)]
-                    raise UserError(f"{name} is {sizes[0]}, and its {kind} {sizes[1]}. Make them alike.")
+            scene = Scene.open(files.enter_context(self._open(int(self.images.rows[item]))), self.img_dim)
+            kinds = [kind for kind, rows in self.target_rows.items() if rows[item] >= 0]
+            targets = {kind: self._target_scene(item, kind, scene, files) for kind in kinds}
             # A scene is a group, so no held-out split parts its tiles.
             described = {"group": b"%d" % group_numbers([self.images.name(item)])[0]} | self._describe(item)
             for top in tops or tile_starts(scene.shape[0], self.tile):
@@ -76,3 +70,14 @@ class TileWriter(ShardWriter):
                         members |= self._encode_target(kind, target_tile)
                     add_members(archive, f"{self._key(item, length=60)}_y{top}_x{left}", members)
                     yield tile
+
+    def _target_scene(self, item: int, kind: str, scene: Scene, files: contextlib.ExitStack) -> Scene:
+        row, image = int(self.target_rows[kind][item]), scene.outline()
+        tiff = windowed_tiff(files.enter_context(self._open(row)), 1, keeps_palette=True)
+        if tiff is None or image.orientation != 1:
+            return Scene(self._read_target(item, kind, image))
+        try:
+            require_same_place(tiff.shape, tiff.grid, scene.shape, scene.grid)
+        except WrongFormat as error:
+            raise UserError(f"{self.images.name(item)}: {of_target(self.images.index, row, kind, error)}.") from None
+        return Scene(tiff)

@@ -47,7 +47,9 @@ def test_tiles_cover_each_scene_with_its_mask_and_stay_on_one_side(tmp_path):
     assert len({(place_of(name)[0], side) for name, side in sides}) == 4 and len({side for _, side in sides}) == 2
 
     Image.fromarray(masks[0, :60]).save(tmp_path / "data" / "masks" / "1.png")
-    assert "and its mask 60 × 90" in refused("pack", f"--root {tmp_path}/data --output {tmp_path}/other --tile 32")
+    assert "it is 60 × 90, and the image 70 × 90" in refused(
+        "pack", f"--root {tmp_path}/data --output {tmp_path}/other --tile 32"
+    )
 
 
 def test_empty_tiles(tmp_path):
