@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log, progress_bar
+from selfsight.utils.runs.manifest import Role
 from selfsight.utils.runs.tool_output import ToolOutput
 from selfsight.utils.settings import types
 from selfsight.utils.settings.cli import Parser
@@ -53,7 +55,10 @@ class CheckSettings(Section):
         metavar="FILE.csv",
         title="data",
     )
-    overwrite: bool = switch("replace an earlier sheet or list")
+    dump: str | None = flag(
+        "write each image's target as a model will get it", type=types.path, metavar="FOLDER", title="data"
+    )
+    overwrite: bool = switch("replace an earlier sheet, list or dump")
     crops: CropFlags = CropFlags()
     plugins: PluginFlags = PluginFlags()
 
@@ -68,13 +73,16 @@ def build_parser() -> Parser:
 def check_data(sources: Sources) -> None:
     sheet = ToolOutput.of(sources, "sheet").require_png() if sources["sheet"] else None
     table_of_copies = ToolOutput.of(sources, "copies") if sources["copies"] else None
+    dump = ToolOutput.of(sources, "dump") if sources["dump"] else None
+    if dump and dump.path.resolve().is_relative_to(Path(sources.require("root")).resolve()):
+        raise UserError(f"--dump {dump.path} lies in --root, whose data it would join. Choose a folder elsewhere.")
     import numpy as np
 
+    from selfsight.data.packing.dump import write_dump
     from selfsight.data.readers.layouts import open_splits
     from selfsight.data.readers.table_options import SeveralColumns
     from selfsight.data.sets.survey import Surveyor, advise_range, guess_channels
     from selfsight.data.sets.survey_report import report_set, training_flags, warn_about_outliers
-    from selfsight.data.sets.targets import ClassLabels
     from selfsight.data.splits.leaks import relate
     from selfsight.data.splits.report import has_copies, report_relations, write_copies
     from selfsight.models.tasks import find_task
@@ -84,8 +92,11 @@ def check_data(sources: Sources) -> None:
 
     kind, data = find_task(sources["task"]), sources.resolve(SplitFlags)
     options = sources.resolve(kind.Options)
-    table = table_options(data, kind.kind, forgives=SeveralColumns if kind.kind == ClassLabels.kind else None)
+    may_be_unlabelled = not (sources.is_given("task") or dump)  # as for pre-training
+    table = replace(table_options(data, kind.kind, SeveralColumns if may_be_unlabelled else None), needs_targets=True)
     splits = open_splits(sources.require("root"), data.val_root, table=table, target_options=options.for_reading())
+    if not may_be_unlabelled and (lacking := [own for own in (splits.train, splits.val) if own and not own.targets]):
+        raise UserError(f"Labels are needed. {lacking[0].why_unlabelled}")
     sets = (
         {name: images for name, images in vars(splits).items() if images}
         if splits.val or splits.test
@@ -121,6 +132,10 @@ def check_data(sources: Sources) -> None:
             )
         except UserError as error:
             log.warning(str(error))
+    if dump:
+        with dump.writing_folder(Role.TOOL_MAPS) as folder:
+            write_dump(folder, {name: images for name, images in vars(splits).items() if images})
+        log.info(f"Each image's target: {dump.path / 'targets.csv'}")
     unreadable = sum(len(found.unreadable) for found in findings)
     is_any_readable = len(findings[0].unreadable) < len(splits.train)
     if sheet and is_any_readable:

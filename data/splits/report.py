@@ -10,7 +10,7 @@ from selfsight.data.splits.leaks import Relations, conflicts, unseen
 from selfsight.utils.log import log
 from selfsight.utils.spreadsheet import write_csv
 
-NAMED_PAIRS = 10
+NAMED_PAIRS = 3
 
 
 def has_copies(relations: Mapping[str, Relations]) -> bool:

@@ -14,7 +14,7 @@ from selfsight.models.tasks.dense import DenseTask
 from selfsight.models.tasks.task import Task
 from selfsight.utils.batch import Batch
 from selfsight.utils.evaluation.pictures import lay_out, note_on_channels
-from selfsight.utils.evaluation.report import preview_row
+from selfsight.utils.evaluation.report import as_rgb, preview_row
 from selfsight.utils.settings.input_flags import CropFlags, ViewFlags
 from selfsight.utils.settings.script_flags import FinetuneSettings
 from selfsight.utils.setup.inputs import centre_view, random_view
@@ -25,7 +25,7 @@ ROWS = 8
 def draw_sheet(
     images: ImageSet, pixel_format: PixelFormat, task: Task, flags: ViewFlags, crops: CropFlags
 ) -> np.ndarray:
-    """A row for each image: all of it, and what the recipes' views make of it; or a window beside its mask or depth."""
+    """A row for each image: what the recipes' views make of it; or a window, with its target over and beside it."""
 
     def load(view: Transform, seed: int = 0) -> Batch:
         return BatchMaker(images, pixel_format, view, seed)[Request(images.spread(ROWS), 0, 0)].batch
@@ -34,7 +34,10 @@ def draw_sheet(
     if isinstance(task, DenseTask):
         batch = load(task.training_view(plain, channels))
         pairs = zip(batch["images"].permute(0, 2, 3, 1).numpy(), batch["targets"].numpy(), strict=True)
-        return np.vstack([preview_row(image, task.colours(target, target)) for image, target in pairs])
+        coloured = ((image, task.colours(target, target)) for image, target in pairs)
+        return np.vstack(
+            [preview_row(image, as_rgb(image) // 2 + colours // 2, colours) for image, colours in coloured]
+        )
 
     recipe = task.fine_tuning_recipe("vit_b")
     policy, reprob = parse_policy(recipe["aa"]), recipe.get("reprob", FinetuneSettings.reprob)

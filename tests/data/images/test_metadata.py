@@ -308,7 +308,7 @@ def test_forms_from_the_field(tmp_path):
         assert np.array_equal(scan.pixels[..., 0], RAMP - 1024)
 
 
-def test_a_hot_pixel_and_a_masks_nodata_get_a_warning(tmp_path):
+def test_a_hot_pixel_gets_a_warning_and_a_masks_nodata_is_ignored(tmp_path):
     for folder in ("images", "masks"):
         (tmp_path / folder).mkdir()
     for number in range(4):
@@ -316,6 +316,5 @@ def test_a_hot_pixel_and_a_masks_nodata_get_a_warning(tmp_path):
         tifffile.imwrite(
             tmp_path / "masks" / f"{number}.tif", (RAMP % 3).astype("u1"), extratags=[(42113, "s", 0, "0")]
         )
-    assert "hot pixels" in (printed := checked(tmp_path)) and "a target for each: mask" in printed
-    flags = f"--root {tmp_path} {NANO} --img_size 16 --batch_size 2 --max_epoch 1 --num_workers 0 --pretrained random"
-    assert "--ignore_index 0" in run("lincls", f"{flags} --task segment --output_dir {tmp_path}/run")
+    assert "hot pixels" in (printed := checked(tmp_path)) and "targets beside them: mask" in printed
+    assert "indices: 0 0.00%" in run("check_data", f"--root {tmp_path} --task segment --num_workers 0")

@@ -59,7 +59,7 @@ def scenes(tmp_path_factory, sample):
             f"{wide},{grey.mean():.2f},{area}"
         )
     (root / "table.csv").write_text("\n".join(rows))
-    (root / "classes.txt").write_text("dark\ngrey\nbright\n")
+    (root / "classes.txt").write_text("background\ngrey\nbright\n")
     return root
 
 
@@ -298,9 +298,9 @@ def test_masks_and_depth_as_they_are_stored(tmp_path):
         ("--task segment --mixup 0.5", "--mixup does not apply to --task segment"),
         ("--task depth --metric acc1", "rmse, abs_rel, delta1"),
         ("--task segment --ignore_index 7", "none of the 3 classes"),
-        ("--task regress", "needs a table"),
+        ("--task regress", "--label_column"),
         ("--task count", "no --task count"),
-        ("--label_column kind", "is for a table"),
+        ("--task segment --label_column kind", "is for a table"),
     ],
 )
 def test_mistakes(flags, words, scenes, tmp_path):
@@ -364,15 +364,14 @@ def test_the_sheet_shows_the_tasks_crops(scenes, tmp_path, monkeypatch):
 
 def test_check_data_counts_dense_targets_and_draws_them(tmp_path):
     flags = f"--root {tmp_path} --num_workers 0 --img_size 16 --hflip 0"
-    pair(tmp_path, "depth", np.array([[1500.0, 500.0]]), "a.npy")
-    printed = run("check_data", f"{flags} --task depth")
-    assert "give --depth_scale 1000" in printed and "50.0% of the pixels are valid, from 500 to 500 m" in printed
+    pair(tmp_path, "depth", np.array([[1500.0, 500.0]]), "a.npy", depth_scale=1)
+    assert "give --depth_scale 1000" in refused("check_data", f"{flags} --task depth")
     printed = run("check_data", f"{flags} --task depth --depth_scale 1000")
     assert "WARNING" not in printed and "100.0% of the pixels are valid, from 0.5 to 1.5 m" in printed
 
     (tmp_path / "masks").mkdir()
     Image.fromarray(np.uint8([[2, 2]])).save(tmp_path / "masks" / "a.png")
     printed = run("check_data", f"{flags} --task segment --sheet {tmp_path}/sheet.png")
-    assert "100.00% of the pixels  2" in printed and " 0.00% of the pixels  1" in printed
-    image, mask = np.hsplit(np.asarray(Image.open(tmp_path / "sheet.png")), 2)
-    assert not image.any() and (mask == class_colours(3)[2]).all()
+    assert "1 0.00%, 2 100.00%" in printed
+    image, overlay, mask = np.hsplit(np.asarray(Image.open(tmp_path / "sheet.png")), 3)
+    assert not image.any() and (mask == class_colours(3)[2]).all() and (overlay == mask // 2).all()
