@@ -129,7 +129,9 @@ def tabulate(
         row: list[Any] = [
             name_of(group),
             len(group),
-            first.epochs if first.epochs >= planned else f"{first.epochs} of {planned}",
+            first.epochs
+            if first.epochs >= planned or (first.final_scores and not first.epochs)
+            else f"{first.epochs} of {planned}",
         ]
         values.append([result.seconds / 60 for result in group])
         for mean, std in map(mean_and_std, values):

@@ -1,20 +1,25 @@
 """Choose the images that are most worth labelling, and write a table to fill in and a contact sheet."""
 
-import shutil
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from selfsight.utils.atomic import atomic_file
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
-from selfsight.utils.runs.manifest import Role
 from selfsight.utils.runs.tool_output import ToolOutput
+from selfsight.utils.runs.write_checks import require_writable
 from selfsight.utils.settings import types
 from selfsight.utils.settings.cli import Parser
 from selfsight.utils.settings.declaration import Scope, flag
 from selfsight.utils.settings.sources import Sources
 from selfsight.utils.settings.tool_flags import ImageToolSettings, output_flag
 from selfsight.utils.setup.launch import run_tool
+
+if TYPE_CHECKING:
+    from selfsight.data.sets.image_set import ImageSet
 
 HEADINGS = {"classify": "label", "multilabel": "label", "regress": "label", "segment": "mask", "depth": "depth"}
 
@@ -46,14 +51,15 @@ def build_parser() -> Parser:
 def pick(sources: Sources) -> None:
     settings = sources.resolve(PickSettings)
     sources.require("count")
-    table, copies = ToolOutput.of(sources), ToolOutput.of(sources, "copy_to") if settings.copy_to else None
+    table, copies = ToolOutput.of(sources), Path(settings.copy_to) if settings.copy_to else None
     if table.path.suffix.lower() != ".csv" or table.path.is_dir():
         raise UserError(f"--output {table.path} must be a file that ends in .csv.")
     sheet = ToolOutput(str(table.path.with_suffix(".png")), overwrite=settings.replacing.overwrite, inputs={})
-    if copies and copies.path.is_file():
-        raise UserError(f"--copy_to {copies.path} is a file. Give a new folder.")
-    if copies and copies.path.resolve().is_relative_to(Path(sources.require("root")).resolve()):
-        raise UserError(f"--copy_to {copies.path} lies in --root, whose images the copies would join. Choose another.")
+    for name, path in (("--output", sheet.path), ("--copy_to", copies)):
+        if path and path.resolve().is_relative_to(Path(sources.require("root")).resolve()):
+            raise UserError(f"{path} would lie in --root, and be taken for data there. Choose another {name}.")
+    if copies:
+        require_writable(copies, "--copy_to")
     from selfsight.data.readers.entries import group_name
     from selfsight.utils.few_labels.contact_sheet import draw_contact_sheet
     from selfsight.utils.setup.inputs import pixel_format
@@ -72,11 +78,8 @@ def pick(sources: Sources) -> None:
     paths = [images.name(item) for item in items]
     if copies:
         names = [f"{number:04d}_{Path(path).name[-200:]}" for number, path in zip(numbers, paths, strict=True)]
-        with copies.writing_folder(Role.TOOL_COPIES) as staging:
-            for item, name in zip(items, names, strict=True):
-                with images.index.open(int(images.rows[item])) as source, (staging / name).open("wb") as target:
-                    shutil.copyfileobj(source, target)
-        paths = [str(copies.path.absolute() / name) for name in names] if images.index.tables.shards else paths
+        _copy(images, items, [copies / name for name in names])
+        paths = [str(copies.absolute() / name) for name in names] if images.index.tables.shards else paths
     columns: dict[str, Sequence[str | int]] = {"path": paths, HEADINGS[settings.task]: [""] * len(items), "no": numbers}
     columns["split"] = ["train" if fair else "train_only" for fair in is_fair]
     if images.groups is not None:
@@ -90,6 +93,18 @@ def pick(sources: Sources) -> None:
         f"Wrote {len(items)} images to {table.path}, and their picture to {sheet.path}. Fill in the column "
         f"{HEADINGS[settings.task]}, and {then}."
     )
+
+
+def _copy(images: "ImageSet", items: Sequence[int], files: Sequence[Path]) -> None:
+    """It only adds files. Those of earlier rounds may have been labelled."""
+    files[0].parent.mkdir(parents=True, exist_ok=True)
+    for item, file in zip(items, files, strict=True):
+        with images.index.open(int(images.rows[item])) as source:
+            content = source.read()
+        if os.path.lexists(file) and file.read_bytes() != content:
+            raise UserError(f"{file} is another image than the one that needs its name. Choose another --copy_to.")
+        with atomic_file(file) as partial:
+            partial.write_bytes(content)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -108,7 +108,7 @@ class TrunkCache:
         number = next(number for number, other in enumerate(self._passes, 1) if other is own)
         log.info(f"Caching the frozen trunk's outputs: pass {number} of {len(self._passes)}")
         self._layout(own, path).write(self._encode(own, self.images))
-        require_readable(len(own.loader.unreadable), len(self.images))
+        require_readable(len(self.training.unreadable), len(self.images))
 
     def _encode(self, own: _Pass, images: ImageSet) -> Iterator[Batch]:
         for batch in own.loader.batches(images, "caching"):

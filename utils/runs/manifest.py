@@ -37,10 +37,6 @@ class Role(StrEnum):
     TOOL_FILE = auto()
     TOOL_EXPORT = auto()
     TOOL_MAPS = auto()
-    TOOL_COPIES = auto()
-
-
-TOOL_FOLDERS = (Role.TOOL_EXPORT, Role.TOOL_MAPS, Role.TOOL_COPIES)
 
 
 class Entry(NamedTuple):

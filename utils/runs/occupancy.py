@@ -10,7 +10,7 @@ from selfsight.utils.log import log
 from selfsight.utils.runs.checkpoint import Checkpoint
 from selfsight.utils.runs.checkpoint_files import peek_checkpoint
 from selfsight.utils.runs.file_names import BEST, EXPORT_FILES, LAST, METRICS, epoch_in_name, list_checkpoints
-from selfsight.utils.runs.manifest import TOOL_FOLDERS, Role
+from selfsight.utils.runs.manifest import Role
 from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.runs.tensor_file import read_tensor_file
 from selfsight.utils.runs.write_checks import require_no_input
@@ -18,7 +18,7 @@ from selfsight.utils.runs.write_checks import require_no_input
 OVERWRITTEN = ".overwritten"  # a run waits in here until the one that replaces it has saved
 MOVED_LIST = ".moved"  # the files that were moved there
 # What --overwrite replaces. The log goes on, and what tools have written into the folder stays.
-RESULTS = set(Role) - {Role.RUN_FOLDER, Role.LOG, Role.TOOL_FILE, *TOOL_FOLDERS}
+RESULTS = set(Role) - {Role.RUN_FOLDER, Role.LOG, Role.TOOL_FILE, Role.TOOL_EXPORT, Role.TOOL_MAPS}
 
 
 def require_free(folder: RunFolder, resumed: Checkpoint | None, encoders: Collection[str], *, overwrite: bool) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 from selfsight.utils.atomic import atomic_files
 from selfsight.utils.errors import UserError
 from selfsight.utils.runs.adoption import adopt_tool_output
-from selfsight.utils.runs.manifest import MANIFEST, TOOL_FOLDERS, Entry, Manifest, Role, digest_of
+from selfsight.utils.runs.manifest import MANIFEST, Entry, Manifest, Role, digest_of
 from selfsight.utils.runs.write_checks import inputs_of, require_no_input, require_writable
 from selfsight.utils.settings.sources import Sources
 
@@ -72,7 +72,7 @@ class ToolOutput:
 
     def _manifest(self, *, is_folder: bool) -> Manifest:
         manifest = Manifest(self.path if is_folder else self.path.parent)
-        is_known = manifest.listed(*TOOL_FOLDERS) if is_folder else self.path in manifest.listed()
+        is_known = manifest.listed(Role.TOOL_EXPORT, Role.TOOL_MAPS) if is_folder else self.path in manifest.listed()
         return manifest if is_known else Manifest(manifest.folder, adopt_tool_output(self.path))
 
     def _refuse(self, foreign: list[Path]) -> NoReturn:

@@ -183,6 +183,11 @@ def _starting_progress(run: Run, training: Training, data: CheckedData) -> Progr
             )
         return Progress(step=schedule.start_epoch * per_epoch, epoch=schedule.start_epoch)
     progress = copy.deepcopy(run.resumed.progress)
+    if data.has_changed and (progress.needs_no_training or progress.epoch >= schedule.max_epoch):
+        raise UserError(
+            "This run has finished, so it would learn nothing of the changed data. Start a new run, with another "
+            "--output_dir, or with --overwrite in place of --resume."
+        )
     if data.has_changed:  # an epoch may have another number of steps now
         progress.step = progress.epoch * per_epoch + min(progress.meter.steps, per_epoch)
     if progress.step > training.trainer.schedule.total_steps:

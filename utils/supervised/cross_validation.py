@@ -110,7 +110,9 @@ class CrossValidator:
         if train.labels is None or folds is None:
             return np.ones(len(train), bool)
         folds_of_class = np.bincount(np.unique(np.column_stack([train.labels, folds]), axis=0)[:, 0])
-        if lone := [train.classes[label] for label in np.flatnonzero(folds_of_class == 1)]:
+        if lone := [
+            train.classes[label] for label in np.flatnonzero(folds_of_class == 1) if label in train.labels[folds >= 0]
+        ]:
             log.warning(
                 f"One image or group holds all of {', '.join(lone[:10])}, so the fold that is scored on such a class "
                 "cannot have learnt it, and the score is too low. Label more of those, from other groups."

@@ -30,11 +30,11 @@ def write_suspects(loader: EvaluationLoader, train: ImageSet, probabilities: np.
         (train.name(item), names[labels[item]], names[rivals[item]], round(float(leads[item]), 3), number)
         for number, item in enumerate(order, 1)
     ]
-    header = ("path", "label", "likeliest_other", "suspicion", "no")
+    header = ("path", "label", "likeliest_other", "suspicion", "rank")
     path = folder.write_optional("suspect_labels.csv", Role.LABELS, partial(write_csv, header=header, rows=rows))
     doubted = [row for row in rows if row[3] > 0]
     shown = (doubted or rows)[:MOST_SHOWN]
-    captions = [f"{number}: {label}\nor {other}?" for _, label, other, _, number in shown]
+    captions = [f"rank {number}: {label}\nor {other}?" for _, label, other, _, number in shown]
     picture = draw_contact_sheet(train, order[: len(shown)], captions, loader.pixel_format)
     folder.write_optional("suspect_labels.png", Role.LABELS, png_writer(picture))
     log.info(f"For {len(doubted)} of the {len(rows)} labels, the other images suggest another class: {path}")

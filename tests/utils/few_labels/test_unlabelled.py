@@ -89,7 +89,12 @@ def test_from_picking_through_a_spreadsheet_to_an_onnx_file(pool, pretrained, fe
     save(rows)
     typed = table.read_bytes()
     assert "has been changed" in refused("pick", f"{picking} --count 5 --output {table} --overwrite")
-    printed = run("pick", f"{picking} --count 10 --labelled {table} --output {tmp_path}/more.csv")
+    printed = run(
+        "pick",
+        f"{picking} --count 10 --labelled {table} --output {tmp_path}/more.csv --copy_to {tmp_path}/copies --overwrite",
+    )
+    assert len(list((tmp_path / "copies").glob("*.png"))) == 25
+    assert "lie in --root" in refused("pick", f"{picking} --count 1 --output {pool}/inside.csv")
     more = rows_of(tmp_path / "more.csv")
     assert table.read_bytes() == typed and not {row["path"] for row in more} & {row["path"] for row in rows}
     assert [row["split"] for row in more] == ["train_only"] * 8 + ["train"] * 2 and more[0]["no"] == "16"
@@ -156,6 +161,8 @@ def test_a_head_that_training_cannot_beat_ends_the_run_and_a_stop_or_two_ranks_c
     assert "not those that this run began with" in refused(
         "finetune", f"{flags}/stopped --unlabelled {_one_more(tmp_path)}"
     )
+    changed = f"{flags}/stopped --unlabelled {tmp_path}/more.png --accept_changed_data"
+    assert "would learn nothing" in refused("finetune", changed)
     torchrun(2, ("finetune", f"{flags}/ranks"))
     scores = [json.loads((tmp_path / name / "scores.json").read_text()) for name in ("whole", "stopped", "ranks")]
     assert scores[0] == scores[1] == scores[2]
@@ -235,3 +242,16 @@ def test_the_loss_for_unlabelled_masks_equals_a_plain_second_computation(monkeyp
     found = model(batch)
     assert 0 < found["confident"] < 1
     torch.testing.assert_close(found["loss"], expected)
+
+
+def test_a_pools_own_validation_set_is_spared_and_a_damaged_file_in_it_is_passed_over(
+    clothes, pretrained, few, tmp_path
+):
+    data = shutil.copytree(clothes, tmp_path / "data")
+    (data / "train/bag/damaged.png").write_text("junk")
+    run("pick", f"--root {data} --pretrained {pretrained}/encoder --num_workers 0 --count 20 --output {tmp_path}/t.csv")
+    paths = [row["path"] for row in rows_of(tmp_path / "t.csv")]
+    (tmp_path / "labels.csv").write_text("".join(f"{path},{path.split('/')[-2]}\n" for path in paths))
+    run("finetune", f"{few} --root {tmp_path}/labels.csv --unlabelled {data} --max_epoch 1 --output_dir {tmp_path}/run")
+    paths += [row["path"] for row in rows_of(tmp_path / "run/unlabelled_predictions.csv")]
+    assert len(paths) == 65 and all("/train/" in path for path in paths)
