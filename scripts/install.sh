@@ -13,6 +13,7 @@ if [[ ! -e $stamp || $(<"$stamp") != "$wanted" ]]; then
     fi
     echo "Installing into .venv; PyTorch makes this take a few minutes."
     [[ -x .venv/bin/pip ]] || "$python" -m venv .venv
-    .venv/bin/python -m pip install --quiet --editable ".${1:+[$1]}"
+    # Most of the libraries' modules are never imported, so compiling them all would waste a minute.
+    .venv/bin/python -m pip install --quiet --no-compile --editable ".${1:+[$1]}"
     echo "$wanted" >"$stamp"
 fi

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import filterfalse
 from pathlib import Path
 
-from selfsight.data.readers.table_cells import is_image
+from selfsight.data.readers.table_cells import NUMBER, is_image
 from selfsight.data.readers.table_options import (
     COUNTER_HEADINGS,
     GROUP_HEADING,
@@ -151,6 +151,8 @@ def _label_columns(
             for column in others
             if (len(others) == 1 and "".join(cells[column : column + 1])) or profile().examples(column)
         ]
+        if kind == "numbers" and len(labels) > 1:
+            labels = [column for column in labels if any(map(NUMBER.fullmatch, profile().examples(column)))] or labels
     if len(labels) > 1 and not (kind == "labels" or (kind == "numbers" and options.label_column)):
         which = ", ".join(top.headings[column] for column in labels if column < len(names)) or "by its number"
         problem = f"several columns could be the label. Name one with --label_column ({which}), or see --task."

@@ -69,6 +69,8 @@ def _by_split(root: Path) -> dict[str | None, Path]:
 
 def _images(content: Any, file: Path, base: Path, image_root: str | None, split: str | None) -> list[Annotated]:
     names = {each["id"]: str(each["name"]).strip() for each in content["categories"]}
+    if any(each["name"] is None or not names[each["id"]] for each in content["categories"]):
+        raise UserError(f"A category of {file} has no name. Give it one.")
     ids, of_image = {image["id"] for image in content["images"]}, defaultdict(list)
     if len(ids) < len(content["images"]) or len(names) < len(content["categories"]):
         raise UserError(

@@ -280,6 +280,7 @@ def test_no_row_and_no_heading_alone_chooses_the_columns(tmp_path):
     for text in ("image,age,weight\na0.png,3,\na1.png,4,70", "image,x,y\na0.png,3,1\na1.png,4,2"):
         with pytest.raises(UserError, match="several columns"):
             table(tmp_path, text, holds="numbers")
+    assert table(tmp_path, "image,notes,age\na0.png,blurred,3", holds="numbers").train.classes == ("age",)
     text = "image,rust,target,mould\na0.png,1,0,0\na1.png,0,1,1"
     assert table(tmp_path, text, holds="labels").train.classes == ("rust", "target", "mould")
     assert table(tmp_path, "Image,Id\na0.png,w1\na1.png,w2\na2.png,w1").train.classes == ("w1", "w2")
