@@ -97,6 +97,7 @@ def pack(sources: Sources) -> None:
         settings.workers.count,
         settings.target_name,
         settings.target_orientation,
+        has_maps=settings.task in (None, "segment", "depth"),
     )
     write_pack(splits, output, options)
 

@@ -36,12 +36,16 @@ class PackOptions:
     num_workers: int = 0
     target_name: str | None = None
     target_orientation: str | None = None
+    has_maps: bool = True  # any masks and depth go into the pack
+
+    def maps_of(self, images: ImageSet) -> dict[str, np.ndarray]:
+        return dense_targets(images, self.target_name) if self.has_maps else {}
 
 
 def write_pack(splits: Splits, output: Path, options: PackOptions) -> None:
     earlier = _own_shards(output)
-    _describe_targets(splits, options.target_name)
-    class_list = _class_list(splits.train, options.target_name)
+    _describe_targets(splits, options)
+    class_list = _class_list(splits.train, options)
     parts = (
         {name: images for name, images in vars(splits).items() if images}
         if splits.val or splits.test
@@ -94,11 +98,11 @@ def write_pack(splits: Splits, output: Path, options: PackOptions) -> None:
     log.info(f"Wrote {len(shards)} shards, {sum(sizes.values()) / 1e6:.1f} MB. Train on them with --root {output}")
 
 
-def _class_list(images: ImageSet, target_name: str | None) -> dict[str, str]:
+def _class_list(images: ImageSet, options: PackOptions) -> dict[str, str]:
     """The file that names the masks' classes, by its name."""
     if images.index.is_drawn:
         return {"classes.txt": "".join(f"{name}\n" for name in images.index.tables.classes)}
-    rows = dense_targets(images, target_name).get("mask", np.empty(0, int))
+    rows = options.maps_of(images).get("mask", np.empty(0, int))
     listed = find_class_list(images.index, rows[rows >= 0].tolist())
     return (
         {listed.file.name if listed.file.name in FILE_NAMES else FILE_NAMES[0]: read_text(listed.file)}
@@ -107,8 +111,8 @@ def _class_list(images: ImageSet, target_name: str | None) -> dict[str, str]:
     )
 
 
-def _describe_targets(splits: Splits, target_name: str | None) -> None:
-    if kinds := list(dense_targets(splits.train, target_name)):
+def _describe_targets(splits: Splits, options: PackOptions) -> None:
+    if kinds := list(options.maps_of(splits.train)):
         log.info(f"The pack gets each image's {' and '.join(kinds)}.")
     elif has_rows(splits.train):
         log.info(
@@ -122,9 +126,7 @@ def _describe_targets(splits: Splits, target_name: str | None) -> None:
         log.warning(f"The pack's validation images get no classes. {splits.val.why_unlabelled}")
     for images in filter(None, (splits.train, splits.val)):
         for kind in kinds:
-            if (
-                lacking := (dense_targets(images, target_name).get(kind, np.full(len(images), -1)) < 0).nonzero()[0]
-            ).size:
+            if (lacking := (options.maps_of(images).get(kind, np.full(len(images), -1)) < 0).nonzero()[0]).size:
                 log.warning(
                     f"{len(lacking)} images, such as {images.shown_name(lacking[0])}, have no {kind}. "
                     "The pack will do for pre-training, or with --missing_is_background."
@@ -151,7 +153,7 @@ def _own_shards(output: Path) -> list[Path]:
 def _plan_shards(images: ImageSet, options: PackOptions) -> tuple[ShardWriter, list[range]]:
     """The writer, and what goes into each shard. A small set still uses every worker."""
     workers = max(options.num_workers, 1)
-    targets = dense_targets(images, options.target_name)
+    targets = options.maps_of(images)
     whole = ShardWriter(
         images, options.short_side, options.encoding, targets, options.img_dim, options.target_orientation
     )

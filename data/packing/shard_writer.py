@@ -142,7 +142,7 @@ class ShardWriter:
             exact = Decoded(measured_depths(exact)[..., None])
         if image := _with_palette(exact):
             return {f"{kind}.png": image}
-        members = _exactly(exact, compressed=self.encoding != "raw")
+        members = _exactly(exact, compressed=self.encoding != "raw" and exact.pixels.shape[2] in (1, 3))
         return {f"{kind}.{suffix}": content for suffix, content in members.items()}
 
     def _encode(self, decoded: Decoded, name: Path, was_jpeg: bool = False) -> dict[str, bytes]:

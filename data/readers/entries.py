@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from selfsight.data.readers.table_cells import NumberColumn
-from selfsight.data.readers.table_options import IS_VALID, SPLITS, LabelError, TableOptions, plain_heading
+from selfsight.data.readers.table_options import SPLITS, SPLITS_BY_HEADING, LabelError, TableOptions, plain_heading
 from selfsight.data.sets.index import Index, IndexBuilder
 from selfsight.data.sets.labels import MAX_CLASSES, find_ambiguous, find_unlabelled, listed_names
 from selfsight.data.sets.pixel_pairing import FOLDERS
@@ -64,7 +64,7 @@ class Entries:
         if self.holds in ("labels", "mask"):
             self._path_hashes.extend(map(hash, paths))
         if splits is not None:
-            names = IS_VALID if plain_heading(self.split_heading) == "is_valid" else SPLITS
+            names = SPLITS_BY_HEADING.get(plain_heading(self.split_heading), SPLITS)
             values["split"] = numbers = [names.get(cell.lower(), -1) for cell in splits]
             if -1 in numbers:
                 row = numbers.index(-1)

@@ -19,7 +19,6 @@ from selfsight.data.readers.shards import (
     paired_index,
     refuse_compressed,
 )
-from selfsight.data.readers.table_in_folder import tables_in
 from selfsight.data.readers.table_options import TableOptions
 from selfsight.data.sets.index import IMAGE_SUFFIXES, Index, IndexBuilder
 from selfsight.utils.errors import UserError
@@ -33,9 +32,7 @@ def recognises(path: Path, options: TableOptions) -> bool:
 
 
 def read(path: Path, options: TableOptions) -> list[Listing]:
-    tables = tables_in(path, options) if options.holds == "class" else []
-    remark = f"{tables[0]} is not read, and the folders count. To use it, give it as --root." if tables else ""
-    return [Listing(paired_index(path, _list_folder, options), remark=remark)]
+    return [Listing(paired_index(path, _list_folder, options))]
 
 
 def _list_folder(root: Path) -> Index:
@@ -55,6 +52,8 @@ def _list_folder(root: Path) -> Index:
         if relative and RUN_FOLDER_FILES.issubset(files):
             del index.tables.stamps[relative]
             continue
+        if not relative and (tables := [name for name in files if name.lower().endswith((".csv", ".tsv", ".jsonl"))]):
+            index.tables.remarks.append(f"{root / tables[0]} is not read. To use that table, give it as --root.")
         prefix, images = relative and f"{relative}/", []
         converted = _converted(files)
         for name in files:

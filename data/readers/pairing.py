@@ -29,6 +29,7 @@ DEPTH = r"depths?(maps?)?"
 IMAGE = re.compile(r"images?(t[rs])?|imgs?|inputs?|jpegimages|leftimg|photos?|rgb|sat")
 TARGET = re.compile(f"{MASK}|(?P<depth>{DEPTH})")
 TARGET_IN_PATH = re.compile(rf"(?<![a-z])({MASK}|{DEPTH})(?![a-z])".encode())
+SUFFIXED = re.compile(r"(.+)[_.-](0000|\d*[a-z][a-z\d]*)")  # nnU-Net calls an image's first channel 0000
 LOOKED_AT, SAMPLED, MOST_COMPARED = 5, 1000, 100
 
 Words = tuple[str, ...]
@@ -51,6 +52,9 @@ class File(NamedTuple):
         role = next((at for at, word in enumerate(words) if TARGET.fullmatch(word) or IMAGE.fullmatch(word)), None)
         found = [(self.stem,), words]
         found += [] if role is None else [words[:role] or words[role + 1 :], words[:role] + words[role + 1 :]]
+        found += [words[role + 1 :]] if role and any(map(str.isdigit, words[role:])) else []
+        if suffixed := SUFFIXED.fullmatch(self.stem):
+            found.append(_words(suffixed[1]))
         found += [words[:-1]] if words[1:] and words[-1].isalpha() else []
         return found + ([words[1:]] if words[1:] and words[0].isalpha() else [])
 
@@ -77,7 +81,8 @@ class Evidence(Enum):
 class Look(IntEnum):
     PHOTO = auto()
     SOFT = auto()  # black and white, with soft edges or a JPEG's noise
-    SHARP = auto()  # a few even areas
+    SHARP = auto()  # even areas
+    PLAIN = auto()  # and only a handful of values; for depth, more than 8 bits
 
 
 class Series(NamedTuple):
@@ -90,29 +95,34 @@ class Series(NamedTuple):
     suffix: str = ""
 
 
-def with_targets_paired(index: Index, *, is_expected: bool) -> Index:
-    """Targets leave their folder, so that no set has them. Where a task expects some, their names need not say so."""
-    series = _series_of(index, range(len(index)) if is_expected or _has_twins(index) else _named_as_targets(index))
+def with_targets_paired(index: Index, expected: str | None) -> Index:
+    """Targets leave their folder, so that no set has them. The names of the `expected` kind need not say so."""
+    rows = range(len(index)) if expected or _has_twins(index) else _named_as_targets(index)
+    series = _series_of(index, rows, expected or "mask")
     pairs = _Pairs(index, np.full(len(index), -1), np.zeros(len(index), np.int8))
-    pairs.add({key: files for key, files in series.items() if key.evidence == Evidence.STATED}, anywhere=True)
+    pairs.add({key: files for key, files in series.items() if key.evidence == Evidence.STATED}, {}, anywhere=True)
     for evidence in (Evidence.NAMED, Evidence.NONE):
-        if evidence == Evidence.NONE and (pairs.is_target & (pairs.is_depth == 0)).any():
+        if evidence == Evidence.NONE and (pairs.is_target & (pairs.is_depth == (expected == "depth"))).any():
             break
         open_series = {
             key: files for key, files in series.items() if key.evidence == evidence and not pairs.owns_any(files)
         }
         looks = {key: _look_of(index, files, key.kind) for key, files in open_series.items()}
         # Dark photos look as soft masks do. If that leaves no images, only the sharp ones are targets.
-        for least in (Look.SOFT, Look.SHARP):
+        for least in (Look.SOFT, Look.SHARP, Look.PLAIN):
             maps = {key: files for key, files in open_series.items() if looks[key] >= least}
-            if pairs.add(maps, anywhere=is_expected or evidence == Evidence.NAMED):
+            if pairs.add(maps, looks, anywhere=bool(expected) or evidence == Evidence.NAMED):
                 break
     if pairs.is_target.any():
+        example = index.name(int(pairs.is_target.argmax()))
+        index.tables.remarks.append(
+            f"{pairs.is_target.sum()} files are masks or depth maps, and no images, such as {example}"
+        )
         index.columns |= {"image_row": pairs.owners, "is_depth": pairs.is_depth}
     return index
 
 
-def _series_of(index: Index, rows: Iterable[int]) -> dict[Series, list[File]]:
+def _series_of(index: Index, rows: Iterable[int], usual_kind: str) -> dict[Series, list[File]]:
     files, paths = [File.at(index, row) for row in rows], map(str.lower, index.tables.folders)
     beside_images = {path.rpartition("images")[0] for path in paths if "images" in path.split("/")}
     siblings, series = {(file.folder, _words(file.stem)) for file in files}, defaultdict(list)
@@ -120,12 +130,12 @@ def _series_of(index: Index, rows: Iterable[int]) -> dict[Series, list[File]]:
         if stated := _stated_kind(file, index, beside_images):
             series[Series(stated, Evidence.STATED)].append(file)
             continue
-        kind, evidence = (
-            (role, Evidence.NAMED) if (role := file.role()) in ("mask", "depth") else ("mask", Evidence.NONE)
+        role = file.role()
+        kind = "depth" if role == "depth" else usual_kind  # A folder of "ground truth" may hold either.
+        evidence = Evidence.NAMED if role in ("mask", "depth") else Evidence.NONE
+        series[Series(kind, evidence, re.sub(r"\d+", "", file.folder), _affix(file, siblings), file.suffix)].append(
+            file
         )
-        series[
-            Series(str(kind), evidence, re.sub(r"\d+", "", file.folder), _affix(file, siblings), file.suffix)
-        ].append(file)
     return series
 
 
@@ -142,8 +152,8 @@ class _Pairs:
     def owns_any(self, files: Sequence[File]) -> bool:
         return files[0].row in self.owners or files[-1].row in self.owners
 
-    def add(self, maps: Mapping[Series, list[File]], *, anywhere: bool) -> bool:
-        """Those series of which most files have an image. Returns whether there is any."""
+    def add(self, maps: Mapping[Series, list[File]], looks: Mapping[Series, Look], *, anywhere: bool) -> bool:
+        """The series whose files mostly have an image, and look less like photos than it. True if there is any."""
         if not maps:
             return False
         is_map = np.isin(np.arange(len(self.index)), [file.row for files in maps.values() for file in files])
@@ -151,7 +161,11 @@ class _Pairs:
         has_added = False
         for key, files in maps.items():
             found, rows = [images.owner_of(file, anywhere=anywhere) for file in files], [file.row for file in files]
-            if key.evidence == Evidence.STATED or 2 * found.count(-1) <= len(found):
+            owners = [File.at(self.index, row) for row in found if row >= 0]
+            is_paired = key.evidence == Evidence.STATED or (
+                2 * len(owners) >= len(files) and _look_of(self.index, owners, key.kind) < looks[key]
+            )
+            if is_paired:
                 self.owners[rows], self.is_depth[rows], has_added = found, key.kind == "depth", True
                 self.index.columns["folder"][rows] = -1
         return has_added
@@ -245,9 +259,10 @@ def _look(pixels: np.ndarray, kind: str) -> Look:
     rows = np.nan_to_num(pixels[:: max(len(pixels) // 64, 1)])
     is_grey = bool((rows[..., :3] == rows[..., :1]).all())
     if kind == "depth":
-        return Look.SHARP if is_grey else Look.PHOTO
+        return Look.PHOTO if not is_grey else Look.SOFT if rows.dtype == np.uint8 else Look.PLAIN
     even = (rows[:, 1:] == rows[:, :-1]).all(2).mean() if rows.shape[1] > 1 else 0
-    if even >= 0.9 or (even >= 0.5 and len(np.unique(rows.reshape(-1, rows.shape[2]), axis=0)) <= 64):
-        return Look.SHARP
+    values = len(np.unique(rows.reshape(-1, rows.shape[2]), axis=0)) if even >= 0.5 else np.inf
+    if even >= 0.9 or values <= 64:
+        return Look.PLAIN if values <= 4 else Look.SHARP
     is_extreme = is_grey and rows.dtype == np.uint8 and np.mean((rows < 16) | (rows > 239)) >= 0.9
     return Look.SOFT if is_extreme else Look.PHOTO

@@ -18,6 +18,7 @@ from selfsight.data.readers.reader import Listing
 from selfsight.data.readers.table_options import TableOptions
 from selfsight.data.sets.index import IMAGE_SUFFIXES, NO_LABEL, Index, IndexBuilder
 from selfsight.data.sets.index_cache import cached_index
+from selfsight.data.sets.pixel_pairing import FOLDERS
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.text import MAX_LINE, decode_text, read_text
@@ -49,10 +50,12 @@ def read(path: Path, options: TableOptions) -> list[Listing]:
 
 
 def paired_index(path: Path, list_files: Callable[[Path], Index], options: TableOptions) -> Index:
-    def build(root: Path) -> Index:
-        return with_targets_paired(list_files(root), is_expected=options.holds == "mask")
+    expected = options.holds if options.holds in FOLDERS else None
 
-    return cached_index(path.absolute(), build, "".join(missing_libraries()) + "mask" * (options.holds == "mask"))
+    def build(root: Path) -> Index:
+        return with_targets_paired(list_files(root), expected)
+
+    return cached_index(path.absolute(), build, "".join(missing_libraries()) + (expected or ""))
 
 
 def _list_tar(path: Path) -> Index:

@@ -4,12 +4,14 @@ import unicodedata
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import filterfalse
+from pathlib import Path
 
 import numpy as np
 
 from selfsight.data.readers.pairing import is_image_folder
 from selfsight.data.readers.reader import Listing
 from selfsight.data.readers.table_options import (
+    SPLITS,
     TEST,
     TEST_NAMES,
     TRAIN,
@@ -24,9 +26,11 @@ from selfsight.data.readers.table_options import (
 from selfsight.data.sets.image_set import ImageSet, Splits
 from selfsight.data.sets.index import NO_LABEL, Index
 from selfsight.data.sets.labels import are_indices, as_index, find_ambiguous, find_unlabelled
+from selfsight.data.sets.pixel_pairing import FOLDERS
 from selfsight.data.sets.targets import ClassLabels
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
+from selfsight.utils.text import read_lines
 
 LABELLED_LAYOUTS = (
     "Labels come from class folders (train/CLASS/ and val/CLASS/, or CLASS/ alone), from a list file of "
@@ -87,7 +91,9 @@ def _split_folders(folders: Folders, known_classes: Collection[str]) -> tuple[Fo
 
     # train2017/ and val2017/ are splits. train_station/ beside harbour/ is a class.
     words = {top: split_named_in(top) for top in tops}
-    if not (len(set(words.values())) == len(tops) > 1 and all(words.values())):
+    named = [word for word in words.values() if word]
+    are_nested = all(len(parts) > 1 for parts in folders.values() if parts and words[parts[0]])
+    if not (len(set(named)) == len(named) > 1 and (len(named) == len(tops) or are_nested)):
         words = {top: top.lower() for top in tops}
 
     def first_of(names: tuple[str, ...]) -> str | None:
@@ -112,7 +118,8 @@ def _split(index: Index, root: str, known_classes: Collection[str], has_val_root
         return _split_table(index, root, has_val_root, table)
     folders, (train_name, val_name, test_name) = _split_folders(_image_folders(index), known_classes)
     if train_name is None:
-        return Splits(_from_folders(index, folders, root, table))
+        images = _from_folders(index, folders, root, table)
+        return _by_lists(images, has_val_root) if table.holds in FOLDERS else Splits(images)
     used = (train_name, None if has_val_root else val_name, test_name)
     train, val, test = (
         _from_folders(index, _inside(folders, name), f"{root}/{name}", table) if name else None for name in used
@@ -127,6 +134,22 @@ def is_train_only(images: ImageSet) -> np.ndarray:
     if not (images.has_files and len(splits := images.index.columns["split"])):
         return np.zeros(len(images), bool)
     return splits[images.rows] == TRAIN_ONLY
+
+
+def _by_lists(images: ImageSet, has_val_root: bool) -> Splits:
+    """By train.txt, and val.txt or test.txt, in --root. A line begins with an image's name or stem."""
+    files = {SPLITS[name]: file for name in SPLITS if (file := Path(images.index.base, f"{name}.txt")).is_file()}
+    if TRAIN not in files or len(files) < 2:
+        return Splits(images)
+    stems, parts = [Path(images.name(item)).stem for item in range(len(images))], {}
+    for split, file in files.items():
+        names = (Path(word) for line in read_lines(file) for word in (line.strip(), *line.split()[:1]))
+        listed = {own for name in names for own in (name.name, name.stem)}
+        parts[split] = images.select(np.array([stem in listed for stem in stems]))
+        if not parts[split]:
+            raise UserError(f"{file} names none of the images beside it. Write a stem on each line, or remove it.")
+    log.info(f"The splits are those of {', '.join(file.name for file in files.values())}.")
+    return Splits(parts[TRAIN], None if has_val_root else parts.get(VAL), parts.get(TEST))
 
 
 def _split_table(index: Index, root: str, has_val_root: bool, table: TableOptions) -> Splits:
@@ -179,7 +202,9 @@ def _top_names(folders: Folders) -> set[str]:
 
 
 def _inside(folders: Folders, name: str) -> Folders:
-    return {number: parts[1:] for number, parts in folders.items() if parts[:1] == [name]}
+    """An archive may have unpacked to NAME/NAME/."""
+    inside = {number: parts[1:] for number, parts in folders.items() if parts[:1] == [name]}
+    return _inside(inside, name) if _top_names(inside) == {name} and max(map(len, inside.values())) > 1 else inside
 
 
 def _from_folders(index: Index, folders: Folders, place: str, table: TableOptions) -> ImageSet:

@@ -73,7 +73,8 @@ def choose_columns(table: Path, top: TableTop, options: TableOptions, profile: C
     headings, cells = top.headings, top.cells
     names, width = list(map(plain_heading, headings)), max(len(cells), len(headings))
     path = top.image_column
-    is_second_image = options.holds in FOLDERS and any(name in names for name in IMAGE_HEADINGS[:-1])
+    usual_cells = (cell for name, cell in zip(names, cells, strict=False) if name in IMAGE_HEADINGS)
+    is_second_image = options.holds in FOLDERS and any(map(is_image, usual_cells))
     if options.image_column or top.has_ids or is_second_image:
         path = _column(options.image_column, "image_column", headings, width, IMAGE_HEADINGS)
     if path is None or path >= len(cells):

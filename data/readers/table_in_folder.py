@@ -7,7 +7,6 @@ from pathlib import Path
 from selfsight.data.readers.pairing import is_image_folder
 from selfsight.data.readers.reader import Listing
 from selfsight.data.readers.shards import MANIFEST, is_clutter
-from selfsight.data.readers.table_columns import RUN_LENGTHS
 from selfsight.data.readers.table_options import SPLITS, TRAIN, TableOptions, plain_heading, split_named_in
 from selfsight.data.readers.table_text import TableTop, read_rows
 from selfsight.data.readers.tables import TABLE_SUFFIXES, table_index
@@ -18,14 +17,14 @@ from selfsight.utils.errors import UserError
 def recognises(path: Path, options: TableOptions) -> bool:
     if not (options.needs_targets and path.is_dir()) or (path / MANIFEST).exists():
         return False
-    return bool(tables_in(path, options)) and (options.holds != "class" or not _has_class_folders(path))
+    return bool(_tables_of(path, options)) and (options.holds != "class" or not _has_class_folders(path))
 
 
 def read(path: Path, options: TableOptions) -> list[Listing]:
-    files = tables_in(path, options)
+    files = _tables_of(path, options)
     if len(files) == 1:
         return [Listing(table_index(files[0], options), place=str(files[0]), remark=f"Reading the table {files[0]}")]
-    by_split = {SPLITS.get(split_named_in(file.stem) or ""): file for file in files}
+    by_split = {SPLITS.get(split_named_in(str(file.relative_to(path))) or ""): file for file in files}
     if len(by_split) < len(files) or None in by_split or TRAIN not in by_split:
         names = ", ".join(file.name for file in files[:5])
         raise UserError(f"{path} holds several tables: {names}. Give --root the one with the targets.")
@@ -35,7 +34,13 @@ def read(path: Path, options: TableOptions) -> list[Listing]:
     ]
 
 
-def tables_in(folder: Path, options: TableOptions) -> list[Path]:
+def _tables_of(root: Path, options: TableOptions) -> list[Path]:
+    """At its top, or else in the folders of its splits."""
+    splits = (folder for folder in sorted(root.iterdir()) if folder.name.lower() in SPLITS and folder.is_dir())
+    return _tables_in(root, options) or [file for folder in splits for file in _tables_in(folder, options)]
+
+
+def _tables_in(folder: Path, options: TableOptions) -> list[Path]:
     """Those at its top that name images, and have another column."""
     files = sorted(folder / name for name in os.listdir(folder) if name.lower().endswith(TABLE_SUFFIXES))
     if sum(file.suffix == ".txt" for file in files) > 10:  # one for each image
@@ -57,7 +62,7 @@ def _has_targets(top: TableTop, holds: str) -> bool:
     if holds not in FOLDERS:
         return max(len(top.headings), len(list(filter(None, top.cells)))) > 1
     names = list(map(plain_heading, top.headings))
-    return any(re.fullmatch(rf"{holds}s?(_path)?", name) or RUN_LENGTHS.fullmatch(name) for name in names)
+    return any(re.fullmatch(rf"{holds}s?(_path)?", name) for name in names)
 
 
 def _has_class_folders(folder: Path) -> bool:

@@ -16,6 +16,7 @@ IMAGE_HEADINGS = (
     "image_name",
     "image_id",
     "isic_id",
+    "id_code",
     "id",
 )
 LABEL_HEADINGS = {
@@ -31,7 +32,7 @@ LABEL_HEADINGS = {
     "choice",
 }
 COUNTER_HEADINGS = {"id", "index", "idx", "no", "nr", "#", "row", "unnamed:_0"}
-SPLIT_HEADINGS = {"split", "subset", "set", "partition", "is_valid"}
+SPLIT_HEADINGS = {"split", "subset", "set", "partition", "is_valid", "is_train"}
 GROUP_WORDS = ("patient", "subject", "case", "study", "lesion", "scene", "sequence", "video", "group")  # widest first
 GROUP_HEADING = re.compile(rf"({'|'.join(GROUP_WORDS)})_?(id|name)?")
 GROUP_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|sub|case)[_-]?\d+)/", re.IGNORECASE)
@@ -41,7 +42,11 @@ TRAIN_NAMES = ("train", "training")  # of folders
 VAL_NAMES, TEST_NAMES = ("val", "valid", "validation", "dev", "eval"), ("test", "testing")
 SPLITS = {"train": TRAIN, "training": TRAIN, "train_only": TRAIN_ONLY, "test": TEST, "testing": TEST}
 SPLITS |= dict.fromkeys(VAL_NAMES, VAL)
-IS_VALID = {"false": TRAIN, "0": TRAIN, "no": TRAIN, "true": VAL, "1": VAL, "yes": VAL}
+NO, YES = ("false", "0", "no"), ("true", "1", "yes")
+SPLITS_BY_HEADING = {
+    "is_valid": dict.fromkeys(NO, TRAIN) | dict.fromkeys(YES, VAL),
+    "is_train": dict.fromkeys(NO, VAL) | dict.fromkeys(YES, TRAIN),
+}
 
 
 class LabelError(UserError):
@@ -70,7 +75,8 @@ class TableOptions:
 
 def split_named_in(path: str) -> str | None:
     """The last word of it that names a split, as in train2017 or ISIC_Validation_Input."""
-    return next((word for word in reversed(re.findall("[a-z]+", path.lower())) if word in SPLITS), None)
+    words = map(str.lower, reversed(re.findall("[A-Z]?[a-z]+|[A-Z]+", path)))
+    return next((word for word in words if word in SPLITS), None)
 
 
 def plain_heading(heading: str) -> str:

@@ -10,13 +10,16 @@ from selfsight.data.sets.index import Index
 from selfsight.utils.errors import UserError
 from selfsight.utils.text import read_text
 
-FILE_NAMES = ("classes.txt", "labelmap.txt", "class_names.txt", "class_dict.csv", "label_colors.txt")
+FILE_NAMES = ("classes.txt", "labelmap.txt", "class_names.txt", "class_dict.csv", "label_colors.txt", "_classes.csv")
 OF_ONE_MASK = "label_names.txt"
 RGB = r"(?P<r>\d{1,3})[\s,;]+(?P<g>\d{1,3})[\s,;]+(?P<b>\d{1,3})"
 NAME_THEN_COLOUR = re.compile(rf"(?P<name>.*?\S)[\s:,;]+{RGB}(?::.*|[\s,;]*)")
 COLOUR_THEN_NAME = re.compile(rf"{RGB}[\s:,;]+(?P<name>.+)")
 VALUE_THEN_NAME = re.compile(r"(?P<value>\d{1,5})(?:\s*[:=,;]\s*|\s+)(?P<name>\D.*)")
-HEADER = re.compile(r"\w+\W+r(ed)?\W+g(reen)?\W+b(lue)?|(class(es|[ _]?names?)?|labels?|names?)", re.IGNORECASE)
+HEADER = re.compile(
+    r"\w+\W+r(ed)?\W+g(reen)?\W+b(lue)?|((pixel )?(value|id|index)\W+)?(class(es|[ _]?names?)?|labels?|names?)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)

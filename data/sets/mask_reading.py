@@ -1,12 +1,10 @@
 """Decides what the values of a set's masks stand for, and refuses what could be read in two ways."""
 
-import re
-
 import numpy as np
 
 from selfsight.data.sets.class_lists import ClassList
 from selfsight.data.sets.map_files import CLEAR, Form
-from selfsight.data.sets.mask_rule import MaskRule, name_of_colour
+from selfsight.data.sets.mask_rule import BACKGROUND, MaskRule, name_of_colour
 from selfsight.data.sets.mask_survey import MaskSurvey
 from selfsight.data.sets.targets import TargetOptions
 from selfsight.utils.errors import UserError
@@ -14,11 +12,6 @@ from selfsight.utils.errors import UserError
 BINARY = ("background", "foreground")
 VISIBLE_STEP = 25  # between grey levels that someone chose so that they can be told apart
 MOST_COLOURS = 64  # without a list that names them
-BACKGROUND = re.compile(
-    r"back|^bg$|^n(o|on|ot|one|ull|othing)(\W|_|$)|other|void|^un(l|k|c|d)|ignore|normal|good|^ok$|health|empty|outside"
-    r"|clutter|clear|rest$|negative|hintergrund|^fond|^0$",
-    re.IGNORECASE,
-)
 VOID = ("void", "ignore", "ignored")
 
 
@@ -192,7 +185,14 @@ def _require_named_background(survey: MaskSurvey, listed: ClassList) -> None:
     """A list of the objects' classes alone would shift every name by one."""
     is_zero = survey["value"] == 0
     surrounds = survey.total("border", is_zero) > 0.8 * survey.total("border")
-    if surrounds and not BACKGROUND.search(listed.names[0]):
+    if BACKGROUND.search(listed.names[0]):
+        return
+    if not is_zero.any():
+        raise UserError(
+            f"No mask has the value 0, which the first line of {listed.file} names. If the masks count from 1, put a "
+            "line for 0 first; if not, give --mask_values indices."
+        )
+    if surrounds:
         raise UserError(
             f"The value 0 surrounds all else in the masks, as a background does, and {listed.file} calls it "
             f"{listed.names[0]!r}. Put a line for the background first, or give --mask_values indices if that is right."
@@ -209,7 +209,9 @@ def _by_colour(survey: MaskSurvey, listed: ClassList | None, options: TargetOpti
     if CLEAR in colours and 0 in colours and len(colours) > 2:  # Black is the background, within what was labelled.
         colours, ignored = colours[:-1], [CLEAR]
     else:
-        colours, ignored = sorted(colours, key=lambda colour: colour != CLEAR), []
+        surrounding = int(survey["colour"][survey["border"].argmax()])
+        background = next(colour for colour in (CLEAR, 0, surrounding) if colour in colours)
+        colours, ignored = sorted(colours, key=lambda colour: colour != background), []
     if listed and listed.colours:
         named = dict(zip(listed.names, listed.colours, strict=True))
         ignored += [named.pop(name) for name in listed.names if name.lower() in VOID]

@@ -1,5 +1,6 @@
 """The rule from a set's mask values to its classes. Weights store it, so that all later masks are read alike."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +13,11 @@ from selfsight.data.sets.map_files import CLEAR, GREY_TO_COLOUR, StoredMask
 from selfsight.data.sets.targets import UNKNOWN
 
 NO_CLASS = -2
+BACKGROUND = re.compile(
+    r"back|^bg$|^n(o|on|ot|one|ull|othing)(\W|_|$)|other|void|^un(l|k|c|d)|ignore|normal|good|^ok$|health|empty|outside"
+    r"|clutter|clear|rest$|negative|hintergrund|^fond|^0$",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,14 @@ class MaskRule:
     @property
     def is_by_colour(self) -> bool:
         return self.reading == "colours"
+
+    @property
+    def background(self) -> int | None:
+        """The class whose name says so; or the first, if the classes have no names."""
+        ranked = sorted(self.names, key=lambda name: "back" not in name.lower())
+        if named := next(filter(BACKGROUND.search, ranked), None):
+            return self.names.index(named)
+        return 0 if self.names[0].isdigit() or self.names[0].startswith(("#", "transparent")) else None
 
     def for_drawings(self, names: Sequence[str]) -> "MaskRule":
         """For an annotation file, which numbers its classes in its own way."""

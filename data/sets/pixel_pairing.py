@@ -1,5 +1,6 @@
 """Gives the images of some sets their masks or depth, read by one rule for all."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -41,11 +42,22 @@ def read_masks(sets: Sequence[ImageSet], options: TargetOptions) -> list[Masks]:
         rule = MaskRule("indices", names, tuple(range(len(names))), (255,) * (len(names) <= 255))
     else:
         rule = decide_rule(survey, next(filter(None, lists), None), options)
+        if len(rule.names) == 2 and options.mask_values is None:
+            _require_one_class(sets[0], rows[0])
     found = []
     for number, (images, own, listed) in enumerate(zip(sets, rows, lists, strict=True)):
         source = images.index
         if not source.is_drawn:
             require_same_classes(listed, rule.names, "the model" if options.mask_rule else "the training data")
+        if (own < 0).any() and rule.background is None:
+            raise UserError(
+                f"--missing_is_background needs a class called background among {', '.join(rule.names[:8])}. Rename "
+                "one."
+            )
+        if number and (own < 0).all():
+            raise UserError(
+                f"No image of the split of {images.name(0)} has a mask, so it can score nothing. Add theirs."
+            )
         own_rule = rule.for_drawings(source.tables.classes) if source.is_drawn else rule
         measured = _measure(survey.where(survey["set"] == number), own_rule, int((own < 0).sum()))
         orientation = options.target_orientation
@@ -53,6 +65,22 @@ def read_masks(sets: Sequence[ImageSet], options: TargetOptions) -> list[Masks]:
             Masks(source=source, image_rows=images.rows, rows=own, orientation=orientation, rule=own_rule, **measured)
         )
     return found
+
+
+def _require_one_class(images: ImageSet, rows: np.ndarray) -> None:
+    """Black-and-white masks may be sorted into a folder for each class."""
+    source = images.index
+    if source.tables.shards or source.is_drawn:
+        return
+    of_images, of_masks = (
+        {os.path.dirname(source.name(row)) for row in own[rows >= 0].tolist()} for own in (images.rows, rows)
+    )
+    if len(of_masks) > len(of_images):
+        first, second, *_ = sorted(of_masks)
+        raise UserError(
+            f"The masks in {first} and {second} may each be of another class. If they are of one, give --mask_values "
+            "binary, or soft for smoothed edges. If not, export them as COCO."
+        )
 
 
 def _measure(survey: MaskSurvey, rule: MaskRule, without_mask: int) -> dict[str, Any]:
@@ -65,7 +93,7 @@ def _measure(survey: MaskSurvey, rule: MaskRule, without_mask: int) -> dict[str,
     # A shape's rim is two pixels of its width.
     rims = np.bincount(places, (survey["pixels"] - survey["inner"]) * survey["side"].astype(float), count + 1)
     thinnest = min((2 * area / rim for area, rim in zip(pixels[:-1], rims, strict=False) if rim), default=1.0)
-    pixels[0] += without_mask * max(pixels.sum(), 1) / max(len(survey.distinct("row")), 1)
+    pixels[rule.background or 0] += without_mask * max(pixels.sum(), 1) / max(len(survey.distinct("row")), 1)
     found = np.unique(np.column_stack([survey["row"], classes]), axis=0)
     return {"found": found, "shares": (pixels / pixels.sum()).tolist(), "thinnest": float(thinnest)}
 

@@ -111,7 +111,7 @@ class Masks(PixelTargets):
 
     def _read(self, row: int, image: Decoded) -> tuple[np.ndarray, np.generic]:
         if row < 0:
-            return np.zeros(image.pixels.shape[:2], np.int16), np.int16(UNKNOWN)
+            return np.full(image.pixels.shape[:2], self.rule.background, np.int16), np.int16(UNKNOWN)
         return self.rule.apply(read_mask(self.source, row, image, self.orientation)), np.int16(UNKNOWN)
 
 
@@ -130,6 +130,9 @@ class Depths(PixelTargets):
     @property
     def names(self) -> tuple[str, ...]:
         return ("depth",)
+
+    def describe(self) -> str:
+        return f"depth in 1/{self.scale:g} m" if self.scale else "depth in integer millimetres or float metres"
 
     def _read(self, row: int, image: Decoded) -> tuple[np.ndarray, np.generic]:
         stored = read_map(self.source, row, image, self.orientation)

@@ -11,7 +11,6 @@ from selfsight.data.errors import NoTargets
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.index import Index
 from selfsight.data.sets.labels import MEANS_UNKNOWN, as_index, find_ambiguous, listed_names
-from selfsight.data.sets.mask_reading import BACKGROUND
 from selfsight.data.sets.pixel_pairing import dense_kinds, read_masks
 from selfsight.data.sets.pixel_targets import Masks
 from selfsight.data.sets.targets import UNKNOWN, TargetOptions, Targets
@@ -93,12 +92,14 @@ def _in_one_order(found: Sequence[TableTargets]) -> list[TableTargets]:
 
 def _classes_shown(masks: Masks) -> MultiLabels:
     """An image's labels are the classes in its mask, but for the background."""
-    first = int(bool(BACKGROUND.search(masks.names[0])))
+    kept = [number for number in range(len(masks.names)) if number != masks.rule.background]
     table = np.zeros((len(masks.rows), len(masks.names)), np.int8)
     order, classes = np.argsort(masks.rows), masks.found[:, 1]
     items = order[np.searchsorted(masks.rows, masks.found[:, 0], sorter=order)]
     table[items[classes >= 0], classes[classes >= 0]] = 1
-    return MultiLabels(masks.names[first:], table[:, first:], np.arange(len(table)), is_by_name=True)
+    return MultiLabels(
+        tuple(masks.names[number] for number in kept), table[:, kept], np.arange(len(table)), is_by_name=True
+    )
 
 
 def _table_of(images: ImageSet, kind: str) -> Index:

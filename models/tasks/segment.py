@@ -77,7 +77,7 @@ class Segment(DenseTask[SegmentOptions]):
 
     def require_scorable(self, targets: Targets, count: int, title: str) -> None:
         assert isinstance(targets, Masks)
-        present = set(targets.classes_in_masks()) | ({0} if (targets.rows < 0).any() else set())
+        present = set(targets.classes_in_masks()) | ({targets.rule.background} if (targets.rows < 0).any() else set())
         if len(present) > 1 or (targets.source.is_drawn and count > SAMPLED_DRAWINGS):
             return
         lacking = [name for number, name in enumerate(self.names) if number not in present]

@@ -14,7 +14,7 @@ from selfsight.data.readers.table_options import TableOptions, split_named_in
 from selfsight.data.sets.index import IndexBuilder
 from selfsight.utils.errors import UserError
 
-KEYS = re.compile(rb'^[^[{]*\{.*?"(images|annotations|categories)"\s*:\s*\[\s*[{\]]', re.DOTALL)
+KEYS = re.compile(rb'^[^[{]*\{.*?"(images|annotations)"\s*:\s*\[\s*[{\]]', re.DOTALL)
 TRIED_FILES = 20  # in a folder. One with more has a file for each image.
 
 

@@ -16,6 +16,7 @@ FORMATS = (
     (".json", rb'"(shape_attributes|_via_\w+)"', "the VGG Image Annotator's JSON", "Export the project as COCO."),
     (".json", rb'"(geometryType|classTitle)"', "Supervisely's JSON", "Export the project as COCO."),
     (".json", rb'"FeatureCollection"', "GeoJSON", RASTERISE),
+    (".csv", rb"(?i)^[^\n]*\b(encoded_?pixels|(\w+_)?rle(_\w+)?)\b", "run-length masks", "Convert them to PNG masks."),
     (".geojson", rb"", "GeoJSON", RASTERISE),
     (".shp", rb"", "a shapefile", RASTERISE),
     (".nii", rb"", "NIfTI", "Save each slice and its mask as PNG or TIFF."),

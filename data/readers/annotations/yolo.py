@@ -2,7 +2,9 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import yaml
 
 from selfsight.data.readers.annotations import listing
@@ -35,7 +37,8 @@ def _parse(index: IndexBuilder) -> tuple[list[Annotated], list[str]]:
     for folder, own in listing.walk(index.base):
         index.watch(relative := os.path.relpath(folder, index.base))
         files += [os.path.normpath(f"{relative}/{name}") for name in own]
-    names, texts, images = _class_names(index, files), set(files), []
+    settings = _settings(index, files)
+    names, splits, texts, images = _class_names(index, files, settings), _splits(index, settings), set(files), []
     labelled_folders = {os.path.dirname(file) for file in files if file.endswith(".txt")}
     for path in filter(listing.is_image, files):
         above, is_in_images, below = f"/{path}".rpartition("/images/")
@@ -49,7 +52,9 @@ def _parse(index: IndexBuilder) -> tuple[list[Annotated], list[str]]:
             regions = [
                 _region(text, names, f"{index.base / file}, line {line}") for line, text in lines if text.strip()
             ]
-        images.append(Annotated(path, file, regions, split=split_named_in(os.path.dirname(path))))
+        places = (os.path.basename(path), *map(str, Path(path).parents))
+        split = next((splits[place] for place in places if place in splits), split_named_in(os.path.dirname(path)))
+        images.append(Annotated(path, file, regions, split=split))
     if not any(image.source in texts for image in images):
         raise UserError(
             f"No image in {index.base} has its file in labels/. Put images/ beside it, with the same stems."
@@ -60,19 +65,43 @@ def _parse(index: IndexBuilder) -> tuple[list[Annotated], list[str]]:
     return images, list(names.values()) or used
 
 
-def _class_names(index: IndexBuilder, files: list[str]) -> dict[int, str]:
+def _settings(index: IndexBuilder, files: list[str]) -> dict[str, Any]:
+    """The first YAML file that names classes."""
     for file in sorted(files, key=lambda file: file.count("/")):
         if file.endswith((".yaml", ".yml")):
             try:
                 content = yaml.load(read_text(index.base / file), yaml.BaseLoader)  # or a class `no` would be False
             except yaml.YAMLError:
                 raise UserError(f"{index.base / file} is not valid YAML. Mend it, or remove it.") from None
-            if isinstance(content, dict) and isinstance(names := content.get("names"), list | dict):
+            if isinstance(content, dict) and isinstance(content.get("names"), list | dict):
+                if "kpt_shape" in content:
+                    raise UserError(f"{index.base / file} describes keypoints, which are not read. Export polygons.")
                 index.watch(file)
-                numbered = (
-                    enumerate(names) if isinstance(names, list) else ((int(n), name) for n, name in names.items())
+                return content
+    return {}
+
+
+def _splits(index: IndexBuilder, settings: dict[str, Any]) -> dict[str, str]:
+    """By a folder, or by an image's name in a list. Their paths may begin on another machine."""
+    found: dict[str, str] = {}
+    for split in ("train", "val", "test"):
+        for parts in (Path(entry).parts for entry in np.atleast_1d(settings.get(split) or [])):
+            endings = (os.path.join(*parts[start:]) for start, part in enumerate(parts) if part not in ("/", ".."))
+            if own := next((ending for ending in endings if (index.base / ending).exists()), None):
+                index.watch(own)
+                listed = read_lines(index.base / own) if (index.base / own).is_file() else None
+                places = (
+                    [own] if listed is None else [os.path.basename(line.strip().replace("\\", "/")) for line in listed]
                 )
-                return dict(sorted(numbered))
+                found = dict.fromkeys(places, split) | found
+    return found
+
+
+def _class_names(index: IndexBuilder, files: list[str], settings: dict[str, Any]) -> dict[int, str]:
+    if names := settings.get("names"):
+        return dict(
+            enumerate(names) if isinstance(names, list) else sorted((int(n), name) for n, name in names.items())
+        )
     if listed := next((file for file in files if os.path.basename(file) in ("classes.txt", "obj.names")), None):
         index.watch(listed)
         return dict(enumerate(ClassList.read(index.base / listed).names))

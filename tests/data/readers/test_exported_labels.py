@@ -1,6 +1,7 @@
 """Labels as their tools export them: each set is read right, or refused with the cause and the cure."""
 
 import csv
+import itertools
 import json
 import re
 from pathlib import Path
@@ -216,3 +217,52 @@ def test_small_defects_keep_their_pixels_and_scenes_shrink(tmp_path):
         flags = f"--task segment --root {tmp_path}/{name} {NANO} --img_size 32 --folds 0 --batch_size 4 --max_epoch 1"
         run("finetune", f"{flags} --num_workers 0 --output_dir {tmp_path}/{name}_run")
         assert checkpoint(tmp_path / f"{name}_run")["task"]["flags"]["scale_to"] == ("native" if width == 2 else "fit")
+
+
+@pytest.mark.parametrize("name", ["mask", "depth", "target"])
+def test_a_class_of_drawings_or_grey_photos_is_kept_whatever_it_is_called(name, tmp_path):
+    for label in ("cat", name):
+        for item in scenes()[:4]:
+            save(
+                tmp_path / f"data/{label}/{label}_{item.number}.png",
+                item.photo[..., 0] if name == "depth" else item.mask * 99,
+            )
+    assert dumped(f"--root {tmp_path}/data", tmp_path / "dump")[1] == ["cat", name]
+
+
+@pytest.mark.parametrize(
+    "folders", [("seg_train/seg_train", "seg_test/seg_test", "seg_pred/x"), ("TrainSet", "ValSet")]
+)
+def test_splits_are_never_taken_for_classes(folders, tmp_path):
+    for number, (folder, label) in enumerate(itertools.product(folders, ("cat", "dog"))):
+        save(tmp_path / f"data/{folder}/{label}/{number}.png", texture(number, 8))
+    found, names = dumped(f"--root {tmp_path}/data", tmp_path / "dump")
+    assert names == ["cat", "dog"] and [split for split, _ in found.values()].count("train") == 2
+
+
+def test_a_missing_mask_is_the_class_called_background_wherever_that_is_listed(tmp_path):
+    truth = CASES["cvat"](tmp_path / "data")
+    lines = (tmp_path / "data/labelmap.txt").read_text().splitlines()
+    (tmp_path / "data/labelmap.txt").write_text("\n".join(reversed(lines)))
+    (tmp_path / "data/SegmentationClass/s00.png").unlink()
+    found, names = dumped(f"--task segment --root {tmp_path}/data --missing_is_background", tmp_path / "dump")
+    assert len(found) == len(truth.maps) and (next(iter(found.values()))[1] == names.index("background")).all()
+
+
+def test_lists_give_the_splits_and_a_folder_for_each_class_is_not_merged(tmp_path):
+    truth = CASES["yolo"](tmp_path / "yolo")
+    for part in ("images", "labels"):
+        (tmp_path / f"yolo/{part}/val").rename(tmp_path / f"yolo/{part}/day2")
+    (tmp_path / "yolo/data.yaml").write_text("train: images/train\nval: /content/set/images/day2\nnames: [rust, mould]")
+    assert_read_right(truth, f"--root {tmp_path}/yolo/data.yaml", tmp_path / "a")
+
+    truth = CASES["soft_edges"](tmp_path / "listed")
+    truth.val = ["s03", "s04"]
+    (tmp_path / "listed/val.txt").write_text("s03\nimages/s04.png masks/s04.png\n")
+    (tmp_path / "listed/train.txt").write_text("\n".join(truth.maps.keys() - set(truth.val)))
+    assert_read_right(truth, f"--root {tmp_path}/listed", tmp_path / "b")
+
+    for item in scenes([1])[:4]:
+        save(tmp_path / f"sorted/images/{item.stem}.png", item.photo)
+        save(tmp_path / f"sorted/masks/{'ab'[item.number % 2]}/{item.stem}.png", item.mask * 255)
+    assert "may each be of another class" in refused("check_data", f"--task segment --root {tmp_path}/sorted")

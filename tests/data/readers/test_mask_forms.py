@@ -63,6 +63,7 @@ LAYOUTS = [
     ("raw/a/{}.jpeg", "painted/a/{}"),
     ("{}/image.jpeg", "{}/mask"),
     ("x/{}_sat.jpeg", "y/{}-label"),
+    ("imagesTr/{}_0000.jpeg", "labelsTr/{}"),
 ]
 
 
