@@ -138,6 +138,7 @@ def measure(options: argparse.Namespace) -> Iterator[list[str]]:
 def time_at_scale(images: int, classes: int = 10, count: int = 1000) -> str:
     rng, is_last = np.random.default_rng(0), np.repeat([False, True], COMPONENTS)
     centres, vectors = rng.standard_normal((50 * classes, len(is_last))), np.empty((images, len(is_last)), np.float32)
+    centres += np.tile(rng.standard_normal((classes, len(is_last))), (50, 1))  # the clusters of a class lie together
     clusters = rng.integers(len(centres), size=images)
     for rows in np.array_split(np.arange(images), 100):
         vectors[rows] = (centres[clusters[rows]] + 2 * rng.standard_normal((len(rows), len(is_last)))) / 36

@@ -9,7 +9,7 @@ from selfsight.utils.few_labels.embedding import Embedding
 from selfsight.utils.few_labels.ridge import Linear
 from selfsight.utils.log import log
 
-MOST_CANDIDATES = 50_000  # of a larger pool, drawn at random
+MOST_CANDIDATES = 20_000  # of a larger pool, drawn at random
 RANDOM_FRACTION = 0.2  # of a later round
 LEAST_DOUBT = 0.1  # A class that the labels lack gets confident wrong answers, so no image counts for nothing.
 
