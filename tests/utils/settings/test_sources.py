@@ -179,8 +179,7 @@ def test_a_message_names_the_source_of_a_value_that_was_not_typed(tiny, tmp_path
 def test_a_stored_run_does_not_take_up_what_its_recipe_has_gained(tmp_path, monkeypatch):
     folder = shutil.copytree(STORED / "pretrain", tmp_path / "run")
     (tmp_path / "revised.yaml").write_text("interpolation: bilinear\ndrop_path: 0.1\nmax_batch_per_gpu: 1\nhflip: 0.25")
-    for module in ("selfsight.utils.setup.resume", "selfsight.utils.settings.config_file"):
-        monkeypatch.setattr(f"{module}.RECIPES", tmp_path)
+    monkeypatch.setattr("selfsight.utils.settings.config_file.RECIPES", tmp_path)
     before, step = checkpoint(folder)["settings"], checkpoint(folder)["step"]
     for stop in (step + 2, step + 4):  # the checkpoint that the first restart saves must still know its age
         printed = run("pretrain", f"--config revised --resume auto --output_dir {folder} --num_workers 0", stop=stop)

@@ -215,7 +215,7 @@ def test_a_class_that_cannot_be_scored_is_named(tmp_path):
     flags = f"--task multilabel --root {table} {TUNE} --folds 2 --output_dir {tmp_path}/b"
     paths = [*tmp_path.glob("*/images/*")]
     table.write_text("path,mould,rust\n" + "".join(f"{path},{at % 2 or ''},1\n" for at, path in enumerate(paths)))
-    assert "No label has both a 1 and a 0" in refused("finetune", flags)
+    assert "hold no 0, and a blank or -1 means unknown" in refused("finetune", flags)
     table.write_text("path,mould,rust\n" + "".join(f"{path},{at % 2},1\n" for at, path in enumerate(paths)))
     assert "cannot score rust" in run("finetune", flags)
     found, mould = scores(tmp_path / "b")["cross_validation"], rows_of(tmp_path / "b" / "report" / "per_class.csv")[0]

@@ -35,7 +35,7 @@ RUNS = {name: ("pretrain", f"{flags} --knn_images 8") for name, flags in METHODS
     "spark-resnet": ("pretrain", "-m resnet18 --img_size 64 --decoder_dim 32 --knn_images 0"),
     "moco-resnet": ("pretrain", f"-m test_resnet {SMALL_MOCO} --base_lr 0.1 --knn_images 0"),
     "finetune": ("finetune", f"{NANO} --ema 0.9"),
-    "finetune-partial": ("finetune", f"--config few_labels --pretrained {TEACHER}"),
+    "finetune-partial": ("finetune", f"--config few_labels --no_closed_form --pretrained {TEACHER}"),
     "finetune-convnet": ("finetune", "-m test_efficientnet -opt sgd"),
     "lincls": ("lincls", f"{NANO} --pretrained random --head bn_linear --knn"),
     "lincls-attentive": ("lincls", f"{NANO} --pretrained random --head attentive --balance_classes"),
@@ -84,7 +84,7 @@ def on_one_gpu(tiny, tmp_path_factory):
     for optimizer in ("adamw", "sgd", "lamb", "lars", "muon"):
         convnet = f"{flags} -m test_resnet --method simmim -opt {optimizer} --ema 0.9 --eval_epoch 1 --batch_size 32"
         runs[f"skip-{optimizer}"] = ["pretrain", convnet, {"nan": [0, 2, 3]}]
-    few, images = f"--config few_labels --pretrained {TEACHER}", tiny.split()[1]
+    few, images = f"--config few_labels --no_closed_form --pretrained {TEACHER}", tiny.split()[1]
     Image.fromarray(np.eye(28, dtype=np.uint8)).save(folder / "mask.png")
     (folder / "masks.csv").write_text(
         "path,mask\n" + "".join(f"{path},mask.png\n" for path in sorted(Path(images).glob("val/*/*")))

@@ -66,7 +66,8 @@ def test_every_adapter_learns_and_merges_into_a_plain_encoder(case):
 
 @pytest.fixture(scope="module")
 def tune(tiny, pretrained):
-    return f"{tiny} --config few_labels --pretrained {pretrained}/encoder --max_epoch 3 --fixed_views 2 --eval_epoch 1"
+    recipe = "--config few_labels --no_closed_form"  # training must run, even where the closed form would win
+    return f"{tiny} {recipe} --pretrained {pretrained}/encoder --max_epoch 3 --fixed_views 2 --eval_epoch 1"
 
 
 def test_only_the_last_blocks_change_and_have_an_optimisers_state(tiny, tmp_path):
