@@ -137,15 +137,15 @@ def test_two_ranks_fill_one_cache_and_train_as_one_does(tune, tmp_path):
         assert one["loss"] == pytest.approx(two["loss"], rel=1e-3)
 
 
-def test_a_dry_run_tells_the_size_that_the_cache_then_has(tune, tmp_path):
-    printed = run("finetune", f"{tune} --dry_run --output_dir {tmp_path}/run")
+@pytest.mark.parametrize(("closed_form", "summaries"), [(False, 0), (True, 4 * 96)])
+def test_a_dry_run_tells_the_size_that_the_cache_then_has(closed_form, summaries, tune, tmp_path):
+    flags = f"{tune.replace('--no_closed_form', '') if closed_form else tune} --output_dir {tmp_path}/run"
+    printed = run("finetune", f"{flags} --dry_run")
     assert not (tmp_path / "run").exists()
-    attempt("finetune", f"{tune} --output_dir {tmp_path}/run", stop=2)
+    attempt("finetune", flags, stop=2)
     size = sum(path.stat().st_size for path in (tmp_path / "run").glob("features_*"))
-    assert (
-        size == 2 * 65 * (17 * 96 + 1) * 2
-        and f"2 random views of each image and any plain one, {size / 2**20:.1f} MB" in printed
-    )
+    assert size == 2 * 65 * (17 * 96 + summaries + 1) * 2
+    assert f"2 random views of each image and any plain one, {size / 2**20:.1f} MB" in printed
 
 
 def test_flags_that_cannot_work_are_refused(tiny, tune, tmp_path):
