@@ -42,7 +42,8 @@ RUNS = {name: ("pretrain", f"{flags} --knn_images 8") for name, flags in METHODS
     "lincls-cached": ("lincls", f"{NANO} --pretrained random --cache_features --lr 0.1 1"),
 }
 PRECISIONS = ("bf16", "fp16")
-CASES = [f"{name}-{precision}" for name in RUNS for precision in PRECISIONS]
+# Precision changes the training loop's waits, not a method's: every run meets fp16's loss scaler, and each script bf16.
+CASES = [f"{name}-fp16" for name in RUNS] + [f"{name}-bf16" for name in ("muon", "finetune", "lincls")]
 
 
 def launch(python, mock_name, folder, runs):
@@ -70,7 +71,8 @@ def every_run(flags, folder):
 def on_two_gpus(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_gpus")
     flags = f"{tiny} --device cuda --gpu 0 0 --dist_backend gloo --sbn --max_epoch 1 -accu 2"
-    return launch(partial(on_ranks, 2), "pretend_device", folder, every_run(flags, folder))
+    runs = every_run(flags, folder)
+    return launch(partial(on_ranks, 2), "pretend_device", folder, {case: runs[case] for case in CASES})
 
 
 @pytest.fixture(scope="module")
