@@ -76,7 +76,9 @@ def read_map(source: Index, row: int, image: Decoded, orientation: str | None) -
 
 
 def read_mask(source: Index, row: int, image: Decoded, orientation: str | None) -> StoredMask:
-    return StoredMask.of(read_map(source, row, image, orientation), is_lossy=is_jpeg(source, row))
+    stored = read_map(source, row, image, orientation)
+    # JPEG's noise matters only between channels, so most masks are spared a second opening.
+    return StoredMask.of(stored, is_lossy=stored.pixels.shape[2] > 1 and is_jpeg(source, row))
 
 
 def is_jpeg(source: Index, row: int) -> bool:
