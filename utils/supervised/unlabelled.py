@@ -39,12 +39,13 @@ def with_pool(run: Run[FinetuneSettings], data: CheckedData) -> CheckedData:
             "hold the groups that are scored. Give it as a table with the same column."
         )
     record = replace(data.record, pool=pool.images.fingerprint() if pool else None)
-    if run.resumed and run.resumed.run.data.pool != record.pool and not run.settings.run.accept_changed_data:
+    is_another_pool = bool(run.resumed and run.resumed.run.data.pool != record.pool)
+    if is_another_pool and not run.settings.run.accept_changed_data:
         raise UserError(
             "The unlabelled images are not those that this run began with. Restore them, start a new run, or go on "
             "with --accept_changed_data."
         )
-    has_changed = data.has_changed or bool(run.resumed and run.resumed.run.data.pool != record.pool)
+    has_changed = data.has_changed or is_another_pool
     return replace(data, pool=pool or None, record=record, has_changed=has_changed, is_8_bit=data.is_8_bit and is_8_bit)
 
 
