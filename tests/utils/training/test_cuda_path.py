@@ -86,7 +86,7 @@ def on_one_gpu(tiny, tmp_path_factory):
     for optimizer in ("adamw", "sgd", "lamb", "lars", "muon"):
         convnet = f"{flags} -m test_resnet --method simmim -opt {optimizer} --ema 0.9 --eval_epoch 1 --batch_size 32"
         runs[f"skip-{optimizer}"] = ["pretrain", convnet, {"nan": [0, 2, 3]}]
-    few, images = f"--config few_labels --no_closed_form --pretrained {TEACHER}", tiny.split()[1]
+    few, images = f"--config few_labels --pretrained {TEACHER}", tiny.split()[1]
     Image.fromarray(np.eye(28, dtype=np.uint8)).save(folder / "mask.png")
     (folder / "masks.csv").write_text(
         "path,mask\n" + "".join(f"{path},mask.png\n" for path in sorted(Path(images).glob("val/*/*")))
