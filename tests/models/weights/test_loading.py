@@ -17,7 +17,8 @@ import torch.nn.functional as F
 import torchvision
 import transformers
 from building import shake
-from running import checkpoint, metrics, refused, run
+from packaging.requirements import Requirement
+from running import ROOT, checkpoint, metrics, refused, run
 
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.tools.export import ExportSettings, build_parser
@@ -241,3 +242,9 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
         assert as_text(name) == name
     write_csv(tmp_path / "a.csv", ["name", "value"], [["=é", -1.5]])
     assert (tmp_path / "a.csv").read_bytes() == "name,value\r\n'=é,-1.5\r\n".encode("utf-8-sig")
+
+
+def test_no_torch_is_installed_that_a_crafted_file_can_corrupt():
+    lines = (line.partition("#")[0] for line in (ROOT / "requirements.txt").read_text().splitlines())
+    (required,) = (each for each in map(Requirement, lines) if each.name == "torch")
+    assert "2.9.1" not in required.specifier and "2.10.0" in required.specifier
