@@ -14,7 +14,7 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.settings.config_file import Entry, as_words, find_config, read_config
 from selfsight.utils.settings.declaration import Flag, Scope, Section, declared_flags, field_names
-from selfsight.utils.settings.official_commands import OUR_NAME, translate
+from selfsight.utils.settings.official_flags import NAMES_ONLY, OUR_NAME
 from selfsight.utils.settings.sources import Source, Sources, show
 from selfsight.utils.settings.types import is_number
 
@@ -63,7 +63,6 @@ class Parser(argparse.ArgumentParser):
         words = list(sys.argv[1:] if argv is None else argv)
         if self._options is None:
             return self.parse(words)
-        self._refuse_official(words)
         words = self._without_unknown(self._respell(words))
         if asked := {"-h", "--help"}.intersection(words):
             if not any(word.startswith("--plugin") for word in words):
@@ -78,11 +77,11 @@ class Parser(argparse.ArgumentParser):
     def parse(self, argv: Sequence[str] | None = None) -> Sources:
         words = list(sys.argv[1:] if argv is None else argv)
         self.add_options()
-        self._refuse_official(words)
         words = self._respell(words)
         # All at once, and before argparse can take one for an abbreviation.
         if unknown := dict.fromkeys(word.partition("=")[0] for word in words if self._is_unknown_flag(word)):
-            raise UserError("\n".join(map(self._describe_unknown, unknown)))
+            is_official = self._options and any(map(self._our_name, unknown))
+            raise UserError("\n".join([*map(self._describe_unknown, unknown), *([NAMES_ONLY] if is_official else [])]))
         parsed, left_over = self.parse_known_args(words)
         if left_over:
             raise UserError(self._describe_unknown(left_over[0]))
@@ -150,11 +149,6 @@ class Parser(argparse.ArgumentParser):
     def _spellings(self) -> dict[str, argparse.Action]:
         return {spelling: action for action in self.actions.values() for spelling in action.option_strings}
 
-    def _refuse_official(self, words: list[str]) -> None:
-        names = {*(spelling.lstrip("-") for spelling in self._spellings()), *self._cached["options"]}
-        if official := translate(words, self.name, names):
-            raise UserError(official.describe(self.prog))
-
     def _respell(self, words: list[str]) -> list[str]:
         """Turn --a-b into --a_b, and keep a list of numbers from swallowing a positional folder."""
         spellings = self._spellings()
@@ -190,11 +184,15 @@ class Parser(argparse.ArgumentParser):
             kept += [word] * is_kept
         return kept
 
+    def _our_name(self, official: str) -> str | None:
+        ours = OUR_NAME.get(official.lstrip("-"))
+        return ours if ours in self.flags else None
+
     def _describe_unknown(self, word: str) -> str:
         if not word.startswith("-"):
             return f"{word!r} belongs to no flag. See --help."
         name = word.partition("=")[0]
-        if (ours := OUR_NAME.get(name.lstrip("-"))) in self.flags:
+        if ours := self._our_name(name):
             return f"{self.prog} has no flag {name}. Here it is --{ours}: {self.actions[ours].help}."
         if others := [script for script, cached in self._cache.items() if name[2:] in cached["defaults"]]:
             return f"{self.prog} has no flag {name}, which is one of main_{others[0]}.py. See --help."
