@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from selfsight.models.encoders.build import Encoder, EncoderSpec, blank_image, family
 from selfsight.models.encoders.feature_maps import summary_and_map
+from selfsight.models.encoders.positions import resizing_matrix
 from selfsight.models.methods.teachers import FrozenTeacher, TeacherOptions
 from selfsight.models.objective import (
     Batch,
@@ -43,6 +44,8 @@ class Distill(Method):
 
     target_mean: Tensor  # (2, D): of the teacher's summaries, and of its maps
     target_std: Tensor
+    student_to_grid: Tensor | None  # (cells of the finer grid, own cells); None for the finer one
+    teacher_to_grid: Tensor | None
 
     @staticmethod
     def recipe(spec: EncoderSpec, chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,8 +67,8 @@ class Distill(Method):
         super().__init__(encoder, normalise)
         self.teacher, self.size = teacher, spec.img_size
         try:
-            width = freeze_unused(encoder, spec, lambda images: summary_and_map(encoder, images)[1]).shape[1]
-            teacher_width = teacher(blank_image(teacher.spec))[0].shape[1]
+            _, width, *grid = freeze_unused(encoder, spec, lambda images: summary_and_map(encoder, images)[1]).shape
+            _, teacher_width, *teacher_grid = teacher(blank_image(teacher.spec))[1].shape
         except (RuntimeError, AssertionError) as error:
             raise UserError(
                 f"The student or the teacher cannot take its size: {error}. See --img_size and --teacher_size."
@@ -73,6 +76,9 @@ class Distill(Method):
         self.summary_head, self.map_head = head(width, teacher_width), head(width, teacher_width)
         self.register_buffer("target_mean", torch.zeros(2, teacher_width))
         self.register_buffer("target_std", torch.ones(2, teacher_width))
+        finer = [max(sides) for sides in zip(grid, teacher_grid, strict=True)]
+        for name, own in (("student_to_grid", grid), ("teacher_to_grid", teacher_grid)):
+            self.register_buffer(name, None if own == finer else resizing_matrix(own, finer, "size"), persistent=False)
 
     def frozen_networks(self) -> Sequence[nn.Module]:
         return [self.teacher.network]
@@ -111,7 +117,8 @@ class Distill(Method):
         summary, maps = summary_and_map(self.encoder, self.normalise(batch["mixed"]))
         summary, maps = self.summary_head(summary), self.map_head(maps.permute(0, 2, 3, 1))  # (B, D), (B, h, w, D)
         with without_autocast(summary.device):
-            maps, target = _on_one_grid(at_least_fp32(maps), batch["map_target"])
+            maps = _on_grid(at_least_fp32(maps), self.student_to_grid)
+            target = _on_grid(batch["map_target"], self.teacher_to_grid)
             losses = {
                 "summary_loss": 1 - F.cosine_similarity(at_least_fp32(summary), batch["summary_target"], dim=-1).mean(),
                 "map_loss": MAP_COSINE_WEIGHT * (1 - F.cosine_similarity(maps, target, dim=-1).mean())
@@ -136,12 +143,7 @@ def _resized(images: Tensor, size: tuple[int, int]) -> Tensor:
     )
 
 
-def _on_one_grid(*maps: Tensor) -> list[Tensor]:
-    """Each (B, h, w, D). The smaller is resized to the larger."""
-    grid = (max(one.shape[1] for one in maps), max(one.shape[2] for one in maps))
-    return [
-        one
-        if one.shape[1:3] == grid
-        else F.interpolate(one.permute(0, 3, 1, 2), grid, mode="bicubic").permute(0, 2, 3, 1)
-        for one in maps
-    ]
+def _on_grid(maps: Tensor, to_grid: Tensor | None) -> Tensor:
+    """(B, h, w, D) to (B, cells, D). On a GPU, bicubic interpolate's backward pass is slow and not deterministic."""
+    cells = maps.flatten(1, 2)
+    return cells if to_grid is None else to_grid.to(cells.dtype) @ cells

@@ -13,6 +13,7 @@ from running import METHODS, NANO, TEACHER, checkpoint, metrics, refused, run
 
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.encoders.feature_maps import summary_and_map
+from selfsight.models.methods.distill import _on_grid
 from selfsight.utils.training.trainer import Trainer
 
 
@@ -166,3 +167,21 @@ def test_a_teacher_tells_how_to_read_the_images(tmp_path):
     assert "only with labels" in refused(
         "pretrain", f"{flags} --teacher {tmp_path}/first/encoder_best --output_dir {tmp_path}/third"
     )
+
+
+@pytest.mark.parametrize(("teacher_size", "grid"), [((48, 48), (6, 6)), ((8, 16), (2, 3)), ((32, 16), (4, 3))])
+def test_maps_meet_on_the_finer_grid_without_a_bicubic_backward_pass(teacher_size, grid):
+    spec = EncoderSpec("test_resnet", (64, 96))  # a map of 2 × 3
+    method = build_method("distill", spec, {"teacher": EncoderSpec("vit_nano", teacher_size, 3, 8)})
+    batch = {"images": torch.rand(2, 3, 64, 96)}
+    method.before_step([batch], 0.0)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        method(batch)["loss"].backward()
+    operations = " ".join(event.key for event in profile.key_averages())
+    assert "convolution_backward" in operations and "bicubic" not in operations
+    for maps, matrix in (
+        (torch.rand(2, 2, 3, 5), method.student_to_grid),
+        (batch["map_target"], method.teacher_to_grid),
+    ):
+        expected = F.interpolate(maps.permute(0, 3, 1, 2), grid, mode="bicubic").flatten(2).mT
+        torch.testing.assert_close(_on_grid(maps, matrix), expected, rtol=0, atol=5e-7 * expected.abs().max())
