@@ -1,4 +1,7 @@
-"""DINOv2's targets and losses, in float32. A set of rows comes as one tensor for each micro-batch of a step."""
+"""DINOv2's targets and losses, in float32. A set of rows comes as one tensor for each micro-batch of a step.
+
+The teacher's logits are the largest tensors of a step, so they are turned into its targets in place.
+"""
 
 from collections.abc import Sequence
 
@@ -15,11 +18,16 @@ SINKHORN_ITERATIONS = 3
 
 def centred(logits: Sequence[Tensor], is_real: Sequence[Tensor], temperature: float, centre: Tensor) -> list[Tensor]:
     """softmax((logits - centre) / T). Then `centre`, (K,), moves towards the mean of all ranks' real rows."""
-    targets = [((rows - centre) / temperature).softmax(1) for rows in logits]
     sums = torch.stack([torch.cat([real @ rows, real.sum()[None]]) for rows, real in zip(logits, is_real, strict=True)])
     total, count = sum_over_ranks(sums.sum(0)).split([len(centre), 1])
+    targets = [_softmax_in_place(rows.sub_(centre).div_(temperature)) for rows in logits]
     centre.lerp_(total / count.clamp(min=1), 1 - CENTRE_MOMENTUM)
     return targets
+
+
+def _softmax_in_place(rows: Tensor) -> Tensor:
+    rows.sub_(rows.amax(1, keepdim=True)).exp_()
+    return rows.div_(rows.sum(1, keepdim=True))
 
 
 def sinkhorn_knopp(logits: Sequence[Tensor], is_real: Sequence[Tensor], temperature: float) -> list[Tensor]:
@@ -27,7 +35,7 @@ def sinkhorn_knopp(logits: Sequence[Tensor], is_real: Sequence[Tensor], temperat
 
     Only the factors of the rows and the columns are iterated, which spares six rewrites of the whole matrix.
     """
-    scores, row_factors = [(rows / temperature).exp_() for rows in logits], list(is_real)
+    scores, row_factors = [rows.div_(temperature).exp_() for rows in logits], list(is_real)
     for _ in range(SINKHORN_ITERATIONS):
         columns = torch.stack([factors @ rows for factors, rows in zip(row_factors, scores, strict=True)]).sum(0)
         column_factors = 1 / sum_over_ranks(columns).clamp(min=1e-30)  # (K,)
