@@ -11,9 +11,25 @@ from selfsight.models.encoders.block_features import Standardise, block_features
 from selfsight.models.encoders.build import Encoder, EncoderSpec, blank_image
 from selfsight.models.encoders.feature_maps import summary_and_map
 from selfsight.models.encoders.vit import forward_vit, is_vit
-from selfsight.models.objective import without_autocast
+from selfsight.models.objective import at_least_fp32, without_autocast
 
 PYRAMID_WIDTH = 128
+
+
+class OutputLinear(nn.Linear):
+    """A head's last layer. It stays out of autocast, since bf16 has too few digits for a number or a depth."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        with without_autocast(features.device):
+            return super().forward(at_least_fp32(features))
+
+
+class OutputConv(nn.Conv2d):
+    """The same for each pixel."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        with without_autocast(maps.device):
+            return super().forward(at_least_fp32(maps))
 
 
 class MapHead(nn.Module):
@@ -33,7 +49,7 @@ class LinearMapHead(MapHead):
 
     def __init__(self, sample: Tensor, outputs: int) -> None:
         super().__init__(sample, outputs)
-        self.norm, self.conv = nn.BatchNorm2d(sample.shape[1]), nn.Conv2d(sample.shape[1], outputs, 1)
+        self.norm, self.conv = nn.BatchNorm2d(sample.shape[1]), OutputConv(sample.shape[1], outputs, 1)
         nn.init.normal_(self.conv.weight, std=0.01)
         nn.init.zeros_(self.conv.bias)  # type: ignore[arg-type]
 
@@ -51,7 +67,7 @@ class AttentiveHead(MapHead):
         width = sample.shape[1]
         self.heads = width // 64 if width % 64 == 0 else 1
         self.query = nn.Parameter(torch.empty(width))
-        self.kv, self.linear = nn.Linear(width, 2 * width), nn.Linear(width, outputs)
+        self.kv, self.linear = nn.Linear(width, 2 * width), OutputLinear(width, outputs)
         for name, parameter in self.named_parameters():
             nn.init.normal_(parameter, std=0 if name.endswith("bias") else 0.02)
 
@@ -91,7 +107,7 @@ class PyramidHead(MapHead):
             (4, 2, 1, 1) if len(sample) == 4 and sample[0].shape[2:] == sample[3].shape[2:] else (1,) * len(sample)
         )
         mix = nn.Conv2d(PYRAMID_WIDTH, PYRAMID_WIDTH, 3, padding=1, bias=False)
-        self.out = nn.Sequential(mix, nn.GroupNorm(8, PYRAMID_WIDTH), nn.ReLU(), nn.Conv2d(PYRAMID_WIDTH, outputs, 1))
+        self.out = nn.Sequential(mix, nn.GroupNorm(8, PYRAMID_WIDTH), nn.ReLU(), OutputConv(PYRAMID_WIDTH, outputs, 1))
 
     def forward(self, pyramid: Sequence[Tensor]) -> Tensor:
         total = None
@@ -111,11 +127,10 @@ class BlocksHead(MapHead):
     def __init__(self, sample: Sequence[Tensor], outputs: int) -> None:
         super().__init__(sample, outputs)
         widths = [part.shape[1] for part in sample]
-        self.standardise, self.linear = Standardise(widths), nn.Linear(sum(widths), outputs)
+        self.standardise, self.linear = Standardise(widths), OutputLinear(sum(widths), outputs)
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:
-        with without_autocast(self.linear.weight.device):
-            return self.linear(self.standardise(torch.cat(list(features), dim=1).float()))
+        return self.linear(self.standardise(torch.cat(list(features), dim=1).float()))
 
 
 HEADS: dict[str, type[MapHead]] = {

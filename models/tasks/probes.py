@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from selfsight.models.encoders.build import Encoder
 from selfsight.models.encoders.feature_maps import summary_and_map
-from selfsight.models.objective import Normalise
+from selfsight.models.objective import Normalise, without_autocast
 from selfsight.models.tasks.heads import MapHead
 from selfsight.models.tasks.supervised import Supervised
 from selfsight.models.tasks.task import Task
@@ -57,8 +57,10 @@ class LinearProbe(Probe):
 
     def logits(self, batch: Batch) -> Tensor:
         weight, bias = (torch.cat([head.get_parameter(name) for head in self.heads]) for name in ("weight", "bias"))
-        logits = F.linear(self.norm(self.features(batch)), weight, bias)
-        return logits.unflatten(1, (len(self.heads), -1)).float()  # (B, heads, K)
+        features = self.features(batch)
+        with without_autocast(features.device):
+            logits = F.linear(self.norm(features), weight, bias)
+        return logits.unflatten(1, (len(self.heads), -1))  # (B, heads, K)
 
 
 class MapProbe(Probe):

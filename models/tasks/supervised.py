@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from selfsight.models.encoders.block_features import top_features, trunk_features
 from selfsight.models.encoders.build import Encoder, EncoderSpec
-from selfsight.models.objective import Normalise, Objective, freeze_unused
+from selfsight.models.objective import Normalise, Objective, at_least_fp32, freeze_unused, without_autocast
 from selfsight.models.tasks.familiarity import summaries_of
 from selfsight.models.tasks.heads import MapHead
 from selfsight.models.tasks.mixup import Mixer
@@ -70,10 +70,14 @@ class Classifier(Supervised):
     """A timm model with its own head."""
 
     def logits(self, batch: Batch) -> Tensor:
-        if not self.split.depth:
-            return self.encoder(self.normalise(batch["images"]))[:, None].float()
-        last = self.split.top(self.encoder, self.trunk_output(batch), recompute=self.recompute)
-        return self.encoder.forward_head(last)[:, None].float()
+        if self.split.depth:
+            last = self.split.top(self.encoder, self.trunk_output(batch), recompute=self.recompute)
+        else:
+            last = self.encoder.forward_features(self.normalise(batch["images"]))
+        # In bf16, a target near 2000 could only be a multiple of 8. A few of timm's models give a list of maps.
+        with without_autocast(self.normalise.mean.device):
+            last = at_least_fp32(last) if isinstance(last, Tensor) else [at_least_fp32(part) for part in last]
+            return self.encoder.forward_head(last)[:, None]
 
     @property
     def cacheable_views(self) -> Sequence[str]:
