@@ -44,7 +44,20 @@ def choose_compute(options: HardwareFlags, rank_info: RankInfo) -> Compute:
     return Compute(device, ("bf16" if has_bf16 else "fp16") if options.precision == "auto" else options.precision)
 
 
+def require_usable_gpus() -> None:
+    """torch counts GPUs without starting CUDA, so it counts those too whose driver is too old for its wheel."""
+    if torch.cuda.is_available() or not (count := torch.cuda.device_count()):
+        return
+    raise UserError(
+        f"This machine has {count} GPUs, and PyTorch cannot use them. The usual cause is a driver that is older than "
+        f"this wheel's CUDA {torch.version.cuda}; nvidia-smi shows the driver's. Update the driver, or install torch "
+        "and torchvision from PyTorch's cu126 wheels, which run on any driver for CUDA 12. Or give --device cpu."
+    )
+
+
 def _choose_device(options: HardwareFlags, rank_info: RankInfo) -> torch.device:
+    if options.device in ("auto", "cuda"):
+        require_usable_gpus()
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     kind = options.device
     if kind == "auto":
