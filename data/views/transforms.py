@@ -93,8 +93,9 @@ class RandomView(Transform):
 
     def crop(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         (image,) = self.turn(rng, image)
-        if self.crop_min < 1 or self.crop_mode != "squash":
-            image = random_crop(image, self.size, self.crop_min, rng)
+        # A crop that is squashed has about the image's own shape, so that it is distorted as in evaluation.
+        shape = (image.shape[0], image.shape[1]) if self.crop_mode == "squash" else self.size
+        image = random_crop(image, shape, self.crop_min, rng)
         image = resize(image, self.size, self.interpolation)
         return flip(image) if rng.random() < self.hflip else image
 

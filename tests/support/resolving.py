@@ -34,15 +34,21 @@ class Resolved(BaseException):
     pass
 
 
-def resolve(command):
+def resolve(command, images=1_281_167):
     """Runs the real script up to the point where it has resolved them."""
 
     def leave(script, settings, sources, *_):
         raise Resolved(sources.values())
 
     script, *flags = command.replace("PACK", "STORED/pack").replace("STORED", str(STORED)).split()
-    as_if_large = mock.patch("selfsight.utils.setup.task_rules._count_images", return_value=1_281_167)
-    with as_if_large, tempfile.TemporaryDirectory() as folder, mock.patch("selfsight.utils.setup.start.Run", leave):
+    as_if_large = mock.patch("selfsight.utils.setup.task_rules._count_images", return_value=images)
+    as_if_imagenet = mock.patch("selfsight.utils.setup.view_rules.count_images", return_value=images)
+    with (
+        as_if_large,
+        as_if_imagenet,
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch("selfsight.utils.setup.start.Run", leave),
+    ):
         try:
             with contextlib.redirect_stdout(io.StringIO()):
                 importlib.import_module(f"selfsight.main_{script}").main([*flags, "--output_dir", folder])

@@ -57,13 +57,17 @@ def pixel_format(images: ViewFlags) -> PixelFormat:
     for low, high in zip(ends[::2], ends[1::2], strict=True):
         if low >= high:
             raise UserError(f"--value_range {low:g} {high:g} is empty. Give the lower end first.")
-    return PixelFormat(images.img_dim, images.value_range, images.bands)
+    return PixelFormat(images.img_dim, images.value_range, images.bands, images.decoding == "strict")
 
 
 def centre_view(images: ViewFlags) -> CentreView:
     return CentreView(
         size=images.size, interpolation=images.interpolation, crop_mode=images.crop_mode, crop_pct=images.crop_pct
     )
+
+
+def whole_view(images: ViewFlags) -> CentreView:
+    return CentreView.like(centre_view(images), crop_pct=1.0, crop_mode="squash")
 
 
 def random_view(kind: type[SomeView], images: ViewFlags, crops: CropFlags, **own: Any) -> SomeView:

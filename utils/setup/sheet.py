@@ -1,7 +1,5 @@
 """The --sheet of tools.check_data: some images as a model will see them."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from selfsight.data.images.pixels import PixelFormat
@@ -17,7 +15,7 @@ from selfsight.utils.evaluation.pictures import lay_out, note_on_channels
 from selfsight.utils.evaluation.report import as_rgb, preview_row
 from selfsight.utils.settings.input_flags import CropFlags, ViewFlags
 from selfsight.utils.settings.script_flags import FinetuneSettings
-from selfsight.utils.setup.inputs import centre_view, random_view
+from selfsight.utils.setup.inputs import centre_view, random_view, whole_view
 
 ROWS = 8
 
@@ -39,13 +37,14 @@ def draw_sheet(
             [preview_row(image, as_rgb(image) // 2 + colours // 2, colours) for image, colours in coloured]
         )
 
+    of_pretraining = RandomView(size=flags.size, vflip=plain.vflip, rot90=plain.rot90)
     recipe = task.fine_tuning_recipe("vit_b")
     policy, reprob = parse_policy(recipe["aa"]), recipe.get("reprob", FinetuneSettings.reprob)
     views = {
-        "whole, squashed": replace(centre_view(flags), crop_pct=1.0, crop_mode="squash"),
+        "whole, squashed": whole_view(flags),
         "evaluation": centre_view(flags),
-        "masked methods": plain,
-        "MoCo, DINOv2": JitteredView.like(plain),
+        "masked methods": of_pretraining,
+        "MoCo, DINOv2": JitteredView.like(of_pretraining),
         "fine-tuning": AugmentedView.like(
             plain, policy=policy, reprob=reprob, mean=[0.5] * channels, std=[0.25] * channels
         ),

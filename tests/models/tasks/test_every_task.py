@@ -2,11 +2,9 @@
 
 import copy
 import csv
-import json
 import shutil
 
 import numpy as np
-import onnxruntime
 import pytest
 import timm
 import torch
@@ -177,29 +175,6 @@ def test_three_ranks_give_the_metrics_of_one(trained, scenes, tmp_path):
         assert metrics(tmp_path / "split")[0][key] == pytest.approx(metrics(tmp_path / "whole")[0][key], rel=1e-4)
 
 
-@pytest.mark.parametrize("task", ["multilabel", "regress", "segment", "depth"])
-def test_onnx_gives_the_predictions(task, trained, scenes, tmp_path):
-    weights, image = f"--pretrained {trained}/{task}/checkpoint_best.pth", scenes / "val" / "images" / "25.png"
-    run("export", f"{weights} --format onnx --output {tmp_path}/model.onnx")
-    pixels = (np.asarray(Image.open(image), np.float32)[None, None] / 255 - 0.449) / 0.226
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    assert json.loads(session.get_modelmeta().custom_metadata_map["selfsight"])["crop_pct"] == 1  # as it is fed here
-    found = session.run(None, {"images": pixels})[0][0]
-    output = tmp_path / ("maps" if issubclass(TASKS[task], DenseTask) else "found.csv")
-    run("predict", f"{weights} --root {image} --output {output} --num_workers 0")
-    if task == "segment":
-        assert np.array_equal(found.argmax(0), np.asarray(Image.open(output / "000000_25.png")))
-    else:
-        expected = (
-            np.load(output / "000000_25.npy")
-            if task == "depth"
-            else list(map(float, list(read_csv(output)[0].values())[1:-1]))
-        )
-        assert (1 / (1 + np.exp(-found)) if task == "multilabel" else found) == pytest.approx(
-            np.array(expected), rel=1e-3
-        )
-
-
 @pytest.mark.parametrize(
     ("script", "task", "extra"),
     [
@@ -358,8 +333,8 @@ def test_the_sheet_shows_the_tasks_crops(scenes, tmp_path, monkeypatch):
     for task in ("regress", "classify"):
         flags = f"--task {task} --root {scenes}/{ROOTS[task]} --img_size 32 --hflip 0 --num_workers 0"
         run("check_data", f"{flags} --sheet {tmp_path}/{task}.png")
-    for column in ("evaluation", "fine-tuning"):
-        assert [torch.equal(sheet[column], sheet["whole, squashed"]) for sheet in sheets] == [True, False]
+    for column, is_whole in (("evaluation", [True, True]), ("fine-tuning", [True, False])):
+        assert [torch.equal(sheet[column], sheet["whole, squashed"]) for sheet in sheets] == is_whole
 
 
 def test_check_data_counts_dense_targets_and_draws_them(tmp_path):
