@@ -55,6 +55,11 @@ def export(sources: Sources) -> None:
     elif model.head and not is_file:
         other = " Or train with --no_closed_form, for timm's own classifier." * isinstance(model.head, BlocksHead)
         raise UserError(f"{settings.format} has no place for this head. Use --format onnx, or --encoder_only.{other}")
+    if settings.format == "transformers" and processor_must_squash(model.io):
+        raise UserError(
+            "transformers' image processor cannot crop to a size that is not square, as this model does. Give "
+            "--crop_mode squash if that suits your images, or use --format timm or onnx."
+        )
     with result.writing_file() if is_file else result.writing_folder(Role.TOOL_EXPORT) as staged:
         difference = export_checked(model, settings.format, staged)
     what = f"classifier of {len(model.build_task().names)} classes" if model.has_head else "encoder"
@@ -72,18 +77,12 @@ def export(sources: Sources) -> None:
             f"Its input is (batch, {model.spec.img_dim}, {model.spec.img_size[0]}, {model.spec.img_size[1]}): "
             f"values from 0 to 1, minus {list(settings.images.mean)}, divided by {list(settings.images.std)}."
         )
-    elif settings.format == "transformers":
-        if processor_must_squash(model.io):
-            log.warning(
-                "transformers' image processor cannot crop to a size that is not square, so it will squash an image "
-                "of another aspect ratio, where this model crops. Crop such images first."
-            )
-    elif ignores_pretrained(model.encoder):
+    elif settings.format == "timm" and ignores_pretrained(model.encoder):
         log.warning(
             f"The function that builds {model.spec.model} loads no weights. Load it with "
             f"timm.create_model('local-dir:{output}', checkpoint_path='{output}/model.safetensors')."
         )
-    elif has_conv_stem(model.spec.model):
+    elif settings.format == "timm" and has_conv_stem(model.spec.model):
         log.warning(
             "timm cannot build this convolutional stem by itself. Load it with "
             f"timm.create_model('local-dir:{output}', pretrained=True, embed_layer=ConvStem), taking ConvStem from "
