@@ -38,7 +38,9 @@ def with_dataset(sources: Sources) -> Sources:
         if sources.outranks("dataset", "root"):
             sources = sources.clear("root")
         elif dataset == "sample":
-            log.warning(f"--dataset sample is bundled, so {root} is not read. To train on that, leave out --dataset.")
+            raise UserError(
+                f"--dataset sample is bundled, so --root {root} would not be read. Leave out one of the two."
+            )
     return sources.add(Source.DATA, **BUILT_IN[dataset])
 
 

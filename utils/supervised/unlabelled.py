@@ -34,9 +34,10 @@ def with_pool(run: Run[FinetuneSettings], data: CheckedData) -> CheckedData:
     if not pool and run.settings.unlabelled:
         raise UserError(f"That leaves nothing of --unlabelled {run.settings.unlabelled}. Give other images, or none.")
     if labelled[0].groups is not None and sets[-1].groups is None:
-        log.warning(
+        raise UserError(
             f"The labelled images have groups, by {labelled[0].grouped_by}, and --unlabelled names none, so it may "
-            "hold the groups that are scored. Give it as a table with the same column."
+            "hold the groups that are scored. Give it as a table with the same column; if it has none of those "
+            "groups, any new name will do for all its rows."
         )
     record = replace(data.record, pool=pool.images.fingerprint() if pool else None)
     is_another_pool = bool(run.resumed and run.resumed.run.data.pool != record.pool)
