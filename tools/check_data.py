@@ -82,13 +82,14 @@ def check_data(sources: Sources) -> None:
     from selfsight.data.readers.layouts import open_splits
     from selfsight.data.readers.table_options import SeveralColumns
     from selfsight.data.sets.survey import Surveyor, advise_range, guess_channels
-    from selfsight.data.sets.survey_report import report_set, training_flags, warn_about_outliers
+    from selfsight.data.sets.survey_report import report_set, training_flags
     from selfsight.data.splits.leaks import relate
     from selfsight.data.splits.report import has_copies, report_relations, write_copies
     from selfsight.models.tasks import find_task
     from selfsight.utils.setup.input_rules import with_bands
     from selfsight.utils.setup.inputs import pixel_format, table_options
     from selfsight.utils.setup.sheet import draw_sheet
+    from selfsight.utils.setup.view_rules import views_of_own_images
 
     kind, data = find_task(sources["task"]), sources.resolve(SplitFlags)
     options = sources.resolve(kind.Options)
@@ -103,15 +104,15 @@ def check_data(sources: Sources) -> None:
         else {"all": splits.train}
     )
     sources = with_bands(sources).add(Source.DATA, img_dim=guess_channels(splits.train))
-    settings = sources.add(Source.RECIPE, **sources.known(kind.recipe)).resolve(CheckSettings)  # with the task's crops
+    settings = sources.add(Source.RECIPE, **views_of_own_images(kind)).resolve(CheckSettings)
     form = pixel_format(settings.images)
 
     # Mean and std hold for one range. A sample mostly foretells it; if not, the images are read once more.
     if is_open := form.value_range is None:
         sample = splits.train.select(splits.train.spread(SAMPLED_IMAGES))
-        form = replace(form, value_range=advise_range([Surveyor(sample, form)[range(len(sample))]], form))
+        form = replace(form, value_range=advise_range([Surveyor(sample, form)[range(len(sample))]]))
     findings = [_decode_all(title, images, form, settings.workers.count) for title, images in sets.items()]
-    if is_open and (advised := advise_range(findings, form)) != form.value_range:
+    if is_open and (advised := advise_range(findings)) != form.value_range:
         form = replace(form, value_range=advised)
         findings = [_decode_all(title, images, form, settings.workers.count) for title, images in sets.items()]
 
@@ -144,8 +145,6 @@ def check_data(sources: Sources) -> None:
             draw_sheet(readable, form, kind(readable.classes, options=options), settings.images, settings.crops)
         )
         log.info(f"What a model will see: {sheet.path}")
-    if is_any_readable and findings[0].band_spans:
-        warn_about_outliers(findings[0])
     if not unreadable:
         log.info("Every image is readable.")
     if is_any_readable:

@@ -45,6 +45,7 @@ def visualize(sources: Sources) -> None:
     images = open_everything(sources.require("root"), table_options(settings.data, "none"))
     images = images.select(images.spread(max(settings.knn_images if settings.neighbours else 0, settings.rows)))
     model = load_on_device(sources)
+    model.measure_range(images)
     results = list(model.run(images, embeds=True, workers=settings.workers.count))
     images, features = images.select(np.concatenate([result.items for result in results])), [r.values for r in results]
 

@@ -18,12 +18,16 @@ from PIL import Image, PngImagePlugin
 from selfsight.data.errors import UnreadableImage
 from selfsight.data.images.decoded import (
     CUT_IT,
+    INFRARED_OR_ALPHA,
     MAX_PIXELS,
     Decoded,
+    Header,
     check_size,
     find_band_axis,
     image_shape,
+    is_mostly_translucent,
     looks_like_alpha,
+    white_of,
 )
 from selfsight.data.images.extra_formats import decode_dicom, decode_heic, is_dicom, is_heic
 from selfsight.data.images.tiff import ORIENTATION_TAG, Tiff
@@ -187,11 +191,14 @@ def _decode_jpeg_2000(content: bytes, keeps_palette: bool) -> Decoded:
     check_size(bottom - top, right - left, bands)
     if depth < 8 and bands <= 4:  # the bits less one; the highest bit says signed
         decoded = _decode_picture(io.BytesIO(content), None, keeps_palette)
-        return replace(decoded, has_alpha=decoded.has_alpha and looks_like_alpha(decoded.pixels[..., -1]))
+        has_alpha = decoded.has_alpha and looks_like_alpha(decoded.pixels[..., -1])
+        doubt = INFRARED_OR_ALPHA if has_alpha and is_mostly_translucent(decoded.pixels[..., -1]) else ""
+        return replace(decoded, has_alpha=has_alpha, header=Header(doubt=doubt))
     import imagecodecs
 
     pixels = np.atleast_3d(imagecodecs.jpeg2k_decode(content, planar=False))
-    return Decoded(pixels, bands in (2, 4) and looks_like_alpha(pixels[..., -1]))
+    header = Header(white_of(depth + 1, pixels.dtype))
+    return Decoded(pixels, bands in (2, 4) and looks_like_alpha(pixels[..., -1]), header=header)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,7 +9,17 @@ from selfsight.data.errors import UnreadableImage
 MAX_PIXELS = 180_000_000
 MAX_VALUES = 4 * MAX_PIXELS  # pixels × bands
 HUGE = 1e30  # no measurement, but a mark
+INFRARED_OR_ALPHA = "its last band is marked as transparency, and looks like infrared"
 CUT_IT = "cut it into tiles, which tools.pack --tile does for a TIFF"
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a file says about its values, and what a bare array could not hold."""
+
+    white: int | None = None  # the greatest value of its bits, if they are fewer than its type's
+    mirror: float | None = None  # DICOM's MONOCHROME1 is read as mirror - value, so that the highest is white
+    doubt: str = ""  # why its bands may not be the channels of one picture
 
 
 @dataclass(frozen=True)
@@ -17,7 +27,7 @@ class Decoded:
     pixels: np.ndarray  # (H, W, C), in the file's own type
     has_alpha: bool = False  # the last channel is transparency
     nodata: float | None = None  # the value that stands for no measurement
-    warning: str = ""  # how the file was read, if its owner may have meant it otherwise
+    header: Header = Header()
     orientation: int = 1  # the EXIF tag that has been undone
     palette: np.ndarray | None = None  # (indices, 3), if `pixels` are a palette's indices
     grid: tuple[float, ...] | None = None  # a GeoTIFF's: x and y of its corner, and a pixel's width and height
@@ -88,6 +98,16 @@ def looks_like_alpha(band: np.ndarray) -> bool:
         return False
     is_extreme = (band == 0) | (band == 255)
     return bool(band.min() == band.max() or (band.max() == 255 and is_extreme.mean() > 0.02))
+
+
+def is_mostly_translucent(band: np.ndarray) -> bool:
+    """As transparency seldom is, and near-infrared always."""
+    some = band[::4, ::4]
+    return bool(some.min() < some.max() and ((some > 0) & (some < np.iinfo(band.dtype).max)).mean() > 0.5)
+
+
+def white_of(bits: int, dtype: np.dtype) -> int | None:
+    return 2**bits - 1 if dtype.kind == "u" and 8 < bits < 8 * dtype.itemsize else None
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:

@@ -1,12 +1,13 @@
 """DICOM and HEIC, whose libraries are optional."""
 
 import importlib.util
-from typing import BinaryIO
+from dataclasses import replace
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from selfsight.data.errors import UnreadableImage, WrongFormat
-from selfsight.data.images.decoded import Decoded, check_size
+from selfsight.data.images.decoded import Decoded, Header, check_size, white_of
 
 LIBRARIES = {".dcm": "pydicom", ".dicom": "pydicom", ".ima": "pydicom", ".heic": "pillow_heif", ".heif": "pillow_heif"}
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
@@ -51,7 +52,7 @@ def decode_dicom(stream: BinaryIO) -> Decoded:
     """In the modality's units, such as Hounsfield's, with the highest value white. A viewer's window is not applied."""
     _require(".dcm", "DICOM")
     import pydicom
-    from pydicom.pixels import apply_color_lut, apply_modality_lut, get_decoder
+    from pydicom.pixels import apply_color_lut, get_decoder
 
     scan = pydicom.dcmread(stream)
     if "Rows" not in scan:
@@ -71,33 +72,45 @@ def decode_dicom(stream: BinaryIO) -> Decoded:
     if scan.PhotometricInterpretation == "PALETTE COLOR":
         return Decoded(apply_color_lut(stored, scan)[..., :3])
     if scan.SamplesPerPixel > 1:
-        return Decoded(stored)
+        return Decoded(stored, header=Header(white_of(scan.BitsStored, stored.dtype)))
+    return _grey_dicom(scan, stored)
 
-    values = stored
+
+def _grey_dicom(scan: Any, stored: np.ndarray) -> Decoded:
+    groups = (*scan.get("PerFrameFunctionalGroupsSequence", ()), *scan.get("SharedFunctionalGroupsSequence", ()))
+    modality = next((item for group in groups for item in group.get("PixelValueTransformationSequence", ())), scan)
+    slope, intercept = float(modality.get("RescaleSlope") or 1), float(modality.get("RescaleIntercept") or 0)
+    if table := modality.get("ModalityLUTSequence"):
+        from pydicom.pixels import apply_modality_lut
+
+        values, slope, intercept = apply_modality_lut(stored, modality), 1.0, 0.0
+        bits, is_signed = table[0].LUTDescriptor[2], False
+    else:
+        values, bits, is_signed = stored, scan.get("BitsStored", 0), stored.dtype.kind == "i"
+    header = Header(white_of(bits, values.dtype) if (slope, intercept) == (1, 0) else None)
     if scan.PhotometricInterpretation == "MONOCHROME1":  # the lowest value is white
         if stored.dtype.kind == "f":
             raise UnreadableImage("it says that its lowest value is white, and floats have no highest")
-        values = (-1 if scan.PixelRepresentation else 2**scan.BitsStored - 1) - stored
-    groups = (*scan.get("PerFrameFunctionalGroupsSequence", ()), *scan.get("SharedFunctionalGroupsSequence", ()))
-    rescale = next((item for group in groups for item in group.get("PixelValueTransformationSequence", ())), scan)
-    values = _narrowest(apply_modality_lut(values, rescale), stored.dtype, rescale)
+        both_ends = -1 if is_signed else 2**bits - 1
+        values, header = both_ends - values, replace(header, mirror=both_ends * slope + 2 * intercept)
+    values = _rescaled(values, slope, intercept)
+
     if (padding := scan.get("PixelPaddingValue")) is None or values.dtype == np.uint8:
-        return Decoded(values[..., None])
-    ends = sorted((padding, scan.get("PixelPaddingRangeLimit", padding)))
+        return Decoded(values[..., None], header=header)
+    limit = scan.get("PixelPaddingRangeLimit")
+    ends = sorted((padding, padding if limit is None else limit))
     is_padding = (stored >= ends[0]) & (stored <= ends[1])
     nodata = {"f": np.nan, "i": np.iinfo(np.int16).min, "u": np.iinfo(np.uint16).max}[values.dtype.kind]
     if not is_padding.any() or (values[~is_padding] == nodata).any():
-        return Decoded(np.where(is_padding, values.min(), values)[..., None])
-    return Decoded(np.where(is_padding, values.dtype.type(nodata), values)[..., None], nodata=nodata)
+        return Decoded(np.where(is_padding, values.min(), values)[..., None], header=header)
+    return Decoded(np.where(is_padding, values.dtype.type(nodata), values)[..., None], nodata=nodata, header=header)
 
 
-def _narrowest(values: np.ndarray, stored: np.dtype, scan: object) -> np.ndarray:
-    """Rescaling gives float64. The type follows from the tags where it can, so that a series has one."""
-    slope, intercept = float(getattr(scan, "RescaleSlope", 1)), float(getattr(scan, "RescaleIntercept", 0))
-    if values.dtype != np.float64:
-        return values
+def _rescaled(values: np.ndarray, slope: float, intercept: float) -> np.ndarray:
+    """The type follows from the tags where it can, so that a series has one."""
     if (slope, intercept) == (1, 0):
-        return values.astype(stored)
+        return values
+    values = values.astype(np.float64) * slope + intercept
     is_whole = slope.is_integer() and intercept.is_integer() and np.abs(values).max() < 2**15
     return values.astype(np.int16 if is_whole else np.float32)
 

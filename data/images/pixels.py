@@ -17,9 +17,9 @@ def full_scale(image: np.ndarray) -> float:
 
 
 def range_for(low: float, high: float, is_integer: bool) -> tuple[float, float]:
-    """One that holds these values: whole bits, or else four digits, rounded outwards."""
+    """One that holds these values: whole bits if they start near 0, or else four digits, rounded outwards."""
     if is_integer:
-        return (0, 2 ** max(int(high).bit_length(), 1) - 1) if low >= 0 else (low, max(high, low + 1))
+        return (0, 2 ** max(int(high).bit_length(), 1) - 1) if 0 <= low <= high / 2 else (low, max(high, low + 1))
     digits = 3 - math.floor(math.log10(high - low or abs(high) or 1))
     first, last = math.floor(round(low * 10**digits, 3)), math.ceil(round(high * 10**digits, 3))
     return round(first / 10**digits, digits), round(max(last, first + 1) / 10**digits, digits)
@@ -38,6 +38,7 @@ class PixelFormat:
     channels: int = 3
     value_range: tuple[float, ...] | None = None  # the two ends, for all bands or for each in turn
     bands: tuple[int, ...] | None = None  # which of the file's, from 1
+    is_strict: bool = True  # It goes by a file's header, and refuses bands whose meaning is in doubt.
 
     @property
     def stored_channels(self) -> int | None:
@@ -48,8 +49,11 @@ class PixelFormat:
     def has_range_per_band(self) -> bool:
         return len(self.value_range or ()) > 2
 
-    def range_of(self, dtype: np.dtype, band: int = 0) -> tuple[float, float]:
+    def range_of(self, dtype: np.dtype, band: int = 0, white: int | None = None) -> tuple[float, float]:
+        """`white` is what the file declares."""
         if self.value_range is None:
+            if white and self.is_strict:
+                return 0, white
             return (0, 1) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         # A range that 8 bits cannot hold was meant for the files of high bit depth, not for the 8-bit ones among them.
         if dtype == np.uint8 and (min(self.value_range) < 0 or max(self.value_range) > 255):
@@ -68,18 +72,37 @@ class PixelFormat:
     def composites(self, decoded: Decoded) -> bool:
         return decoded.has_alpha and not self.bands and decoded.pixels.shape[2] != self.channels
 
-    def warning_about(self, decoded: Decoded) -> str:
-        """None is left about a last band that is kept."""
-        return "" if decoded.has_alpha and not self.composites(decoded) else decoded.warning
+    def doubt_about(self, decoded: Decoded) -> str:
+        """With its cure. There is none about bands that the user has named."""
+        if self.bands or not (doubt := decoded.header.doubt) or (decoded.has_alpha and not self.composites(decoded)):
+            return ""
+        count = decoded.pixels.shape[2] - decoded.has_alpha
+        naming = f"--bands {' '.join(str(band + 1) for band in range(count))}"
+        if decoded.has_alpha:
+            return (
+                f"{doubt}; keep it with --img_dim {count + 1}, leave it out with {naming}, or composite the image on "
+                "white with --decoding plain"
+            )
+        return f"{doubt}; save each image as a file of its own, or if that is right, give {naming}"
+
+    def inverts(self, decoded: Decoded) -> bool:
+        """DICOM inverts MONOCHROME1 last, so a window is about the values as they were."""
+        return self.is_strict and decoded.header.mirror is not None
 
     def measurements(self, decoded: Decoded) -> Decoded:
-        """The bands that --value_range is about."""
+        """The bands and the values that --value_range is about."""
+        if self.inverts(decoded):
+            pixels = decoded.pixels if decoded.pixels.dtype.kind == "u" else decoded.pixels.astype(np.float32)
+            values, missing = pixels.dtype.type(decoded.header.mirror) - pixels, decoded.missing()
+            decoded = replace(decoded, pixels=values if missing is None else np.where(missing, pixels, values))
         if self.composites(decoded):
             return replace(decoded, pixels=decoded.pixels[..., :-1], has_alpha=False)
         return self.select(decoded)
 
     def convert(self, decoded: Decoded) -> np.ndarray:
         """(H, W, channels). Plain 8-bit data stays 8-bit; all else becomes float32 from 0 to 1. Nodata becomes 0."""
+        if self.is_strict and (doubt := self.doubt_about(decoded)):
+            raise WrongFormat(doubt)
         measured = self.measurements(decoded)
         bands = measured.pixels.shape[2]
         is_fitting = bands == self.channels or {bands, self.channels} == {1, 3}
@@ -91,6 +114,9 @@ class PixelFormat:
         if self.has_range_per_band and 2 * bands != len(self.value_range or ()):
             raise WrongFormat(f"it has {bands} channels, and --value_range has a range for each of another number")
         pixels = self._scale(measured)
+        if self.inverts(decoded):
+            pixels = pixels.dtype.type(full_scale(pixels)) - pixels
+            pixels = pixels if (missing := decoded.missing()) is None else pixels * ~missing
         if self.composites(decoded):
             opacity = decoded.pixels[..., -1:].astype(np.float32) / np.iinfo(decoded.pixels.dtype).max
             blended = pixels * opacity + np.float32(full_scale(pixels)) * (1 - opacity)
@@ -104,7 +130,8 @@ class PixelFormat:
     def _scale(self, decoded: Decoded) -> np.ndarray:
         pixels, missing = decoded.pixels, decoded.missing()
         ranges = [
-            self.range_of(pixels.dtype, band) for band in range(pixels.shape[2] if self.has_range_per_band else 1)
+            self.range_of(pixels.dtype, band, decoded.header.white)
+            for band in range(pixels.shape[2] if self.has_range_per_band else 1)
         ]
         if pixels.dtype == np.uint8 and set(ranges) == {(0, 255)}:
             return pixels if missing is None else pixels * ~missing

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import cv2
@@ -10,16 +11,25 @@ import tifffile
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from selfsight.data.errors import UnreadableImage
-from selfsight.data.images.decoded import Decoded, check_size, find_band_axis, image_shape, looks_like_alpha
+from selfsight.data.images.decoded import (
+    INFRARED_OR_ALPHA,
+    Decoded,
+    Header,
+    check_size,
+    find_band_axis,
+    image_shape,
+    is_mostly_translucent,
+    looks_like_alpha,
+    white_of,
+)
 
 ORIENTATION_TAG, MODEL_SCALE_TAG, NODATA_TAG = 274, 33550, 42113
 TIE_POINT_TAG, TRANSFORMATION_TAG, GDAL_METADATA_TAG = 33922, 34264, 42112
 FAX_AND_OLD_JPEG = (COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4, COMPRESSION.OJPEG)
 GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 CONVERTED_BY_PILLOW = (PHOTOMETRIC.SEPARATED, PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB)
-STACKS = {"Z": "slices", "T": "time points"}
-ONE_EACH = "If each is an image, save it as a file of its own."
-INFRARED_OR_ALPHA = "its last band is taken for transparency. If it is infrared, give --img_dim or --bands."
+STACKS = {"Z": "slices", "T": "time points", "I": "pages"}
+OWN_METADATA = "selfsight"  # the key under which a pack's TIFF keeps the header of the file that it was made from
 
 
 class Tiff:
@@ -45,6 +55,9 @@ class Tiff:
         if page.dtype is None or page.dtype.kind not in "buif":
             raise UnreadableImage(f"it holds {page.dtype} values, which make no image")
         self.needs_pillow = self._needs_pillow()
+        others = [series.keyframe for series in self.file.series[1:]]
+        self.mask_page = next((other for other in others if other.is_mask and other.shape == self.shape[:2]), None)
+        self.images = 1 + sum(other.size >= page.size and not other.is_mask for other in others)
 
     def _planes(self) -> list[Any]:
         return list(self.series.pages) if self.file.is_ome else []
@@ -68,7 +81,8 @@ class Tiff:
     def read(self) -> Decoded:
         check_size(*self.shape)
         stored = self.series.asarray(maxworkers=1).reshape(self.stored_shape)
-        return self._interpret(np.atleast_3d(np.moveaxis(stored, self.band_axis, -1)))
+        is_valid = None if self.mask_page is None else self.mask_page.asarray(maxworkers=1) > 0
+        return self._interpret(np.atleast_3d(np.moveaxis(stored, self.band_axis, -1)), is_valid)
 
     @property
     def has_windows(self) -> bool:
@@ -80,7 +94,8 @@ class Tiff:
         """Decodes only the tiles or strips that it touches."""
         read = self._uncompressed_rows if self.page.is_final else self._segments
         parts = [read(page, rows, columns) for page in self.series.pages]  # each (planes, rows, columns, samples)
-        return self._interpret(np.concatenate([plane for part in parts for plane in part], axis=2))
+        is_valid = None if self.mask_page is None else self._segments(self.mask_page, rows, columns)[0, ..., 0] > 0
+        return self._interpret(np.concatenate([plane for part in parts for plane in part], axis=2), is_valid)
 
     def _uncompressed_rows(self, page: Any, rows: range, columns: range) -> np.ndarray:
         """Such an image is often one strip."""
@@ -95,7 +110,7 @@ class Tiff:
         return np.stack(parts)
 
     def _segments(self, page: Any, rows: range, columns: range) -> np.ndarray:
-        key = self.page
+        key = page.keyframe
         planes, _, height, width, samples = key.shaped
         tall, wide = (key.tilelength, key.tilewidth) if key.is_tiled else (min(key.rowsperstrip, height), width)
         check_size(tall, wide, samples)
@@ -117,14 +132,16 @@ class Tiff:
         top, left = rows.start % tall, columns.start % wide
         return block[:, top : top + len(rows), left : left + len(columns)]
 
-    def _interpret(self, pixels: np.ndarray) -> Decoded:
+    def _interpret(self, pixels: np.ndarray, is_valid: np.ndarray | None) -> Decoded:
         page = self.page
         mark = page.tags.valueof(NODATA_TAG)
         nodata = None if mark is None or self.bits < 8 else float(mark.replace(",", "."))
         if page.photometric == PHOTOMETRIC.PALETTE:
             values, palette = self._through_palette(pixels)
             nodata = nodata if self.keeps_palette else None
-            return Decoded(values, nodata=nodata, palette=palette, grid=self.grid).turned(self.orientation)
+            return _masked(Decoded(values, nodata=nodata, palette=palette, grid=self.grid), is_valid).turned(
+                self.orientation
+            )
         if pixels.dtype == bool:
             pixels = pixels.astype(np.uint8)
         if pixels.shape[2] == 3 and self._is_left_as_ycbcr():
@@ -139,14 +156,15 @@ class Tiff:
         extras = tuple(page.extrasamples)
         is_marked = pixels.shape[2] in (2, 4) and extras in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
         has_alpha = is_marked and looks_like_alpha(pixels[..., -1])
-        warning = self._warning()
-        if has_alpha and pixels.dtype == np.uint8 and ((pixels[..., -1] % 255) > 0).mean() > 0.5:
+        header = self._header(pixels.dtype)
+        if has_alpha and is_mostly_translucent(pixels[..., -1]):
             has_alpha = not page.is_geotiff and MODEL_SCALE_TAG not in page.tags  # no map is half transparent
-            warning = warning or (INFRARED_OR_ALPHA if has_alpha else "")
+            header = replace(header, doubt=INFRARED_OR_ALPHA) if has_alpha else header
         if has_alpha and extras == (EXTRASAMPLE.ASSOCALPHA,) and (pixels <= pixels[..., -1:]).all():
             colour = pixels[..., :-1] * (np.iinfo(pixels.dtype).max / np.maximum(pixels[..., -1:], 1))
             pixels = np.dstack([colour.round().astype(pixels.dtype), pixels[..., -1]])  # it was premultiplied
-        return Decoded(pixels, has_alpha, nodata, warning, grid=self.grid, unit=self._unit()).turned(self.orientation)
+        decoded = Decoded(pixels, has_alpha, nodata, header, grid=self.grid, unit=self._unit())
+        return _masked(decoded, is_valid).turned(self.orientation)
 
     def _is_left_as_ycbcr(self) -> bool:
         """Aperio's JPEG 2000 has no tag for it. The codec converts only where the colours are subsampled."""
@@ -181,10 +199,27 @@ class Tiff:
         palette = (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
         return (indices, palette) if self.keeps_palette else (palette[indices[..., 0]], None)
 
-    def _warning(self) -> str:
-        axis, bands = self.axes[self.band_axis], self.shape[2]
-        if self.band_axis >= 0 and (axis in STACKS or (axis == "I" and bands == 3)):
-            return f"its {bands} {STACKS.get(axis, 'pages')} are read as the channels of one image. {ONE_EACH}"
-        if any(series.keyframe.size >= self.page.size for series in self.file.series[1:]):
-            return f"only the first of its {len(self.file.series)} images is read. {ONE_EACH}"
-        return ""
+    def _header(self, dtype: np.dtype) -> Header:
+        if own := (self.file.shaped_metadata or [{}])[0].get(OWN_METADATA):
+            return Header(**own)
+        axis, doubt = self.axes[self.band_axis], ""
+        if self.shape[2] == 3 and axis in STACKS:  # another number of them is named by --img_dim
+            doubt = f"its 3 {STACKS[axis]} would pass for colours"
+        elif self.images > 1:
+            doubt = f"only the first of its {self.images} images would be read"
+        return Header(white_of(self.bits, dtype), doubt=doubt)
+
+
+def _masked(decoded: Decoded, is_valid: np.ndarray | None) -> Decoded:
+    """What GDAL's mask page hides becomes nodata, under a value that no valid pixel has."""
+    if is_valid is None or is_valid.all():
+        return decoded
+    pixels, nodata = decoded.pixels, decoded.nodata
+    if pixels.dtype.kind == "f":
+        nodata = np.nan if nodata is None else nodata
+    elif nodata is None:
+        top = np.iinfo(pixels.dtype).max
+        nodata = int(np.setdiff1d(np.arange(top - 255, top + 1), pixels[is_valid]).max(initial=-1))
+        if nodata < 0:  # a photo has every value, and does not miss the last
+            pixels, nodata = np.minimum(pixels, top - 1), top
+    return replace(decoded, pixels=np.where(is_valid[..., None], pixels, pixels.dtype.type(nodata)), nodata=nodata)

@@ -176,7 +176,6 @@ def _write_shards(images: ImageSet, folder: Path, options: PackOptions) -> list[
     writer, ranges = _plan_shards(images, options)
     shards = [Shard(folder / f"shard-{number:06d}.tar", items) for number, items in enumerate(ranges)]
     left_out: set[str] = set()
-    warnings: set[str] = set()
     samples = empty = 0
     with (
         map_in_workers(writer, shards, workers=options.num_workers) as results,
@@ -191,10 +190,6 @@ def _write_shards(images: ImageSet, folder: Path, options: PackOptions) -> list[
                         f"Unreadable image, left out{' from there on' if options.tile else ''}: {name}: {reason}"
                     )
                 left_out.add(name)
-            for warning, name in tally.warnings.items():
-                if warning not in warnings and len(warnings) < 3:
-                    log.warning(f"{name}: {warning}")
-                warnings.add(warning)
             sync(shard.path)
             samples, empty = samples + tally.samples, empty + tally.empty
             bar.update(len(shard.items))

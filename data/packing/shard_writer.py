@@ -4,7 +4,7 @@ import io
 import re
 import tarfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -15,10 +15,10 @@ from PIL import Image
 
 from selfsight.data.errors import UnreadableImage, WrongFormat
 from selfsight.data.images.decode import TIFF_STARTS
-from selfsight.data.images.decoded import Decoded
+from selfsight.data.images.decoded import Decoded, Header
 from selfsight.data.images.extra_formats import is_dicom
 from selfsight.data.images.pixels import PixelFormat
-from selfsight.data.images.tiff import NODATA_TAG
+from selfsight.data.images.tiff import NODATA_TAG, OWN_METADATA
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.index import IMAGE_SUFFIXES
 from selfsight.data.sets.map_files import of_target, read_map
@@ -42,7 +42,6 @@ class Tally(NamedTuple):
     refusal: str  # why the pack cannot go on
     samples: int
     empty: int  # tiles that were left out
-    warnings: dict[str, str]  # how a file was read: the first such file
 
 
 @dataclass(frozen=True)
@@ -58,22 +57,19 @@ class ShardWriter:
 
     def __getitem__(self, shard: Shard) -> Tally:
         unreadable, refusal, samples, empty = {}, "", 0, 0
-        warnings: dict[str, str] = {}
         try:
             with tarfile.open(shard.path, "w", format=tarfile.USTAR_FORMAT) as archive:
                 for number in shard.items:
                     try:
                         for sample in self.add(archive, number):
                             samples, empty = samples + (sample is not None), empty + (sample is None)
-                            if sample and sample.warning:
-                                warnings.setdefault(sample.warning, self.images.shown_name(self.item_of(number)))
                     except UnreadableImage as error:
                         unreadable[self.images.shown_name(self.item_of(number))] = str(error)
         except UserError as error:
             refusal = str(error)
         except OSError as error:
             refusal = f"{shard.path} could not be written: {error}. Free some space and run this again."
-        return Tally(unreadable, refusal, samples, empty, warnings)
+        return Tally(unreadable, refusal, samples, empty)
 
     def item_of(self, number: int) -> int:
         return number
@@ -152,6 +148,8 @@ class ShardWriter:
                 decoded.pixels[..., -1] = resize_by_nearest(whole[..., -1], decoded.pixels.shape[:2])
         pixels = decoded.pixels
         is_plain = pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3)
+        if self.encoding == "jpeg" and decoded.header.doubt:
+            raise UserError(f"JPEG cannot hold {name}: {decoded.header.doubt}. Use --encoding keep or raw.")
         if self.encoding == "jpeg" and not is_plain:
             raise UserError(
                 f"JPEG cannot hold {name}: {pixels.shape[2]} channels of {pixels.dtype}. Use --encoding keep or raw."
@@ -210,13 +208,13 @@ def _with_palette(mask: Decoded) -> bytes | None:
 
 
 def _exactly(decoded: Decoded, compressed: bool) -> dict[str, bytes]:
-    """A bare array cannot mark transparency or nodata, so images with those keep a format that can."""
+    """A bare array cannot mark transparency or nodata and has no header, so images with those get a TIFF."""
     stream, pixels, missing = io.BytesIO(), np.ascontiguousarray(decoded.pixels), decoded.missing()
-    has_nodata = missing is not None and bool(missing.any())
-    if pixels.dtype == np.uint8 and (compressed or decoded.has_alpha) and not has_nodata:
+    has_nodata, has_header = missing is not None and bool(missing.any()), decoded.header != Header()
+    if pixels.dtype == np.uint8 and (compressed or decoded.has_alpha) and not (has_nodata or has_header):
         Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(stream, "PNG")
         return {"png": stream.getvalue()}
-    if decoded.has_alpha or has_nodata:
+    if decoded.has_alpha or has_nodata or has_header:
         bands = pixels.shape[2]
         tifffile.imwrite(
             stream,
@@ -225,6 +223,7 @@ def _exactly(decoded: Decoded, compressed: bool) -> dict[str, bytes]:
             planarconfig="contig" if bands > 1 else None,
             extrasamples=["unassalpha"] if decoded.has_alpha else None,
             extratags=[(NODATA_TAG, "s", 0, f"{decoded.nodata:.17g}")] if has_nodata else [],
+            metadata={OWN_METADATA: asdict(decoded.header)} if has_header else {},
         )
         return {"tif": stream.getvalue()}
     np.save(stream, pixels)

@@ -1,27 +1,42 @@
-"""A look at some images before a run starts, so that a wrong --img_dim or --value_range is caught at once."""
+"""A look at some images before a run starts, to measure their range and to catch a wrong --img_dim at once."""
+
+import contextlib
 
 import numpy as np
 
 from selfsight.data.errors import UnreadableImage, WrongFormat
-from selfsight.data.images.pixels import PixelFormat, suggest_range
+from selfsight.data.images.pixels import PixelFormat, range_flag, suggest_range
 from selfsight.data.sets.image_set import ImageSet
+from selfsight.data.sets.value_range import SMALL_PART, Depth, Span, Values, own_range, suits_badly
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 
-LOOKED_AT = 48
+LOOKED_AT, MEASURED = 48, 256  # images
+ENOUGH_SIDE = 64
+
+
+def measure_values(images: ImageSet, pixel_format: PixelFormat) -> Values:
+    """Of some of the images, and of more if any has a high bit depth."""
+    values, first = Values(), images.spread(LOOKED_AT)
+    for items in (first, np.setdiff1d(images.spread(MEASURED), first)):
+        for item in items:
+            log.debug("measuring")
+            with contextlib.suppress(UnreadableImage):  # `inspect_images` says why
+                decoded = images.decode(item, channels=pixel_format.stored_channels, enough_side=ENOUGH_SIDE)
+                values.add_image(decoded, pixel_format)
+        if not values.of_high_depth:
+            break
+    return values
 
 
 def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
-    """Raises or warns about what it sees. Returns whether the images are plain 8-bit."""
-    spans: dict[tuple[np.dtype, int], list[tuple[float, float, str]]] = {}  # by type and band
-    failure, composited, warning, is_8_bit, has_read = "", "", "", True, False
+    """Refuses images that the format does not fit. Returns whether they are plain 8-bit."""
+    values, failure, composited, doubt, is_8_bit, has_read = Values(), "", "", "", True, False
     for item in images.spread(LOOKED_AT):
         log.debug("inspecting")
-        name, enough_side = images.shown_name(item), None if images.pixel_targets else 64
+        name, enough_side = images.shown_name(item), None if images.pixel_targets else ENOUGH_SIDE
         try:
             decoded = images.decode(item, channels=pixel_format.stored_channels, enough_side=enough_side)
-            if not warning and pixel_format.warning_about(decoded):
-                warning = f"{name}: {decoded.warning}"
             if images.pixel_targets:
                 images.pixel_targets.read(item, decoded)
             is_8_bit &= pixel_format.convert(decoded).dtype == np.uint8
@@ -31,57 +46,61 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
             failure = failure or f"{name}: {error}"
             continue
         has_read = True
+        values.add_image(decoded, pixel_format)
+        if not doubt and (about := pixel_format.doubt_about(decoded)):
+            doubt = f"--decoding plain lets {name} pass: {about}."
         if pixel_format.composites(decoded):
             keeping = f"--img_dim {decoded.pixels.shape[2]}"
             composited = f"Transparency, as in {name}, is composited on white. {keeping} keeps it."
-        for band, (least, most) in enumerate(pixel_format.spans(pixel_format.measurements(decoded))):
-            if least <= most:
-                spans.setdefault((decoded.pixels.dtype, band), []).append((least, most, name))
     if not has_read:
         if len(images) == 1:
             raise UserError(f"{failure}.")
         raise UserError(f"None of the images tried can be read. The first is {failure}. tools.check_data lists all.")
     if composited:
         log.info(composited)
-    if warning:
-        log.warning(warning)
-    for (dtype, band), found in spans.items():
-        warn_about_range(dtype, found, pixel_format, band)
-    ends = pixel_format.value_range or (0, 255)
-    if all(dtype == np.uint8 for dtype, _ in spans) and (min(ends) < 0 or max(ends) > 255):
-        log.warning("These images have 8 bits, and --value_range reaches beyond those, so it is not applied.")
-    high_depth = sorted({str(dtype) for dtype, _ in spans if dtype != np.uint8 and dtype.kind != "f"})
-    if len(high_depth) > 1 and not pixel_format.value_range:
-        log.warning(
-            f"The {' and '.join(high_depth)} images are each scaled from their own type's range. Give --value_range."
-        )
+    if doubt:
+        log.warning(doubt)
+    if pixel_format.is_strict and not pixel_format.value_range:
+        _require_known_range(values)
+    warn_about_range(values, pixel_format)
     return is_8_bit
 
 
-def warn_about_range(
-    dtype: np.dtype, spans: list[tuple[float, float, str]], pixel_format: PixelFormat, band: int = 0
-) -> None:
-    if fault := fault_of_range(dtype, spans, pixel_format, band):
-        log.warning(fault)
+def _require_known_range(values: Values) -> None:
+    """For weights that have stored no range. A dark float image is as it should be, and so is one that has a header."""
+    for depth, span in values.of_high_depth.items():
+        is_open = span.is_far_outside(0, 1) if depth.dtype.kind == "f" else not depth.white
+        if is_open and suits_badly(depth, span):
+            raise UserError(
+                f"The {depth} images hold values from {span.low:.6g} to {span.high:.6g}, and nothing says which is "
+                f"white. Give {suggest_range(span.low, span.high, depth.dtype.kind != 'f')}, or "
+                f"{range_flag(own_range(depth))} if their type's range is the right one."
+            )
 
 
-def fault_of_range(
-    dtype: np.dtype, spans: list[tuple[float, float, str]], pixel_format: PixelFormat, band: int = 0
-) -> str:
-    """`spans` holds the least value, the greatest value and the name of some images of one type."""
-    low, high = pixel_format.range_of(dtype, band)
-    least, most, width = min(span[0] for span in spans), max(span[1] for span in spans), high - low
-    better, where = suggest_range(least, most, dtype.kind != "f"), ""
+def warn_about_range(values: Values, pixel_format: PixelFormat) -> None:
+    """About a range that the user or the weights have chosen."""
+    ends = pixel_format.value_range or (0, 255)
+    if not values.of_high_depth and (min(ends) < 0 or max(ends) > 255):
+        log.info("These images have 8 bits, and --value_range reaches beyond those, so it is not applied.")
+    for depth, span in values.spans.items():
+        for band in range(len(span.lows) if 2 * len(span.lows) == len(ends) else 1):
+            own = span.band(band) if pixel_format.has_range_per_band else span
+            if fault := _fault_of_range(depth, own, pixel_format, band):
+                log.warning(fault)
+
+
+def _fault_of_range(depth: Depth, span: Span, pixel_format: PixelFormat, band: int) -> str:
+    low, high = pixel_format.range_of(depth.dtype, band, depth.white)
+    if span.low > span.high:
+        return ""
+    found = f"The {depth} images hold values from {span.low:.6g} to {span.high:.6g}"
+    better = suggest_range(span.low, span.high, depth.dtype.kind != "f")
     if pixel_format.has_range_per_band:
-        better, where = f"{better.partition(' ')[2]} for it in --value_range", f" in channel {band + 1}"
-    if 0 < most - least <= width / 4 and max(abs(least), abs(most)) <= width / 4 and (dtype != np.uint8 or most <= 16):
-        return (
-            f"The {dtype} images hold values from {least:.6g} to {most:.6g}{where}, a small part of the range {low:g} "
-            f"to {high:g}, so they will look nearly blank. Consider {better}."
-        )
-    if outside := [span for span in spans if span[0] < low - width / 4 or span[1] > high + width / 4]:
-        return (
-            f"{outside[0][2]} holds values from {outside[0][0]:.6g} to {outside[0][1]:.6g}{where}, far outside the "
-            f"range {low:g} to {high:g}. They are clipped; {better} would keep them."
-        )
+        found, better = f"{found} in channel {band + 1}", f"{better.partition(' ')[2]} for it in --value_range"
+    is_dark = max(abs(span.low), abs(span.bulk)) <= (high - low) * SMALL_PART  # else it is just a faint image
+    if is_dark and span.fills_little_of(low, high) and (depth.dtype != np.uint8 or span.high <= 16):
+        return f"{found}, a small part of the range {low:g} to {high:g}, so they look nearly blank. Consider {better}."
+    if span.is_far_outside(low, high) and not (span.has_hot_pixels and span.bulk <= high):
+        return f"{found}, far outside the range {low:g} to {high:g}. They are clipped; {better} would keep them."
     return ""

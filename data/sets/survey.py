@@ -7,12 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from selfsight.data.errors import UnreadableImage
-from selfsight.data.images.decoded import HUGE
-from selfsight.data.images.pixels import PixelFormat, full_scale, range_for
+from selfsight.data.images.pixels import PixelFormat, full_scale
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.data.sets.inspection import fault_of_range
-
-NARROW_BAND = 1 / 16  # of the range of all bands; such a band would look blank under it
+from selfsight.data.sets.value_range import Values
 
 
 @dataclass
@@ -21,25 +18,19 @@ class Findings:
 
     sizes: Counter[tuple[int, int]] = field(default_factory=Counter)
     kinds: Counter[str] = field(default_factory=Counter)
-    spans: dict[np.dtype, list[tuple[float, float, str]]] = field(default_factory=dict)  # the lowest and highest image
+    values: Values = field(default_factory=Values)
     moments: np.ndarray | float = 0.0  # (3, C): count, sum and sum of squares of the values from 0 to 1
     readable: list[int] = field(default_factory=list)  # items
     unreadable: dict[str, str] = field(default_factory=dict)
-    band_spans: dict[int, np.ndarray] = field(default_factory=dict)  # by the count of bands: (2, C), but not of 8 bits
-    warnings: dict[str, str] = field(default_factory=dict)  # how a file was read: the first such file
     depths: list[tuple[float, float, float]] = field(default_factory=list)  # an image's valid fraction, least and most
 
     def add(self, other: "Findings") -> None:
         self.sizes.update(other.sizes)
         self.kinds.update(other.kinds)
-        for dtype, spans in other.spans.items():
-            self.add_spans(dtype, spans)
+        self.values.add(other.values.spans.items())
         self.moments = self.moments + other.moments
         self.readable += other.readable
         self.unreadable |= other.unreadable
-        for spans_of_bands in other.band_spans.values():
-            self.add_band_spans(spans_of_bands)
-        self.warnings = other.warnings | self.warnings
         self.depths += other.depths
 
     def add_target(self, target: np.ndarray) -> None:
@@ -48,14 +39,6 @@ class Findings:
             self.depths.append(
                 (float(is_valid.mean()), float(target[is_valid].min(initial=np.inf)), float(target.max()))
             )
-
-    def add_band_spans(self, spans: np.ndarray) -> None:
-        known = self.band_spans.get(spans.shape[1], spans)
-        self.band_spans[spans.shape[1]] = np.stack([np.minimum(known[0], spans[0]), np.maximum(known[1], spans[1])])
-
-    def add_spans(self, dtype: np.dtype, spans: list[tuple[float, float, str]]) -> None:
-        spans = self.spans.get(dtype, []) + spans
-        self.spans[dtype] = [min(spans), max(spans, key=lambda span: span[1])]
 
     def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
         count, total, squares = np.asarray(self.moments)
@@ -80,13 +63,7 @@ class Surveyor:
                 found.sizes[pixels.shape[0], pixels.shape[1]] += 1
                 transparency = " with transparency" if decoded.has_alpha else ""
                 found.kinds[f"{pixels.shape[2]} × {pixels.dtype}{transparency}"] += 1
-                if self.pixel_format.warning_about(decoded):
-                    found.warnings.setdefault(decoded.warning, name)
-                spans = self.pixel_format.measurements(decoded).band_spans()
-                if (np.abs(span := (float(spans[0].min()), float(spans[1].max()))) < HUGE).all():
-                    found.add_spans(pixels.dtype, [(*span, name)])
-                    if pixels.dtype != np.uint8:
-                        found.add_band_spans(spans)
+                found.values.add_image(decoded, self.pixel_format)
                 if self.images.pixel_targets:
                     found.add_target(self.images.pixel_targets.read(item, decoded))
                 converted = self.pixel_format.convert(decoded)
@@ -121,23 +98,8 @@ def guess_channels(images: ImageSet) -> int:
     return 3 if commonest == 1 and counts[3] else commonest
 
 
-def advise_range(findings: Sequence[Findings], pixel_format: PixelFormat) -> tuple[float, ...] | None:
-    """A range that holds every value of high bit depth, if the types' own would serve them badly."""
-    whole = Findings()
+def advise_range(findings: Sequence[Findings]) -> tuple[float, ...] | None:
+    values = Values()
     for found in findings:
-        whole.add(found)
-    high_depth = {dtype: spans for dtype, spans in whole.spans.items() if dtype != np.uint8} or whole.spans
-    if not high_depth:
-        return None
-    is_integer = all(dtype.kind != "f" for dtype in high_depth)
-    low, high = min(spans[0][0] for spans in high_depth.values()), max(spans[1][1] for spans in high_depth.values())
-    if len(whole.band_spans) == 1:
-        lows, highs = next(iter(whole.band_spans.values()))
-        widths = highs - lows
-        if (widths > 0).all() and widths.min() < (high - low) * NARROW_BAND:
-            return tuple(
-                end for span in zip(lows.tolist(), highs.tolist(), strict=True) for end in range_for(*span, is_integer)
-            )
-    plain = PixelFormat(pixel_format.channels)
-    is_poor = len(high_depth) > 1 or any(fault_of_range(dtype, spans, plain) for dtype, spans in high_depth.items())
-    return range_for(low, high, is_integer) if is_poor else None
+        values.add(found.values.spans.items())
+    return values.advised_range()

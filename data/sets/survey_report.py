@@ -30,15 +30,12 @@ def report_set(title: str, images: ImageSet, pixel_format: PixelFormat, found: F
         sides = [min(size) for size in found.sizes]
         log.info(f"  height × width: mostly {commonest}; short side {min(sides)} to {max(sides)}")
         log.info(f"  channels: {', '.join(f'{kind} ({count})' for kind, count in found.kinds.most_common())}")
-    for dtype, (lowest, highest) in found.spans.items():
-        log.info(f"  {dtype} values: {lowest[0]:g} to {highest[1]:g}")
-        if not pixel_format.has_range_per_band:
-            warn_about_range(dtype, [lowest, highest], pixel_format)
-    for spans in found.band_spans.values():
-        if 1 < spans.shape[1] <= 32:
-            log.info(f"  by channel: {', '.join(f'{low:g} to {high:g}' for low, high in spans.T)}")
-    for warning, name in list(found.warnings.items())[:3]:
-        log.warning(f"{name}: {warning}")
+    for depth, span in found.values.spans.items():
+        log.info(f"  {depth} values: {span.low:g} to {span.high:g}" + ", with hot pixels" * span.has_hot_pixels)
+        if depth.dtype != np.uint8 and 1 < len(span.lows) <= 32:
+            bands = zip(span.lows, span.highs, strict=True)
+            log.info(f"  by channel: {', '.join(f'{low:g} to {high:g}' for low, high in bands)}")
+    warn_about_range(found.values, pixel_format)
     for name, reason in found.unreadable.items():
         log.info(f"  unreadable: {name}: {reason}")
 
@@ -96,15 +93,6 @@ def _report_classes(title: str, images: ImageSet) -> None:
             f"  The classes are uneven: {common} has {counts[common] / counts[rare]:.0f} times the images of {rare}, "
             f"and always answering it scores {counts[common] / len(images):.0%}. Fine-tune or probe with "
             "--balance_classes --metric balanced_acc1."
-        )
-
-
-def warn_about_outliers(found: Findings) -> None:
-    mean, std = found.mean_and_std()
-    if (used := float((mean + 3 * std).max())) < 1 / 8:
-        log.warning(
-            f"Nearly all values lie in the lowest {max(used, 0.01):.0%} of the range, so a few hot pixels may have set "
-            "its end. Give a narrower --value_range, which clips them, and run this again for its mean and std."
         )
 
 

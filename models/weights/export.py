@@ -47,6 +47,7 @@ class Preparation:
     interpolation: str = "bicubic"
     crop_mode: str = "center"
     bands: Sequence[int] | None = None
+    decoding: str = "strict"
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Trained:
 
 def _pretrained_cfg(model: Trained) -> dict[str, Any]:
     preparation = asdict(model.preparation)
-    del preparation["value_range"], preparation["bands"]  # timm has no place for these
+    del preparation["value_range"], preparation["bands"], preparation["decoding"]  # timm has no place for these
     return {
         "input_size": [model.spec.img_dim, *model.spec.img_size],
         "fixed_input_size": "img_size" in timm_arguments(model.spec)[1],

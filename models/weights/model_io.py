@@ -20,6 +20,7 @@ class ModelFlags:
     img_dim: int | None = None
     patch_size: int | None = None
     value_range: Sequence[float] | None = None
+    decoding: str | None = None
     bands: Sequence[int] | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None

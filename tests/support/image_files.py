@@ -4,7 +4,9 @@ import io
 import tarfile
 
 import numpy as np
+import pydicom
 from PIL import Image
+from pydicom.uid import ExplicitVRLittleEndian, RLELossless, SecondaryCaptureImageStorage
 
 
 def png(value):
@@ -47,3 +49,15 @@ def texture(seed, side):
     """A smooth random picture, unlike that of any other seed."""
     coarse = np.random.default_rng(seed).integers(30, 226, (6, 6, 3), np.uint8)
     return np.array(Image.fromarray(coarse).resize((side, side), Image.Resampling.BICUBIC))
+
+
+def write_dicom(path, pixels, photometric="MONOCHROME2", bits=12, compressed=False, **tags):
+    scan = pydicom.Dataset()
+    scan.SOPClassUID, scan.SOPInstanceUID = SecondaryCaptureImageStorage, "1.2.3"
+    scan.set_pixel_data(pixels, photometric, bits, generate_instance_uid=False)
+    scan.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
+    for name, value in tags.items():
+        setattr(scan, name, value)
+    if compressed:
+        scan.compress(RLELossless, generate_instance_uid=False)
+    scan.save_as(path, enforce_file_format=True)

@@ -61,10 +61,16 @@ class ViewFlags(Section):
     img_dim: int = flag("channels", 3, type=types.up_to(4096), metavar="N", scope=MODEL_SHAPE)
     value_range: tuple[float, ...] | None = flag(
         "stored values that map to 0 and 1, for all channels or for each in turn "
-        "(default: all that an integer type holds; 0 1 for floats)",
+        "(default: all that a file's bits hold, or 0 1 for floats; measured if that suits the training images badly)",
         type=types.real,
         nargs="+",
         metavar="LO HI",
+        scope=Scope.MODEL_INPUT,
+    )
+    decoding: str = flag(
+        "strict goes by a file's header, and refuses bands whose meaning is in doubt; plain goes by its type alone",
+        "strict",
+        choices=["strict", "plain"],
         scope=Scope.MODEL_INPUT,
     )
     bands: tuple[int, ...] | None = flag(

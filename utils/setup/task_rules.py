@@ -8,10 +8,10 @@ from selfsight.models.tasks import TASKS, find_task
 from selfsight.models.tasks.dense import DenseTask
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
-from selfsight.utils.settings.config_file import bundled_recipe
 from selfsight.utils.settings.sources import Source, Sources
 from selfsight.utils.setup.few_label_rules import has_closed_form, with_few_labels
 from selfsight.utils.setup.input_rules import with_pool
+from selfsight.utils.setup.range_rules import with_measured_range
 from selfsight.utils.setup.recipe_rules import (
     ACCUMULATED_BATCH,
     flags_of_others,
@@ -20,6 +20,7 @@ from selfsight.utils.setup.recipe_rules import (
     with_recipe,
 )
 from selfsight.utils.setup.run import StartingPoint
+from selfsight.utils.setup.view_rules import with_views_of_task
 
 FINE_TUNING_RECIPE = {"batch_size": 256}  # of every model and task, unless its own says otherwise
 PROBING_RECIPE = {"batch_size": 1024, "eval_epoch": 1, "print_freq": 10}
@@ -29,7 +30,6 @@ OWN_DATA_PROBE = {"head": "bn_linear", "optimizer": "adamw", "weight_decay": 0.0
 OWN_DATA_PROBE |= {"lr_update": "step", "eval_epoch": 5, "print_freq": 1000}
 OWN_DATA_PEAK_LR = 3e-3
 THINNEST_PIXELS, MOSTLY_BACKGROUND = 4, 0.9
-CROPS = ("crop_min", "crop_pct", "crop_mode")
 
 
 def fine_tuning_rules(sources: Sources, start: StartingPoint) -> Sources:
@@ -104,11 +104,11 @@ def _with_task(sources: Sources, start: StartingPoint) -> Sources:
     others = flags_of_others(task.Options, (each.Options for each in TASKS.values()))
     refused = [flag for flag in {*others, *task.refuses} if flag in sources]
     turned_off = [flag for flag in refused if sources[flag] in (0, "none")]  # as a config for any task may have them
-    sources = _with_crops_of_task(sources.clear(*turned_off).refuse(refused, because_of="task"))
+    sources = with_views_of_task(sources.clear(*turned_off).refuse(refused, because_of="task"), start)
     sources = sources.add(Source.RECIPE, metric=next(iter(task.directions)))
     if sources["metric"] not in task.directions:
         raise UserError(f"--task {name} has no --metric {sources['metric']}. Use {', '.join(task.directions)}.")
-    return _with_scale_for_masks(with_pool(sources, start.weights), start)
+    return with_measured_range(_with_scale_for_masks(with_pool(sources, start.weights), start), start)
 
 
 def _with_scale_for_masks(sources: Sources, start: StartingPoint) -> Sources:
@@ -119,21 +119,6 @@ def _with_scale_for_masks(sources: Sources, start: StartingPoint) -> Sources:
     assert isinstance(masks, Masks)
     is_too_thin = masks.shares[0] > MOSTLY_BACKGROUND and masks.thinnest * min(sources["img_size"]) < THINNEST_PIXELS
     return sources.add(Source.DATA, scale_to="native" if is_too_thin else None)
-
-
-def _with_crops_of_task(sources: Sources) -> Sources:
-    """The crops of an encoder's weights, and those of the recipes in configs/, were meant for classes."""
-    task = find_task(sources["task"])
-    if issubclass(task, DenseTask):
-        if sources.is_given("crop_pct") and sources["crop_pct"] != 1:
-            log.warning(f"--task {sources['task']} evaluates the whole image, so --crop_pct has no effect.")
-        sources = sources.clear("crop_pct").override(crop_pct=1.0)  # which exports pass on
-    own = [flag for flag in CROPS if flag in task.recipe]
-    if not sources["eval"]:
-        sources = sources.without(Source.WEIGHTS, own)
-    if bundled_recipe(sources["config"]) and sources.source("task") != Source.CONFIG:
-        sources = sources.without(Source.CONFIG, own)
-    return sources
 
 
 def _warn_about_mixed_copies(sources: Sources, images_on_rank: int) -> None:

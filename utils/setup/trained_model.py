@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ from selfsight.models.tasks.dense import DenseTask
 from selfsight.models.tasks.familiarity import is_unfamiliar
 from selfsight.models.weights.export import Outputs, Trained
 from selfsight.utils.batch import Batch
-from selfsight.utils.cluster.device import Compute, choose_compute
+from selfsight.utils.cluster.device import Compute, choose_compute, require_usable_gpus
+from selfsight.utils.cluster.distributed import World
 from selfsight.utils.cluster.ranks import RankInfo
 from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.evaluation.features import extract_features
@@ -29,6 +31,7 @@ from selfsight.utils.settings.sources import Sources
 from selfsight.utils.settings.tool_flags import ImageToolSettings, InferenceSettings
 from selfsight.utils.settings.training_flags import HardwareFlags
 from selfsight.utils.setup.inputs import centre_view, pixel_format
+from selfsight.utils.setup.range_rules import range_for_images
 from selfsight.utils.setup.trained import load_for_tool
 
 
@@ -64,6 +67,13 @@ class TrainedModel:
                 "run that has ended."
             )
         return np.concatenate([result.unfamiliar for result in self._run_given(images, embeds=False)])
+
+    def measure_range(self, images: ImageSet) -> None:
+        """As training would, for a tool whose features are compared only with each other."""
+        flags = self.settings.images
+        if not flags.value_range and flags.decoding == "strict":
+            measured = replace(flags, value_range=range_for_images(images, flags, World()))
+            self.settings = replace(self.settings, images=measured)
 
     def require_head(self) -> None:
         source = self.settings.encoder.pretrained
@@ -173,5 +183,6 @@ def load_model(source: str, device: str | torch.device | None, chosen: Mapping[s
     with torch.random.fork_rng(devices=[]):
         trained, settings = load_for_tool(parser.parse(words), InferenceSettings)
     if device in (None, "auto"):
+        require_usable_gpus()
         device = "cuda" if torch.cuda.is_available() else "cpu"
     return TrainedModel(trained, settings, Compute(torch.device(device)))

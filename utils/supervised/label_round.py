@@ -1,7 +1,7 @@
 """A round of labelling, for tools.pick: from the unlabelled images and the labels so far to the next images."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -21,7 +21,7 @@ from selfsight.utils.few_labels.picking import pick, pick_next
 from selfsight.utils.few_labels.spreading import Spreader
 from selfsight.utils.log import log
 from selfsight.utils.settings.input_flags import RootFlags
-from selfsight.utils.setup.inputs import centre_view, pixel_format, table_options
+from selfsight.utils.setup.inputs import pixel_format, table_options, whole_view
 from selfsight.utils.setup.trained_model import TrainedModel
 
 
@@ -93,10 +93,8 @@ class LabelRound:
         return items, own.select(items).has_copy_in(skipped), groups
 
     def _embed(self, model: TrainedModel, selections: list[Selection], workers: int) -> Embedding:
-        # Masks and numbers are about all of an image.
-        flags = model.settings.images
-        view = centre_view(flags if self.is_for_classes else replace(flags, crop_pct=1.0, crop_mode="squash"))
-        embedding = block_encoder(model, view, workers).embed(selections)
+        model.measure_range(self.images)
+        embedding = block_encoder(model, whole_view(model.settings.images), workers).embed(selections)
         assert embedding
         return embedding
 

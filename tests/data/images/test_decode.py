@@ -84,6 +84,8 @@ def test_exif_orientation(suffix, orientation, tmp_path):
 @pytest.mark.parametrize("name", ["a.png", "a.webp", "a.tif"])
 def test_transparency_is_composited_on_white_unless_it_is_a_channel(name, tmp_path):
     drawing = Image.fromarray(np.dstack([RGB // 4, np.linspace(1, 255, 40, dtype=np.uint8) + 0 * GREY]))
+    if name == "a.tif":  # whose fourth band must be mostly opaque or clear, or it may be infrared
+        drawing.putalpha(drawing.getchannel("A").point(lambda value: min(4 * value, 255)))
     drawing.save(tmp_path / name, lossless=True)
     on_white = Image.alpha_composite(Image.new("RGBA", drawing.size, "white"), drawing).convert("RGB")
     assert distance(load(tmp_path), np.asarray(on_white)) < 0.1
@@ -224,7 +226,7 @@ def test_the_start_of_a_run_names_a_wrong_range_or_channel_count(tmp_path):
     flags = write_set(tmp_path / "data", lambda rng: rng.integers(0, 4096, (13, 16, 16), np.uint16))
     flags += f" {NANO} --img_size 16 --output_dir {tmp_path}/run --overwrite"
     assert "--img_dim 13" in refused("pretrain", flags)
-    assert "Consider --value_range 0 4095" in run("pretrain", f"{flags} --img_dim 13")
+    assert "Consider --value_range 0 4095" in run("pretrain", f"{flags} --img_dim 13 --value_range 0 65535")
     assert "They are clipped" in run("pretrain", f"{flags} --img_dim 13 --value_range 0 1000")
     assert "WARNING" not in run("pretrain", f"{flags} --img_dim 13 --value_range 0 4095")
 

@@ -13,8 +13,8 @@ import pytest
 import tifffile
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from image_files import write_dicom
 from PIL import Image
-from pydicom.uid import ExplicitVRLittleEndian, RLELossless, SecondaryCaptureImageStorage
 from running import NANO, ROOT, attempt, refused, run
 
 from selfsight.data.errors import UnreadableImage
@@ -102,13 +102,12 @@ def test_planes_in_other_files_are_refused_from_any_folder(monkeypatch):
             first(root)
 
 
-def test_a_stack_is_named(tmp_path):
+def test_a_stack_is_refused_before_training(tmp_path):
     root = FILES / "stack-read-as-colour"
-    assert "3 slices are read as the channels" in checked(root / "data")
     for number in range(2):
         shutil.copy(root / "data" / "stack.tif", tmp_path / f"{number}.tif")
     flags = f"--root {tmp_path} {NANO} --img_size 16 --batch_size 2 -accu 1 --max_epoch 1 --num_workers 0"
-    assert "3 slices" in run("pretrain", f"{flags} --output_dir {tmp_path}/run")
+    assert "3 slices would pass for colours" in refused("pretrain", f"{flags} --output_dir {tmp_path}/run")
     with pytest.raises(UnreadableImage, match="not one image"):
         first(root / "colour_pages")
 
@@ -133,18 +132,6 @@ def test_whatever_is_left_out_is_counted(tmp_path):
     for item in range(4):
         expected = np.asarray(Image.open(images.name(item)).convert("RGB"), float)
         assert np.abs(PixelFormat().convert(images.decode(item)) - expected).max() <= 1
-
-
-def write_dicom(path, pixels, photometric="MONOCHROME2", bits=12, compressed=False, **tags):
-    scan = pydicom.Dataset()
-    scan.SOPClassUID, scan.SOPInstanceUID = SecondaryCaptureImageStorage, "1.2.3"
-    scan.set_pixel_data(pixels, photometric, bits, generate_instance_uid=False)
-    scan.file_meta.TransferSyntaxUID = ExplicitVRLittleEndian
-    for name, value in tags.items():
-        setattr(scan, name, value)
-    if compressed:
-        scan.compress(RLELossless, generate_instance_uid=False)
-    scan.save_as(path, enforce_file_format=True)
 
 
 @pytest.mark.parametrize(
@@ -299,7 +286,7 @@ def test_forms_from_the_field(tmp_path):
     write_dicom(data / "d.IMA", RAMP.astype(np.uint16), SharedFunctionalGroupsSequence=[group])
     (data / "d.IMA").write_bytes(b"II*\0" + (data / "d.IMA").read_bytes()[4:])
     shutil.copy(FILES / "stack-read-as-colour" / "data" / "stack.tif", data / "e.tif")
-    assert "3 slices" in run("pack", f"--root {data} --output {tmp_path}/pack --tile 64 --num_workers 0")
+    run("pack", f"--root {data} --output {tmp_path}/pack --tile 64 --num_workers 0")
     for images in map(open_everything, (str(data), str(tmp_path / "pack"))):
         slide, aerial, scene, scan = map(images.decode, range(4))
         assert np.abs(slide.pixels - rgb.astype(int)).max() <= 3
@@ -308,7 +295,7 @@ def test_forms_from_the_field(tmp_path):
         assert np.array_equal(scan.pixels[..., 0], RAMP - 1024)
 
 
-def test_a_hot_pixel_gets_a_warning_and_a_masks_nodata_is_ignored(tmp_path):
+def test_a_hot_pixel_sets_no_range_and_a_masks_nodata_is_ignored(tmp_path):
     for folder in ("images", "masks"):
         (tmp_path / folder).mkdir()
     for number in range(4):
@@ -316,5 +303,5 @@ def test_a_hot_pixel_gets_a_warning_and_a_masks_nodata_is_ignored(tmp_path):
         tifffile.imwrite(
             tmp_path / "masks" / f"{number}.tif", (RAMP % 3).astype("u1"), extratags=[(42113, "s", 0, "0")]
         )
-    assert "hot pixels" in (printed := checked(tmp_path)) and "targets beside them: mask" in printed
+    assert "--value_range 0 1023" in (printed := checked(tmp_path)) and "targets beside them: mask" in printed
     assert "indices: 0 0.00%" in run("check_data", f"--root {tmp_path} --task segment --num_workers 0")
