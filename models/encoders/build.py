@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from selfsight.models.conv_stem import ConvStem
 from selfsight.models.encoders.partial_block import PartialBlock
+from selfsight.models.encoders.post_norm import is_post_norm
 from selfsight.models.encoders.sizes import require_divisible
 from selfsight.models.encoders.vit import class_token, init_vit, is_vit
 from selfsight.utils.errors import UserError
@@ -43,6 +44,11 @@ VITS = {
     "moco_vit_base": ViTSize("vit_base_patch16_224", 768, 12, 12),
     "moco_vit_conv_small": ViTSize("vit_small_patch16_224", 384, 11, 12, has_conv_stem=True),
     "moco_vit_conv_base": ViTSize("vit_base_patch16_224", 768, 11, 12, has_conv_stem=True),
+    "data2vec_vit_nano": ViTSize("post_norm_vit", 96, 4, 4),
+    "data2vec_vit_s": ViTSize("post_norm_vit", 384, 12, 6),
+    "data2vec_vit_b": ViTSize("post_norm_vit", 768, 12, 12),
+    "data2vec_vit_l": ViTSize("post_norm_vit", 1024, 24, 16),
+    "data2vec_vit_h": ViTSize("post_norm_vit", 1280, 32, 16),
 }
 POOLS = {
     "token": {"global_pool": "token", "fc_norm": False},
@@ -70,7 +76,7 @@ def family(model: str) -> str:
         nearest = difflib.get_close_matches(model, [*VITS, *timm.list_models()], n=3)
         advice = f"Did you mean {' or '.join(nearest)}?" if nearest else f"Use {', '.join(VITS)} or a timm name."
         raise UserError(f"There is no model {model!r}. {advice} One of your own needs its --plugin.")
-    modules = {"vision_transformer": "vit", "resnet": "resnet", "convnext": "convnext"}
+    modules = {"vision_transformer": "vit", "post_norm": "vit", "resnet": "resnet", "convnext": "convnext"}
     return next((name for module, name in modules.items() if is_model_in_modules(model, [module])), "other")
 
 
@@ -147,7 +153,8 @@ def build_encoder(spec: EncoderSpec, drop_path: float = 0.0) -> Encoder:
             raise UserError(
                 f"--img_size and --patch_size give {patches:,} patches, above the limit of {MAX_PATCHES:,}."
             )
-    if spec.model in VITS:
+    has_our_start = spec.model in VITS and architecture != "post_norm_vit"
+    if has_our_start:
         arguments |= {"weight_init": "skip", "block_fn": PartialBlock}
     if drop_path:
         arguments["drop_path_rate"] = drop_path
@@ -155,11 +162,11 @@ def build_encoder(spec: EncoderSpec, drop_path: float = 0.0) -> Encoder:
         encoder = timm.create_model(architecture, **arguments)
     except (TypeError, AssertionError, KeyError) as error:
         raise UserError(f"timm cannot build {spec.model} with {arguments}: {error}. Change those flags.") from None
-    if spec.model in VITS:
+    if has_our_start:
         init_vit(encoder, as_moco=spec.model.startswith("moco_"))
     elif isinstance(encoder, VisionTransformer) and hasattr(encoder.patch_embed, "patch_size"):
         require_divisible(spec.img_size, encoder.patch_embed.patch_size[0], "the patch size")
-    if isinstance(encoder, VisionTransformer) and spec.num_classes:
+    if isinstance(encoder, VisionTransformer) and spec.num_classes and not is_post_norm(encoder):
         nn.init.trunc_normal_(encoder.head.weight, std=2e-5)
     return encoder
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from timm.models import ConvNeXt, ResNet, VisionTransformer, group_parameters
 from torch import nn
 
+from selfsight.models.encoders.post_norm import is_post_norm
 from selfsight.utils.log import log
 
 
@@ -22,6 +23,8 @@ def lr_scales(model: nn.Module, decay: float, prefix: str = "") -> dict[str, flo
 
 def _layer_rule(model: nn.Module) -> Callable[[str], int]:
     if isinstance(model, VisionTransformer):
+        if is_post_norm(model):  # its authors slow down only the blocks: the embeddings learn as fast as the head
+            return lambda name: _vit_layer(name, len(model.blocks)) or len(model.blocks) + 1
         return lambda name: _vit_layer(name, len(model.blocks))
     if isinstance(model, ConvNeXt) and len(model.stages) == 4:
         depths = [len(stage.blocks) for stage in model.stages]
