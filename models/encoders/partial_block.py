@@ -19,7 +19,13 @@ class PartialBlock(Block):
 
     sample_drop = 0.0  # the fraction of the batch that each branch leaves out in training
 
-    def forward(self, tokens: Tensor, wanted: Wanted | None = None, **options: Any) -> Tensor:
+    def forward(
+        self, tokens: Tensor, wanted: Wanted | None = None, *, with_mlp_output: bool = False, **options: Any
+    ) -> Any:
+        if with_mlp_output:  # for a teacher, which drops no paths
+            tokens = tokens + self.ls1(self.attn(self.norm1(tokens)))
+            mlp_output = self.mlp(self.norm2(tokens))
+            return tokens + self.ls2(mlp_output), mlp_output
         if self.training and self.sample_drop:
             tokens = self._add_for_some(tokens, lambda some: self.ls1(self.attn(self.norm1(some))))
             tokens = tokens if wanted is None else select(tokens, wanted)

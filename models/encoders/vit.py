@@ -150,6 +150,14 @@ def tokens_of(
     return with_class_token(vit, tokens + (positions if ids_keep is None else positions[0, ids_keep]))
 
 
+def tokens_under_masks(vit: VisionTransformer, images: Tensor, ids_keep: Tensor) -> Tensor:
+    """`tokens_of` for M masks of each image, (B, M, K), as (B·M, prefix + K, D). Each patch is embedded once."""
+    side = vit.patch_embed.patch_size[0]
+    positions = _patch_positions(vit, (images.shape[2] // side, images.shape[3] // side), None)
+    kept = take(_embed_images(vit, images) + positions, ids_keep.flatten(1))  # (B, M·K, D)
+    return with_class_token(vit, kept.view(-1, ids_keep.shape[2], vit.embed_dim))
+
+
 def run_blocks(
     blocks: Any, tokens: Tensor, *, wanted: Wanted | None = None, every_layer: bool = False, recompute: bool = False
 ) -> list[Tensor]:

@@ -1,6 +1,9 @@
 """The table of pre-training methods."""
 
+from selfsight.data.views import VIEWS
+from selfsight.data.views.block_masks import BlockMasks
 from selfsight.models.encoders.build import family
+from selfsight.models.methods.data2vec import Data2vec
 from selfsight.models.methods.dinov2 import DINOv2
 from selfsight.models.methods.distill import Distill
 from selfsight.models.methods.fastmim import FastMIM
@@ -23,11 +26,15 @@ METHODS: dict[str, type[Method]] = {
     "distill": Distill,
     "lejepa": LeJEPA,
     "infonce": InfoNCE,
+    "data2vec": Data2vec,
 }
+VIEWS["block_masks"] = BlockMasks
 
 
 def default_method(model: str) -> str:
-    return "moco" if model.startswith("moco_vit") else "mae" if family(model) == "vit" else "spark"
+    if model.startswith(("moco_vit", "data2vec_vit")):
+        return model.partition("_")[0]
+    return "mae" if family(model) == "vit" else "spark"
 
 
 def find_method(name: str) -> type[Method]:

@@ -39,6 +39,21 @@ def patch_statistics(patches: Tensor) -> tuple[Tensor, Tensor]:
     return mean, (variance + 1e-6).sqrt()
 
 
+def require_partial_mask(cells: int, visible: int, mask_ratio: float) -> None:
+    if cells < 2:
+        raise UserError("The whole image is one patch, so there is nothing to mask. Use a larger --img_size.")
+    if not 0 < visible < cells:
+        raise UserError(
+            f"--mask_ratio {mask_ratio:g} masks {'none' if visible >= cells else 'all'} of the {cells} patches. "
+            f"Use a value between {1 / cells:.3g} and {1 - 1 / cells:.3g}."
+        )
+
+
+def mean_patch(vit: VisionTransformer, images: Tensor) -> Tensor:
+    """(B, D), after the final norm."""
+    return vit.norm(forward_vit(vit, images)[-1])[:, vit.num_prefix_tokens :].mean(1)
+
+
 class MaskedMethod(Method):
     """Predicts masked pixels. Of the mask units in a sample's "ids_shuffle", the first `visible` stay in view."""
 
@@ -49,13 +64,7 @@ class MaskedMethod(Method):
     descriptor_note = ""  # on how to read a picture of that
 
     def set_mask(self, cells: int, visible: int, mask_ratio: float) -> None:
-        if cells < 2:
-            raise UserError("The whole image is one patch, so there is nothing to mask. Use a larger --img_size.")
-        if not 0 < visible < cells:
-            raise UserError(
-                f"--mask_ratio {mask_ratio:g} masks {'none' if visible >= cells else 'all'} of the {cells} patches. "
-                f"Use a value between {1 / cells:.3g} and {1 - 1 / cells:.3g}."
-            )
+        require_partial_mask(cells, visible, mask_ratio)
         self.mask_cells, self.visible = cells, visible
 
     def predict(self, images: Tensor, ids_shuffle: Tensor, every_patch: bool = False) -> tuple[Tensor, Tensor]:
@@ -87,6 +96,6 @@ class MaskedMethod(Method):
         return self.distance(prediction.to(target.dtype), target)
 
     def embed(self, images: Tensor) -> Tensor:
-        if can_mask_patches(vit := self.encoder):  # no loss trains the class token to sum up the image
-            return vit.norm(forward_vit(vit, self.normalise(images))[-1])[:, vit.num_prefix_tokens :].mean(1)
+        if can_mask_patches(self.encoder):  # no loss trains the class token to sum up the image
+            return mean_patch(self.encoder, self.normalise(images))
         return super().embed(images)

@@ -35,6 +35,7 @@ METHODS = {
     "distill": f"{NANO} --teacher {TEACHER} --teacher_size 64",
     "lejepa": f"{NANO} --method lejepa --head_dim 32 --projection_dim 8 --local_crops 2",
     "infonce": f"{NANO} --method infonce --hold_features 0.3 --hold_patches 1 --keep_checkpoints 5",
+    "data2vec": "-m data2vec_vit_nano --patch_size 8 --masks_per_image 2 --mask_block 2 --decoder_depth 2",
 }
 
 

@@ -24,6 +24,8 @@ from selfsight.models.tasks.supervised import Classifier
 from selfsight.utils.evaluation.features import feature_spread
 from selfsight.utils.evaluation.neighbours import knn_predict
 
+CASES = ALL | {"data2vec": ("data2vec", EncoderSpec("data2vec_vit_nano", (32, 48), 2, 8), {"decoder_depth": 2})}
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -48,9 +50,9 @@ def test_hidden_pixels_change_no_prediction(case):
     assert not torch.allclose(predict_with_noise(~is_hidden), before, atol=1e-5)
 
 
-@pytest.mark.parametrize("case", ALL)
+@pytest.mark.parametrize("case", CASES)
 def test_every_trainable_parameter_gets_the_same_gradient_with_and_without_checkpointing(case):
-    name, spec, chosen = ALL[case]
+    name, spec, chosen = CASES[case]
     plain = shake(build_method(name, spec, chosen))
     recomputing, batch = copy.deepcopy(plain), make_batch(plain, spec)
     recomputing.use_grad_checkpointing()
@@ -77,13 +79,13 @@ def supervised(kind):
 
 
 def objective_and_batch(case):
-    if case not in ALL:
+    if case not in CASES:
         return supervised(case)
-    method = build_method(*ALL[case])
-    return method, make_batch(method, ALL[case][1])
+    method = build_method(*CASES[case])
+    return method, make_batch(method, CASES[case][1])
 
 
-@pytest.mark.parametrize("case", [*ALL, "finetune", "probe"])
+@pytest.mark.parametrize("case", [*CASES, "finetune", "probe"])
 def test_a_step_runs_on_the_meta_device(case):
     """Which has no values: so nothing waits for a GPU to read one, and no shape depends on the data."""
     objective, batch = objective_and_batch(case)
@@ -108,6 +110,7 @@ def test_a_step_runs_on_the_meta_device(case):
         "distill",
         "lejepa-vit",
         "infonce-vit",
+        "data2vec",
         "finetune",
         "probe",
     ],
@@ -124,7 +127,7 @@ def test_compiles_into_one_graph_once(case):
     assert counter.frame_count == (2 if case == "moco-vit" else 1)  # MoCo's second is its key encoder
 
 
-@pytest.mark.parametrize("case", ALL)
+@pytest.mark.parametrize("case", CASES)
 def test_bf16_stays_near_fp32(case):
     method, batch = objective_and_batch(case)
     found = []
@@ -234,7 +237,7 @@ def test_the_one_vit_forward_is_timms_for_any_prefix_and_grid(options):
         torch.testing.assert_close(some, take(expected, ids[:, :5]))
 
 
-@pytest.mark.parametrize("case", ["mae", "cross", "simmim-vit", "moco-vit", "fastmim-vit"])
+@pytest.mark.parametrize("case", ["mae", "cross", "simmim-vit", "moco-vit", "fastmim-vit", "data2vec"])
 def test_every_block_is_called_as_a_module(case):
     """FSDP gathers a block's weights in such hooks."""
     method, batch = objective_and_batch(case)
