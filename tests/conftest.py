@@ -3,6 +3,7 @@ import gc
 import os
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}  # before torch loads; children inherit them
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"  # which has no bf16, so that --precision auto is fp32 on any x86 machine
 os.environ.pop("PYTHONUNBUFFERED", None)  # users run without it, and it hides what a lost stdout does
 os.environ["PYTHONPATH"] = os.path.join(os.path.dirname(__file__), "support", "without_wandb")
 

@@ -11,6 +11,7 @@ from selfsight.utils.log import log
 from selfsight.utils.settings.training_flags import HardwareFlags
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+BF16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")  # the last is Arm's
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ def choose_compute(options: HardwareFlags, rank_info: RankInfo) -> Compute:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(options.deterministic)
     if device.type != "cuda":
-        return Compute(device, "fp32" if options.precision == "auto" else options.precision)
+        fastest = "bf16" if device.type == "cpu" and cpu_has_bf16() else "fp32"
+        return Compute(device, fastest if options.precision == "auto" else options.precision)
     torch.cuda.set_device(device)
     torch.backends.cudnn.benchmark = not options.deterministic
     torch.backends.cuda.matmul.allow_tf32 = True  # as torch already allows it for convolutions
@@ -42,6 +44,12 @@ def choose_compute(options: HardwareFlags, rank_info: RankInfo) -> Compute:
     if options.precision == "bf16" and not has_bf16:
         raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Use --precision fp16.")
     return Compute(device, ("bf16" if has_bf16 else "fp16") if options.precision == "auto" else options.precision)
+
+
+def cpu_has_bf16() -> bool:
+    """In hardware. oneDNN's own answer is also true where it would emulate bf16, which is slower than fp32."""
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch cannot tell
+    return any(map(capabilities.get, BF16_INSTRUCTIONS)) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def require_usable_gpus() -> None:

@@ -214,7 +214,7 @@ class DeviceFlags(Section):
 
     device: str = flag("where to compute", "auto", choices=["auto", "cuda", "mps", "cpu"], scope=Scope.MACHINE)
     precision: str = flag(
-        "auto is bf16 on GPUs that have it, fp16 on older ones and fp32 elsewhere",
+        "auto is bf16 on GPUs and CPUs that have it in hardware, fp16 on older GPUs and fp32 elsewhere",
         "auto",
         choices=["auto", "bf16", "fp16", "fp32"],
         scope=Scope.MACHINE,
