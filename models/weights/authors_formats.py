@@ -5,7 +5,7 @@ from typing import Any
 
 from selfsight.models.encoders.build import VITS, family
 from selfsight.models.weights.model_io import IMAGENET_MEAN, IMAGENET_STD
-from selfsight.models.weights.tensor_names import State, renamed, under, unwrapped, with_timm_names
+from selfsight.models.weights.tensor_names import State, renamed, under, with_timm_names
 from selfsight.models.weights.weights import WeightFile, Weights
 from selfsight.utils.errors import UserError
 
@@ -34,17 +34,13 @@ def vit_like(state: State, *, of_moco: bool = False, heads: int | None = None) -
 
 
 def read_state_dict(file: WeightFile) -> Weights:
-    prefix = unwrapped(file.state)
-    state = under(file.state, prefix)
+    state = file.state
     weights = Weights(file.source, "a state dict", with_timm_names(state), {"model": _named_model(file.content)})
+    weights.method_state = file.outside  # so that the log lists them as dropped
     if state.keys() & {"class_token", "features.1.0.layer_scale"}:  # torchvision's
         weights.settings |= {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
-    if prefix:
-        is_teacher = isinstance(file.content, Mapping) and "teacher" in file.content
-        weights.kind = f"the {prefix.rstrip('.')} of a {'teacher' if is_teacher else 'training checkpoint'}"
-        weights.method_state = {name: tensor for name, tensor in file.state.items() if not name.startswith(prefix)}
-        if not weights.settings["model"]:
-            _guess_model(weights)
+    if "cls_token" in state and not weights.settings["model"]:
+        _guess_model(weights)
     return weights
 
 
@@ -54,11 +50,12 @@ def _guess_model(weights: Weights) -> None:
 
 
 def is_mae(file: WeightFile) -> bool:
-    return "cls_token" in file.state and ("model" in file.content or "decoder_embed.weight" in file.state)
+    is_its_container = "model" in file.content and not file.prefix
+    return "cls_token" in file.state and (is_its_container or "decoder_embed.weight" in file.state)
 
 
 def read_mae(file: WeightFile) -> Weights:
-    source, state, content, _ = file
+    source, state, content = file.source, file.state, file.content
     encoder = {name: tensor for name, tensor in state.items() if not name.startswith(("decoder_", "mask_token"))}
     weights = Weights(source, "a ViT in MAE's format", encoder, {"mean": IMAGENET_MEAN, "std": IMAGENET_STD})
     _guess_model(weights)
@@ -81,7 +78,7 @@ def add_mae_decoder(weights: Weights, decoder: State, heads: int | None, norm_pi
 
 def is_fastmim(file: WeightFile) -> bool:
     """Saved as MAE's are, but its mask token is a colour, (1, C, 1, 1)."""
-    return is_mae(file) and "mask_token" in file.state and file.state["mask_token"].ndim == 4
+    return "cls_token" in file.state and "mask_token" in file.state and file.state["mask_token"].ndim == 4
 
 
 def read_fastmim(file: WeightFile) -> Weights:
@@ -95,7 +92,7 @@ def read_fastmim(file: WeightFile) -> Weights:
 
 
 def read_moco(file: WeightFile) -> Weights:
-    source, state, content, _ = file
+    source, state, content = file.source, file.state, file.content
     rules = ((r"^base_encoder\.(head|fc)\.", "projector."), (r"^momentum_encoder\.(head|fc)\.", "momentum.projector."))
     state = renamed(state, (*rules, (r"^momentum_encoder\.", "momentum.encoder.")))
     encoder = under(state, "base_encoder.")
@@ -110,7 +107,7 @@ def read_moco(file: WeightFile) -> Weights:
 
 
 def read_spark(file: WeightFile) -> Weights:
-    source, state, content, _ = file
+    source, state, content = file.source, file.state, file.content
     encoder = with_timm_names(under(state, "sparse_encoder.sp_cnn."))
     weights = Weights(source, "a SparK checkpoint", encoder, {"model": _named_model(content)}, method="spark")
     state = renamed(state, ((r"^dense_decoder\.dec\.", "decoder."), (r"^dense_decoder\.proj\.", "pred.")))

@@ -108,22 +108,14 @@ def dinov2_weights(source: str, kind: str, backbone: State, heads: int | None = 
 
 
 def is_dinov2(file: WeightFile) -> bool:
-    """LayerScale and a mask token, bare or in a backbone; or the shards of one."""
-    names = [name for name in file.state if re.match(r"((teacher|student)\.)?backbone\.", name)] or list(file.state)
-    has_parts = all(any(name.endswith(part) for name in names) for part in ("mask_token", "ls1.gamma", "pos_embed"))
-    return (has_parts and not file.has("decoder")) or (
-        file.has("teacher.") and any("flat_param" in name for name in names)
-    )
+    has_layer_scale = any(name.endswith("ls1.gamma") for name in file.state)
+    return has_layer_scale and {"mask_token", "pos_embed"} <= file.state.keys() and not file.has("decoder")
 
 
 def read_dinov2(file: WeightFile) -> Weights:
-    source, state, _, _ = file
-    if any("flat_param" in name for name in state):
-        raise UserError(f"{source} holds one rank's FSDP shards. Give that run's eval/*/teacher_checkpoint.pth.")
-    teacher, student = under(state, "teacher.") or state, under(state, "student.")
-    if not under(teacher, "backbone."):
-        return dinov2_weights(source, "a DINOv2 backbone", state)
-    weights = dinov2_weights(source, "a DINOv2 teacher", under(teacher, "backbone."))
+    teacher, training = file.of_holder("backbone"), file.of_holder(r"teacher\.backbone")
+    student = under(training, "student.")
+    weights = dinov2_weights(file.source, "a DINOv2 backbone", file.state)
     heads = heads_for_us(teacher)
     weights.method_settings = head_settings(heads)
     weights.method_state |= {f"teacher.{name}": tensor for name, tensor in heads.items()} | (
@@ -134,7 +126,7 @@ def read_dinov2(file: WeightFile) -> Weights:
         weights.method_state |= {f"encoder.{name}": tensor for name, tensor in backbone.items()}
         weights.method_state["mask_token"] = student["backbone.mask_token"]
     centres = {"class_centre": "dino_loss.center", "patch_centre": "ibot_patch_loss.center"}
-    weights.method_state |= {ours: state[theirs].flatten() for ours, theirs in centres.items() if theirs in state}
+    weights.method_state |= {ours: training[theirs].flatten() for ours, theirs in centres.items() if theirs in training}
     return weights
 
 

@@ -1,12 +1,12 @@
 """Recognises the format that weights come in, and adds what their shapes and their model's name tell."""
 
 import math
-import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
+import timm
 import torch
-from torch import Tensor
 
 from selfsight.models.encoders.build import (
     POOLS,
@@ -30,14 +30,14 @@ from selfsight.models.weights.authors_formats import (
 from selfsight.models.weights.dino_format import is_dinov2, read_dinov2, read_dinov3
 from selfsight.models.weights.library_formats import is_transformers, read_timm, read_transformers, timm_preparation
 from selfsight.models.weights.model_io import IMAGENET_MEAN, IMAGENET_STD
-from selfsight.models.weights.tensor_names import State
 from selfsight.models.weights.weights import WeightFile, Weights
+from selfsight.models.weights.wrappers import named_tensors, prefix_by_format, prefix_by_model
 from selfsight.utils.errors import UserError
 
 # How to recognise each format, and how to read it. The first that fits is taken.
 FORMATS: tuple[tuple[Callable[[WeightFile], bool], Callable[[WeightFile], Weights]], ...] = (
     (is_transformers, read_transformers),
-    (lambda file: file.has("base_encoder."), read_moco),
+    (lambda file: file.has("base_encoder.") and file.has("momentum_encoder."), read_moco),
     (lambda file: file.has("sparse_encoder."), read_spark),
     (lambda file: "architecture" in file.config, read_timm),
     (lambda file: "storage_tokens" in file.state, read_dinov3),
@@ -50,22 +50,23 @@ FORMATS: tuple[tuple[Callable[[WeightFile], bool], Callable[[WeightFile], Weight
 
 def interpret(source: str, content: Any, config: Mapping[str, Any]) -> Weights:
     """`content` is what the file held; `config` is the JSON beside it, if any."""
-    file = WeightFile(source, _tensors(source, content), content, config)
-    weights = next(read for recognises, read in FORMATS if recognises(file))(file)
+    whole = named_tensors(source, content)
+    if any("flat_param" in name for name in whole):
+        raise UserError(
+            f"{source} holds one rank's FSDP shards. Give whole weights, such as DINOv2's eval/*/teacher_checkpoint.pth."
+        )
+    if timm.is_model(model := str(config.get("architecture"))):
+        prefix = prefix_by_model(source, whole, model)
+    else:
+        prefix = prefix_by_format(source, whole)
+    file = WeightFile(source, whole, prefix or "", content if isinstance(content, Mapping) else {}, config)
+    try:
+        weights = next(read for recognises, read in FORMATS if recognises(file))(file)
+    except KeyError as missing:  # of a tensor, or of an entry of the config
+        raise UserError(f"{source} lacks {missing}, which weights of its kind have. Give the whole model.") from None
+    weights.file = file
     _add_what_shapes_tell(weights)
     return weights
-
-
-def _tensors(source: str, content: Any) -> State:
-    inner = content
-    if isinstance(content, Mapping):
-        keys = ("model", "state_dict", "module", "model_state_dict", "teacher")
-        inner = next((content[key] for key in keys if isinstance(content.get(key), Mapping)), content)
-    items = inner.items() if isinstance(inner, Mapping) else ()
-    state = {re.sub(r"^(module\.|_orig_mod\.)+", "", str(k)): v for k, v in items if isinstance(v, Tensor)}
-    if not state:
-        raise UserError(f"{source} holds no named tensors. Give a state dict, or a checkpoint with one under 'model'.")
-    return {name.replace("._orig_mod.", "."): tensor for name, tensor in state.items()}
 
 
 def _add_what_shapes_tell(weights: Weights) -> None:
@@ -86,14 +87,15 @@ def _add_what_shapes_tell(weights: Weights) -> None:
 
 
 def add_what_the_name_tells(weights: Weights, model: str, model_args: str | None) -> None:
-    """Replaces guesses by what timm knows of `model`: how it pools, and with a tag, how its images are prepared."""
-    if "mean" in weights.guessed and "." in model:
+    """Adds what timm knows of `model`: where it begins, how it pools, and with a tag, how its images are prepared."""
+    _find_encoder(weights, model)
+    if weights.guessed & {"mean", "model"} and "." in model:
         told = timm_preparation(timm_tag_config(model))
         weights.settings = {flag: value for flag, value in told.items() if value is not None} | {
             flag: value for flag, value in weights.settings.items() if flag not in ("mean", "std")
         }
         weights.guessed.discard("mean")
-    if model.partition(".")[0].endswith("_dinov2") and weights.kind == "a state dict":
+    if model.partition(".")[0].endswith("_dinov2") and weights.method is None and not weights.is_own:
         weights.method, weights.resizing = "dinov2", "antialias" if "reg_token" in weights.encoder else "offset"
     if "pool" in weights.guessed and model not in VITS and family(model) == "vit":
         vit = _empty_vit(model, model_args)
@@ -101,6 +103,14 @@ def add_what_the_name_tells(weights: Weights, model: str, model_args: str | None
         if own["fc_norm"] == ("fc_norm.weight" in weights.encoder):
             weights.pool = next((name for name, arguments in POOLS.items() if arguments == own), None)
         weights.guessed.discard("pool")
+
+
+def _find_encoder(weights: Weights, model: str) -> None:
+    if (file := weights.file) is None or weights.channels(model):
+        return
+    if (prefix := prefix_by_model(file.source, file.whole, model)) is not None:
+        file = weights.file = replace(file, prefix=prefix)
+        weights.encoder, weights.method_state = file.state, file.outside
 
 
 def _empty_vit(model: str, model_args: str | None) -> Encoder:

@@ -18,7 +18,7 @@ from selfsight.utils.log import log
 
 
 def read_timm(file: WeightFile) -> Weights:
-    source, state, _, config = file
+    source, state, config = file.source, file.state, file.config
     if own := config.get("selfsight"):
         io = ModelIO.of(own | {"classes": config.get("label_names")})
         weights = own_weights(source, "an export", state, io, has_classifier=bool(own["num_classes"]))
@@ -64,8 +64,9 @@ def is_transformers(file: WeightFile) -> bool:
 
 
 def read_transformers(file: WeightFile) -> Weights:
-    source, state, _, config = file
-    encoder, decoder = from_transformers(source, state, config)
+    source, config, holder = file.source, file.config, file.of_holder(r"vit|beit|dinov2\w*")
+    heads_and_decoder = {name: each for name, each in holder.items() if name.startswith(("classifier.", "decoder."))}
+    encoder, decoder = from_transformers(source, file.state | heads_and_decoder, config)
     heads, has_classifier = config["num_attention_heads"], "head.weight" in encoder
     of_dinov2 = config["model_type"].startswith("dinov2")
     if own := config.get("selfsight"):

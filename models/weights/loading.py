@@ -32,7 +32,8 @@ class Report:
     fresh: list[str] = field(default_factory=list)
 
     def print(self, weights: Weights) -> None:
-        log.info(f"Loaded {len(self.loaded)} tensors from {weights.source} ({weights.kind})")
+        place = f", under {weights.file.prefix!r}" if weights.file and weights.file.prefix else ""
+        log.info(f"Loaded {len(self.loaded)} tensors from {weights.source} ({weights.kind}{place})")
         for title, names in (("adapted", self.adapted), ("dropped", self.dropped), ("started fresh", self.fresh)):
             if names:
                 log.info(f"  {title}: {', '.join(names) if title == 'adapted' else _summarise(names)}")
@@ -65,7 +66,11 @@ def load_encoder(encoder: Encoder, spec: EncoderSpec, weights: Weights, *, keep_
         if name in stored:
             problem = f"has {name} as {tuple(stored[name].shape)}, not {tuple(encoder.state_dict()[name].shape)}"
         more = f" ({len(missing)} tensors in all)" if len(missing) > 1 else ""
-        advice = "The file is incomplete; get it again." if model == spec.model and name not in stored else advice
+        advice = (
+            "It holds only part of that model, or names it otherwise."
+            if model == spec.model and name not in stored
+            else advice
+        )
         raise UserError(f"{weights.source} does not fit {spec.model}: it {problem}{more}. {advice}")
     if extra := [name for name in report.dropped if name in stored and not name.startswith((*optional, "mask_token"))]:
         raise UserError(f"{weights.source} does not fit {spec.model}, which has no {extra[0]}. {advice}")

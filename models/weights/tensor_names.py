@@ -6,8 +6,6 @@ from typing import Any
 from torch import Tensor
 
 State = dict[str, Tensor]
-# Attributes under which training code keeps its encoder.
-WRAPPERS = re.compile(r"((module|backbone|encoder|model|net|network|trunk|teacher|student)\.)+")
 CONVNEXT_NAMES = (  # the authors' to timm's
     (r"^downsample_layers\.0\.", "stem."),
     (r"^stages\.(\d)\.(\d+)\.", r"stages.\1.blocks.\2."),
@@ -59,12 +57,3 @@ def with_timm_names(state: State) -> State:
     if "class_token" in state:
         state = renamed(state, TORCHVISION_VIT_NAMES)
     return renamed(state, CONVNEXT_NAMES) if "downsample_layers.0.0.weight" in state else state
-
-
-def unwrapped(state: State) -> str:
-    """The prefix of the encoder in a training module's state; empty for a bare encoder. A teacher comes first."""
-    convolutions = [name for name, tensor in state.items() if tensor.ndim == 4]
-    prefixes = {found[0] for name in convolutions if (found := WRAPPERS.match(name))}
-    if any(not WRAPPERS.match(name) and not name.startswith("decoder") for name in convolutions):
-        prefixes = {prefix for prefix in prefixes if "backbone" in prefix}  # else it may be part of a bare model
-    return min(prefixes, key=lambda prefix: ("teacher" not in prefix, prefix), default="")

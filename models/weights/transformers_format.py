@@ -75,7 +75,7 @@ def from_transformers(source: str, state: State, config: Mapping[str, Any]) -> t
     decoder: State = {}
     for name, tensor in state.items():
         target = decoder if name.startswith("decoder.") else encoder
-        name = re.sub(r"^(vit\.|beit\.|dinov2\w*\.|decoder\.(decoder_)?)", "", name)
+        name = re.sub(r"^decoder\.(decoder_)?", "", name)
         if block := re.match(r"(?:encoder\.layer|layers)\.(\d+)\.(.*)", name):
             target[f"blocks.{block[1]}.{_swap_start(block[2], inner)}"] = tensor
         elif name == "embeddings.mask_token":

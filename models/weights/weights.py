@@ -1,12 +1,14 @@
 """Weights as they were read from any format, with all that their file tells about them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 from selfsight.models.encoders.build import timm_config
 from selfsight.models.weights.model_io import ModelIO
-from selfsight.models.weights.tensor_names import State
+from selfsight.models.weights.tensor_names import State, under
 from selfsight.utils.runs.checkpoint import Familiarity, TaskRecord
 from selfsight.utils.settings.input_flags import TaskFlags
 
@@ -33,6 +35,7 @@ class Weights:
     is_own: bool = False  # selfsight wrote them
     trained_size: list[int] | None = None  # that the position embedding is for, where it is not their img_size
     resizing: str = "size"  # of the position embedding: a rule of models.positions.resize_grid
+    file: "WeightFile | None" = None  # of other code, in which a model's name may yet find the encoder
 
     @property
     def io(self) -> ModelIO:
@@ -74,11 +77,27 @@ def first_name(names: str | tuple[str, ...] | None) -> str | None:
     return names[0] if isinstance(names, tuple | list) else names
 
 
-class WeightFile(NamedTuple):
+@dataclass(frozen=True)
+class WeightFile:
     source: str
-    state: State  # its tensors, without wrappers' prefixes
+    whole: State  # all its tensors, by dotted names
+    prefix: str  # of the network among them
     content: Mapping[str, Any]  # all that it holds
     config: Mapping[str, Any]  # the JSON beside it
 
+    @cached_property
+    def state(self) -> State:
+        """The network's tensors, without the prefix."""
+        return under(self.whole, self.prefix)
+
+    @property
+    def outside(self) -> State:
+        return {name: tensor for name, tensor in self.whole.items() if not name.startswith(self.prefix)}
+
     def has(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self.state)
+
+    def of_holder(self, attribute: str) -> State:
+        """The tensors of the module that holds the network as `attribute`, a pattern. Empty if there is none."""
+        found = re.search(rf"(?<![A-Za-z0-9])({attribute})\.$", self.prefix)
+        return under(self.whole, self.prefix[: found.start()]) if found else {}
