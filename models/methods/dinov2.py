@@ -23,6 +23,7 @@ from selfsight.utils.settings import types
 from selfsight.utils.settings.declaration import Scope, flag, switch
 
 FIRST_TEMPERATURE, KOLEO_WEIGHT, PATCH_EMBEDDING_LR = 0.04, 0.1, 0.2
+HEAD_SIZES = ("head_dim", "bottleneck_dim", "prototypes")  # flags, of which the patch head has its own
 # The masked fraction of a crop lies in one of these bands. Samples take them in turn, which bounds a batch's count.
 MASK_BANDS = tuple((0.1 + 0.05 * band, 0.15 + 0.05 * band) for band in range(8))
 
@@ -78,6 +79,9 @@ class DINOv2Options(MethodOptions):
     separate_heads: bool = switch("give the patches a head of their own", scope=Scope.FIXED)
     patch_prototypes: int | None = flag(
         "outputs of that head (default: --prototypes)", type=types.up_to(2**20), metavar="N", scope=Scope.FIXED
+    )
+    patch_head_dim: int | None = flag(
+        "its hidden width (default: --head_dim)", type=types.up_to(32768), metavar="N", scope=Scope.FIXED
     )
     patch_bottleneck_dim: int | None = flag(
         "width of its prototypes (default: --bottleneck_dim)", type=types.up_to(8192), metavar="N", scope=Scope.FIXED
@@ -151,7 +155,7 @@ class DINOv2(Method):
             recipe["weight_decay_end"] = None
         known = {**vars(DINOv2Options()), **recipe, **chosen}
         if known["separate_heads"]:
-            recipe |= {"patch_prototypes": known["prototypes"], "patch_bottleneck_dim": known["bottleneck_dim"]}
+            recipe |= {f"patch_{size}": known[size] for size in HEAD_SIZES}
         return recipe
 
     @staticmethod
@@ -178,8 +182,8 @@ class DINOv2(Method):
             raise UserError(
                 f"--local_size {options.local_size} is not a multiple of the patch size, {patch}. Make it one."
             )
-        if not options.separate_heads and (options.patch_prototypes or options.patch_bottleneck_dim):
-            raise UserError("--patch_prototypes and --patch_bottleneck_dim need --separate_heads. Add it.")
+        if not options.separate_heads and (own := [size for size in HEAD_SIZES if getattr(options, f"patch_{size}")]):
+            raise UserError(f"--patch_{own[0]} needs --separate_heads. Add it.")
         self.local_crops, self.local_size, self.uses_sinkhorn = (
             options.local_crops,
             options.local_size,
@@ -205,11 +209,8 @@ class DINOv2(Method):
         )
         parts = {"encoder": encoder, "class_head": self.class_head}
         if options.separate_heads:
-            sizes = (
-                options.patch_bottleneck_dim or options.bottleneck_dim,
-                options.patch_prototypes or options.prototypes,
-            )
-            parts["patch_head"] = self.patch_head = Head(width, options.head_dim, *sizes)
+            sizes = (getattr(options, f"patch_{size}") or getattr(options, size) for size in HEAD_SIZES)
+            parts["patch_head"] = self.patch_head = Head(width, *sizes)
         self.teacher = EmaTeacher(parts)
         self.register_buffer("class_centre", torch.zeros(options.prototypes))
         self.register_buffer("patch_centre", torch.zeros(options.patch_prototypes or options.prototypes))
