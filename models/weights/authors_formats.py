@@ -1,12 +1,12 @@
 """Reads bare state dicts, and the checkpoints of the authors of MAE, FastMIM, MoCo v3 and SparK."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
 from selfsight.models.encoders.build import VITS, family
-from selfsight.models.weights.model_io import IMAGENET_MEAN, IMAGENET_STD
-from selfsight.models.weights.tensor_names import State, renamed, under, with_timm_names
-from selfsight.models.weights.weights import WeightFile, Weights
+from selfsight.models.weights.tensor_names import State, count_blocks, renamed, under, with_timm_names
+from selfsight.models.weights.weights import IMAGENET_STATISTICS, WeightFile, Weights
 from selfsight.utils.errors import UserError
 
 
@@ -25,7 +25,7 @@ def _named_model(content: Mapping[str, Any]) -> str | None:
 
 def vit_like(state: State, *, of_moco: bool = False, heads: int | None = None) -> str | None:
     """Our name for a ViT of this width and depth."""
-    depth = len({name.split(".")[1] for name in state if name.startswith("blocks.")})
+    depth = count_blocks(state, "blocks.")
     shape = (state["cls_token"].shape[-1] if "cls_token" in state else 0, depth)
     for name, size in VITS.items():
         if (size.width, size.depth) == shape and (size.heads == heads if heads else name.startswith("moco") == of_moco):
@@ -37,8 +37,10 @@ def read_state_dict(file: WeightFile) -> Weights:
     state = file.state
     weights = Weights(file.source, "a state dict", with_timm_names(state), {"model": _named_model(file.content)})
     weights.method_state = file.outside  # so that the log lists them as dropped
-    if state.keys() & {"class_token", "features.1.0.layer_scale"}:  # torchvision's
-        weights.settings |= {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+    is_of_dino = "head.last_layer.weight_v" in file.of_holder("backbone")
+    # Names that only torchvision and ConvNeXt's authors use.
+    if is_of_dino or state.keys() & {"class_token", "features.1.0.layer_scale", "downsample_layers.0.0.weight"}:
+        weights.settings |= IMAGENET_STATISTICS
     if "cls_token" in state and not weights.settings["model"]:
         _guess_model(weights)
     return weights
@@ -57,11 +59,21 @@ def is_mae(file: WeightFile) -> bool:
 def read_mae(file: WeightFile) -> Weights:
     source, state, content = file.source, file.state, file.content
     encoder = {name: tensor for name, tensor in state.items() if not name.startswith(("decoder_", "mask_token"))}
-    weights = Weights(source, "a ViT in MAE's format", encoder, {"mean": IMAGENET_MEAN, "std": IMAGENET_STD})
+    weights = Weights(source, "a ViT in MAE's format", encoder)
+    if _is_of_mae(file):
+        weights.settings |= IMAGENET_STATISTICS
     _guess_model(weights)
     decoder = under(state, "decoder_") | {name: state[name] for name in state.keys() & {"mask_token"}}
     add_mae_decoder(weights, decoder, None, getattr(content.get("args"), "norm_pix_loss", None))
     return weights
+
+
+def _is_of_mae(file: WeightFile) -> bool:
+    """Any script may save a ViT under "model". Their own have a decoder, fixed positions, or a norm after pooling."""
+    has_fixed_positions = "pos_embed" in file.state and not file.state["pos_embed"][:, 0].any()
+    return (
+        has_fixed_positions or file.has("decoder_") or file.has("fc_norm.") or hasattr(file.content.get("args"), "blr")
+    )
 
 
 def add_mae_decoder(weights: Weights, decoder: State, heads: int | None, norm_pix_loss: bool | None) -> None:
@@ -70,7 +82,7 @@ def add_mae_decoder(weights: Weights, decoder: State, heads: int | None, norm_pi
         weights.method_settings = {
             "decoder": "self",
             "decoder_dim": len(decoder["embed.weight"]),
-            "decoder_depth": len({name.split(".")[1] for name in decoder if name.startswith("blocks.")}),
+            "decoder_depth": count_blocks(decoder, "blocks."),
             "decoder_heads": heads,
             "norm_pix_loss": norm_pix_loss,
         }
@@ -84,6 +96,9 @@ def is_fastmim(file: WeightFile) -> bool:
 def read_fastmim(file: WeightFile) -> Weights:
     weights = read_mae(file)
     weights.kind = "a FastMIM checkpoint"
+    weights.settings |= IMAGENET_STATISTICS
+    if weights.settings["model"] == "vit_b":  # which its authors' code builds with 6 attention heads, not 12
+        weights.settings |= {"model": VITS["vit_b"].architecture, "model_args": json.dumps({"num_heads": 6})}
     if weights.method:
         weights.method = "fastmim"
         weights.method_state["mask_token"] = weights.method_state.pop("decoder.mask_token")

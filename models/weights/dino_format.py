@@ -1,19 +1,14 @@
-"""Reads DINOv2's and DINOv3's checkpoints: their tensors in timm's terms, and the timm model that they belong to."""
+"""Reads DINOv2's checkpoints: their tensors in timm's terms, and the timm model that they belong to."""
 
 import json
 import math
 import re
 from typing import Any
 
-import timm
-import torch
-from timm.models import eva
-
 from selfsight.models.encoders.build import VITS
 from selfsight.models.weights.model_io import IMAGENET_MEAN, IMAGENET_STD
-from selfsight.models.weights.tensor_names import State, renamed, under
+from selfsight.models.weights.tensor_names import State, count_blocks, renamed, under
 from selfsight.models.weights.weights import WeightFile, Weights
-from selfsight.utils.errors import UserError
 
 SIZES = {384: ("small", 12), 768: ("base", 12), 1024: ("large", 24)}  # by width, with the depth
 GIANT = (1536, 40)
@@ -25,7 +20,13 @@ BACKBONE_NAMES = (
     (r"\.mlp\.w3\.", ".mlp.fc2."),
     (r"^register_tokens$", "reg_token"),
 )
-HEAD_NAMES = ((r"^dino_head\.", "class_head."), (r"^ibot_head\.", "patch_head."), (r"\.last_layer\.", "."))
+HEAD_NAMES = (
+    (r"^dino_head\.", "class_head."),
+    (r"^ibot_head\.", "patch_head."),
+    (r"\.last_layer\.", "."),
+    (r"parametrizations\.weight\.original0$", "weight_g"),  # of torch's newer weight norm
+    (r"parametrizations\.weight\.original1$", "weight_v"),
+)
 
 
 def backbone_for_timm(state: State) -> State:
@@ -42,22 +43,24 @@ def heads_for_us(state: State) -> State:
 
 
 def head_settings(heads: State) -> dict[str, Any]:
-    if "class_head.weight_v" not in heads:
-        return {}
-    settings: dict[str, Any] = {
-        "head_dim": len(heads["class_head.mlp.0.weight"]),
-        "separate_heads": "patch_head.weight_v" in heads,
-    }
-    settings["prototypes"], settings["bottleneck_dim"] = heads["class_head.weight_v"].shape
-    if settings["separate_heads"]:
-        settings["patch_prototypes"], settings["patch_bottleneck_dim"] = heads["patch_head.weight_v"].shape
+    settings: dict[str, Any] = {}
+    for head, flag_prefix in (("class_head", ""), ("patch_head", "patch_")):
+        if {f"{head}.weight_v", f"{head}.mlp.0.weight"} <= heads.keys():
+            prototypes, bottleneck = heads[f"{head}.weight_v"].shape
+            sizes = {
+                "head_dim": len(heads[f"{head}.mlp.0.weight"]),
+                "bottleneck_dim": bottleneck,
+                "prototypes": prototypes,
+            }
+            settings |= {flag_prefix + flag: size for flag, size in sizes.items()}
+            settings["separate_heads"] = head == "patch_head"
     return settings
 
 
 def describe_backbone(state: State, heads: int | None = None) -> tuple[str, str, int]:
     """timm's nearest model, the --model_args that make it fit, and its number of attention heads."""
     width = state["cls_token"].shape[-1]
-    depth = len({name.split(".")[1] for name in state if name.startswith("blocks.")})
+    depth = count_blocks(state, "blocks.")
     inner, outer = len(state["blocks.0.mlp.fc1.weight"]), state["blocks.0.mlp.fc2.weight"].shape[1]
     is_swiglu, registers = inner == 2 * outer, state["reg_token"].shape[1] if "reg_token" in state else 0
     if heads is None:
@@ -73,19 +76,6 @@ def describe_backbone(state: State, heads: int | None = None) -> tuple[str, str,
         arguments["mlp_ratio"] = (inner + 0.5) / width  # timm rounds down
     name = f"vit_{size}_patch14_reg4_dinov2" if registers else f"vit_{size}_patch14_dinov2"
     return name, json.dumps(arguments, sort_keys=True), heads
-
-
-def dinov3_for_timm(source: str, state: State) -> tuple[str, State]:
-    width, is_gated = state["cls_token"].shape[-1], any(".mlp.w1." in name for name in state)
-    sizes = {384: "small_plus" if is_gated else "small", 768: "base", 1024: "large", 1280: "huge_plus", 4096: "7b"}
-    size = sizes.get(width)
-    if size is None:
-        raise UserError(f"{source} is a DINOv3 of width {width}, which timm does not have. Use a published size.")
-    has_biases = any(name.endswith("qkv.bias") and tensor.any() for name, tensor in state.items())
-    name = f"vit_{size}_patch16_dinov3" + ("_qkvb" if has_biases else "")
-    with torch.device("meta"):
-        model = timm.create_model(name)
-    return name, eva.checkpoint_filter_fn(dict(state), model)
 
 
 def dinov2_weights(source: str, kind: str, backbone: State, heads: int | None = None) -> Weights:
@@ -128,9 +118,3 @@ def read_dinov2(file: WeightFile) -> Weights:
     centres = {"class_centre": "dino_loss.center", "patch_centre": "ibot_patch_loss.center"}
     weights.method_state |= {ours: training[theirs].flatten() for ours, theirs in centres.items() if theirs in training}
     return weights
-
-
-def read_dinov3(file: WeightFile) -> Weights:
-    model, encoder = dinov3_for_timm(file.source, file.state)
-    settings = {"model": model, "model_args": '{"global_pool": "token"}', "mean": IMAGENET_MEAN, "std": IMAGENET_STD}
-    return Weights(file.source, "a DINOv3 backbone", encoder, settings)

@@ -27,7 +27,8 @@ from selfsight.models.weights.authors_formats import (
     read_spark,
     read_state_dict,
 )
-from selfsight.models.weights.dino_format import is_dinov2, read_dinov2, read_dinov3
+from selfsight.models.weights.dino_format import is_dinov2, read_dinov2
+from selfsight.models.weights.dinov3_format import is_dinov3_convnext, read_dinov3_convnext, read_dinov3_vit
 from selfsight.models.weights.library_formats import is_transformers, read_timm, read_transformers, timm_preparation
 from selfsight.models.weights.model_io import IMAGENET_MEAN, IMAGENET_STD
 from selfsight.models.weights.weights import WeightFile, Weights
@@ -40,7 +41,8 @@ FORMATS: tuple[tuple[Callable[[WeightFile], bool], Callable[[WeightFile], Weight
     (lambda file: file.has("base_encoder.") and file.has("momentum_encoder."), read_moco),
     (lambda file: file.has("sparse_encoder."), read_spark),
     (lambda file: "architecture" in file.config, read_timm),
-    (lambda file: "storage_tokens" in file.state, read_dinov3),
+    (lambda file: "storage_tokens" in file.state, read_dinov3_vit),
+    (is_dinov3_convnext, read_dinov3_convnext),
     (is_dinov2, read_dinov2),
     (is_fastmim, read_fastmim),
     (is_mae, read_mae),
@@ -53,7 +55,7 @@ def interpret(source: str, content: Any, config: Mapping[str, Any]) -> Weights:
     whole = named_tensors(source, content)
     if any("flat_param" in name for name in whole):
         raise UserError(
-            f"{source} holds one rank's FSDP shards. Give whole weights, such as DINOv2's eval/*/teacher_checkpoint.pth."
+            f"{source} holds one rank's FSDP shards. Give whole weights, as in eval/*/teacher_checkpoint.pth."
         )
     if timm.is_model(model := str(config.get("architecture"))):
         prefix = prefix_by_model(source, whole, model)
@@ -89,8 +91,8 @@ def _add_what_shapes_tell(weights: Weights) -> None:
 def add_what_the_name_tells(weights: Weights, model: str, model_args: str | None) -> None:
     """Adds what timm knows of `model`: where it begins, how it pools, and with a tag, how its images are prepared."""
     _find_encoder(weights, model)
-    if weights.guessed & {"mean", "model"} and "." in model:
-        told = timm_preparation(timm_tag_config(model))
+    if "." in model and (weights.guessed & {"mean", "model"} or "mean" in weights.undecided):
+        told, weights.undecided = timm_preparation(timm_tag_config(model))
         weights.settings = {flag: value for flag, value in told.items() if value is not None} | {
             flag: value for flag, value in weights.settings.items() if flag not in ("mean", "std")
         }

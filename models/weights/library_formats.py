@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from selfsight.models.encoders.build import family
+from selfsight.models.tasks import TASKS
 from selfsight.models.weights.authors_formats import add_mae_decoder, vit_like
 from selfsight.models.weights.dino_format import (
     backbone_for_timm,
@@ -14,7 +15,7 @@ from selfsight.models.weights.model_io import ModelIO
 from selfsight.models.weights.own_format import own_weights
 from selfsight.models.weights.transformers_format import from_transformers, read_labels, read_processor
 from selfsight.models.weights.weights import WeightFile, Weights
-from selfsight.utils.log import log
+from selfsight.utils.runs.checkpoint import TaskRecord
 
 
 def read_timm(file: WeightFile) -> Weights:
@@ -25,14 +26,15 @@ def read_timm(file: WeightFile) -> Weights:
         weights.method = config.get("method")
         return weights
     arguments = dict(config.get("model_args") or {})
-    settings = timm_preparation(config.get("pretrained_cfg", config)) | {"model": config["architecture"]}
+    settings, undecided = timm_preparation(config.get("pretrained_cfg", config))
+    settings["model"] = config["architecture"]
     if size := arguments.pop("img_size", None):
         settings["img_size"] = size if isinstance(size, list) else [size]
     if isinstance(arguments.get("patch_size"), int) and family(config["architecture"]) == "vit":
         settings["patch_size"] = arguments.pop("patch_size")
     arguments = {name: value for name, value in arguments.items() if name not in ("in_chans", "num_classes")}
     settings["model_args"] = json.dumps(arguments, sort_keys=True) if arguments else None
-    weights = Weights(source, "a timm model", state, settings, heads=arguments.get("num_heads"))
+    weights = Weights(source, "a timm model", state, settings, heads=arguments.get("num_heads"), undecided=undecided)
     names = config.get("label_names", config.get("labels"))
     if isinstance(names, list) and len(names) == weights.head_size(config["architecture"]):
         weights.classes = [str(name) for name in names]
@@ -43,20 +45,19 @@ def read_timm(file: WeightFile) -> Weights:
     return weights
 
 
-def timm_preparation(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The flag values that one of timm's pretrained configs gives."""
-    settings = {flag: config.get(flag) for flag in ("mean", "std", "crop_pct")}
+def timm_preparation(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The flag values that one of timm's pretrained configs gives, and why any of its values cannot be followed."""
+    settings, undecided = {flag: config.get(flag) for flag in ("mean", "std", "crop_pct")}, {}
     if (settings["crop_pct"] or 0) > 1:
-        log.warning(f"These weights ask for a crop_pct of {settings['crop_pct']}, which pads. selfsight uses 1.")
-        settings["crop_pct"] = 1.0
+        undecided["crop_pct"] = f"asks for a crop_pct of {settings.pop('crop_pct')}, which pads; 1 comes nearest"
     if config.get("input_size"):
         settings["img_size"] = list(config["input_size"][1:])
     for flag, known in (("interpolation", ("bicubic", "bilinear", "nearest")), ("crop_mode", ("center", "squash"))):
         if config.get(flag) in known:
             settings[flag] = config[flag]
         elif config.get(flag):
-            log.warning(f"These weights ask for the {flag} {config[flag]}, which selfsight lacks. See --{flag}.")
-    return settings
+            undecided[flag] = f"asks for the {flag} {config[flag]}, and selfsight has {', '.join(known)}"
+    return settings, undecided
 
 
 def is_transformers(file: WeightFile) -> bool:
@@ -89,8 +90,15 @@ def read_transformers(file: WeightFile) -> Weights:
         settings |= {"model": "vit_base_patch16_224", "model_args": json.dumps(shape, sort_keys=True)}
     weights = Weights(source, "a transformers model", encoder, settings, heads=heads)
     if has_classifier:
-        weights.classes = read_labels(config)
+        weights.classes, weights.task = read_labels(config), _task_of(config, len(encoder["head.weight"]))
     else:
         weights.mere_defaults = ("crop_pct", "crop_mode", "interpolation")  # of its processor's class
     add_mae_decoder(weights, decoder, config.get("decoder_num_attention_heads"), config.get("norm_pix_loss"))
     return weights
+
+
+def _task_of(config: Mapping[str, Any], outputs: int) -> TaskRecord | None:
+    """None for plain classification. As in transformers, a single output is a number unless the config says more."""
+    problem_type = config.get("problem_type") or ("regression" if outputs == 1 else None)
+    name = next((name for name, kind in TASKS.items() if problem_type and kind.problem_type == problem_type), None)
+    return TaskRecord(name=name, state={}, flags={}, head=None) if name else None

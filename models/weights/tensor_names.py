@@ -45,6 +45,10 @@ def under(state: State, prefix: str) -> State:
     return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
 
 
+def count_blocks(state: State, prefix: str) -> int:
+    return len({name.partition(".")[0] for name in under(state, prefix)})
+
+
 def renamed(state: State, rules: Any) -> State:
     for pattern, replacement in rules:
         state = {re.sub(pattern, replacement, name): tensor for name, tensor in state.items()}

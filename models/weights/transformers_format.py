@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfsight.models.weights.model_io import ModelIO
+from selfsight.models.weights.model_io import IMAGENET_MEAN, IMAGENET_STD, ModelIO
 from selfsight.utils.errors import UserError
 
 State = dict[str, Tensor]
@@ -85,8 +85,9 @@ def from_transformers(source: str, state: State, config: Mapping[str, Any]) -> t
             target[_swap_start(name, outer)] = tensor
     for target in (encoder, decoder):
         for name in [name for name in target if ".attn.query." in name]:
-            zeros = torch.zeros_like(target[name])  # BEiT has no key bias
-            parts = [target.pop(name.replace("query", part), zeros) for part in PARTS]
+            if name.endswith(".bias"):  # BEiT has no key bias
+                target.setdefault(name.replace("query", "key"), torch.zeros_like(target[name]))
+            parts = [target.pop(name.replace("query", part)) for part in PARTS]
             target[name.replace("query", "qkv")] = torch.cat(parts)
     return encoder, decoder
 
@@ -136,7 +137,9 @@ def read_processor(config: Mapping[str, Any]) -> dict[str, Any]:
     """The flag values that prepare images as the model's image processor does."""
     settings: dict[str, Any] = {"img_size": _sides(config["image_size"])}
     if "image_mean" not in config:
-        return settings
+        if config["model_type"] != "vit":  # the authors of MAE and DINOv2 use these
+            return settings | {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+        config = {"image_mean": 0.5, "image_std": 0.5, **config}  # ViTImageProcessor's own, like the defaults below
     mean, std = (np.ravel(config[name]) for name in ("image_mean", "image_std"))
     if not config.get("do_normalize", True):
         mean, std = np.zeros(1), np.ones(1)

@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from selfsight.models.encoders.build import timm_config
-from selfsight.models.weights.model_io import ModelIO
+from selfsight.models.weights.model_io import IMAGENET_MEAN, IMAGENET_STD, ModelIO
 from selfsight.models.weights.tensor_names import State, under
 from selfsight.utils.runs.checkpoint import Familiarity, TaskRecord
 from selfsight.utils.settings.input_flags import TaskFlags
+
+IMAGENET_STATISTICS = {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Weights:
     familiarity: Familiarity | None = None
     trained_for: tuple[int, int] = (0, 0)  # epoch and step, for our own checkpoints
     guessed: set[str] = field(default_factory=set)  # of "model", "mean" and "pool": what the file does not say
+    undecided: dict[str, str] = field(default_factory=dict)  # flags that the user must give, each with the reason
     mere_defaults: tuple[str, ...] = ()  # flags whose values nobody chose, so that a recipe's come first
     task: TaskRecord | None = None  # None for plain classification
     is_own: bool = False  # selfsight wrote them

@@ -49,7 +49,7 @@ def _flattened(container: Any, prefix: str, seen: set[int]) -> Iterator[tuple[st
     elif isinstance(container, Mapping) and "param_groups" not in container:  # which is an optimiser's state
         for key, value in container.items():
             if isinstance(value, Tensor):
-                yield PARALLEL_AND_COMPILED.sub("", prefix + re.sub(r"^(module\.)+", "", str(key))), value
+                yield prefix + PARALLEL_AND_COMPILED.sub("", str(key)), value
             else:
                 yield from _flattened(value, f"{prefix}{key}.", seen)
 
@@ -101,6 +101,7 @@ def _choose(source: str, state: State, prefixes: Sequence[str]) -> str:
     )
 
 
-def _rank(prefix: str) -> tuple[bool, bool]:
-    words = set(re.findall("[a-z]+", prefix.lower()))
-    return "teacher" not in words, bool(words & FOLLOWERS)
+def _rank(prefix: str) -> tuple[int, int]:
+    """Words are counted, since the prefix that all copies share may have them too."""
+    words = re.findall("[a-z]+", prefix.lower())
+    return -words.count("teacher"), sum(word in FOLLOWERS for word in words)

@@ -1,4 +1,4 @@
-"""Other code's weights compute here what they compute there, or the log says what had to be guessed."""
+"""Other code's weights compute here what they compute there, or they are refused."""
 
 import csv
 import json
@@ -39,16 +39,12 @@ def assert_computes(trained, source, size=32):
     torch.testing.assert_close(trained.encoder(images), source.eval()(images), atol=1e-4, rtol=1e-3)
 
 
-def test_a_guess_is_called_one_and_never_overrules_the_model_flag(tmp_path):
+def test_a_guess_never_overrules_the_model_flag(tmp_path):
     source = timm.create_model("vit_small_patch16_224", num_heads=12, num_classes=0, img_size=32)
     for block in source.blocks:
         torch.nn.init.normal_(block.attn.qkv.weight, std=0.08)  # attention as sharp as a trained model's
     torch.save({"model": source.state_dict()}, tmp_path / "converted.pth")
-    printed = run("export", f"--pretrained {tmp_path}/converted.pth --output {tmp_path}/guessed")
-    assert "WARNING" in printed and "the guess is vit_s" in printed and "--model moco_vit_small has 12" in printed
-    assert "the guess" not in run(
-        "export", f"--pretrained {tmp_path}/converted.pth -m moco_vit_small --output {tmp_path}/told"
-    )
+    run("export", f"--pretrained {tmp_path}/converted.pth -m moco_vit_small --output {tmp_path}/told")
     assert_computes(load(f"--pretrained {tmp_path}/told"), source)
 
 
@@ -80,11 +76,9 @@ def test_a_timm_folder_gives_what_timm_builds_from_it_through_training_and_expor
     torch.testing.assert_close(as_trained, source.train()(images)[:, sorted_rows], atol=1e-4, rtol=1e-3)
 
 
-def test_a_bare_file_takes_its_statistics_from_a_timm_tag_or_warns(tmp_path):
+def test_a_bare_file_takes_its_statistics_from_a_timm_tag(tmp_path):
     torch.save(timm.create_model("vit_tiny_patch16_224", img_size=32).state_dict(), tmp_path / "bare.pth")
     flags = f"--pretrained {tmp_path}/bare.pth -m vit_tiny_patch16_224"
-    assert "statistics are a guess" in run("export", f"{flags} --output {tmp_path}/a")
-    assert "a guess" not in run("export", f"{flags} --mean 0.5 --std 0.5 --output {tmp_path}/b")
     tagged, expected = load(f"{flags}.augreg_in21k").io, timm.get_pretrained_cfg("vit_tiny_patch16_224.augreg_in21k")
     assert (tuple(tagged.mean), tagged.crop_pct, tuple(tagged.img_size)) == (expected.mean, expected.crop_pct, (32, 32))
     assert "knows no weights" in refused("export", f"{flags}.nonsense --output {tmp_path}/c")
@@ -142,7 +136,7 @@ def test_a_head_without_names_starts_fresh_and_its_order_is_called_a_guess(tiny,
     model = timm.create_model("vit_tiny_patch16_224", num_classes=5, **NANO_SHAPE)
     torch.nn.init.ones_(model.head.weight)
     torch.save({"model": model.state_dict()}, tmp_path / "classifier.pth")
-    flags = f"{tiny} --pretrained {tmp_path}/classifier.pth --output_dir {tmp_path}"
+    flags = f"{tiny} --pretrained {tmp_path}/classifier.pth --mean 0.5 --std 0.5 --output_dir {tmp_path}"
     assert "so it starts fresh" in run("finetune", f"{flags}/run --base_lr 0 --max_epoch 1")
     assert checkpoint(tmp_path / "run")["model"]["encoder.head.weight"].abs().max() < 0.01
     assert "in sorted order" in run("finetune", f"{flags}/eval --eval")
@@ -165,13 +159,13 @@ def test_the_encoder_inside_a_training_checkpoint(wrap, tmp_path):
         return {prefix + name: factor * tensor for name, tensor in source.state_dict().items()}
 
     torch.save(wrap(under, lambda prefix: under(prefix, 2)), tmp_path / "wrapped.ckpt")
-    assert_computes(load(f"--pretrained {tmp_path}/wrapped.ckpt"), source)
+    assert_computes(load(f"--pretrained {tmp_path}/wrapped.ckpt --mean 0.5 --std 0.5"), source)
 
 
-def test_only_an_absent_processor_falls_back_on_imagenet(tmp_path):
+def test_only_an_absent_processor_falls_back_on_the_default_one(tmp_path):
     transformers.ViTModel(transformers.ViTConfig(image_size=32, **HF_NANO)).save_pretrained(tmp_path)
     with mock.patch.object(huggingface_hub, "snapshot_download", return_value=tmp_path):
-        assert "mean" in read_weights("hf-hub:someone/vit").guessed
+        assert read_weights("hf-hub:someone/vit").io.mean == [0.5]
     with (
         mock.patch.object(huggingface_hub, "snapshot_download", side_effect=OSError("timed out")),
         pytest.raises(UserError, match="could not be fetched: timed out"),

@@ -59,7 +59,8 @@ def prefixed(state, prefix):
 )
 def test_containers_and_prefixes(wrap, nano, tmp_path):
     torch.save(wrap(nano.state_dict()), tmp_path / "weights.pth")
-    torch.testing.assert_close(load(f"--pretrained {tmp_path}/weights.pth -m vit_nano").state_dict(), nano.state_dict())
+    loaded = load(f"--pretrained {tmp_path}/weights.pth -m vit_nano --mean 0.5 --std 0.5")
+    torch.testing.assert_close(loaded.state_dict(), nano.state_dict())
 
 
 def test_a_fine_tuned_mae_keeps_its_pooling_and_head(tmp_path):
@@ -136,7 +137,7 @@ def test_fine_tuning_says_what_it_dropped_and_started_fresh(finetuned):
 def test_weights_that_do_not_fit_are_an_error(change, words, nano, tmp_path):
     state = nano.state_dict()
     change(state)
-    torch.save(state, tmp_path / "weights.pth")
+    torch.save({"model": state}, tmp_path / "weights.pth")
     assert words in refused("export", f"--pretrained {tmp_path}/weights.pth -m vit_nano --output {tmp_path}/export")
 
 
