@@ -98,7 +98,7 @@ def _with_options_of_weights(sources: Sources, weights: Weights) -> Sources:
 def _with_input_of_teacher(sources: Sources) -> Sources:
     """A teacher that was trained here on grey images, a high bit depth or chosen bands tells how to read the images."""
     teacher = sources["teacher"]
-    if not (teacher and Path(teacher).exists()) or chosen_dataset(sources) in BUILT_IN:
+    if not (teacher and Path(teacher.removeprefix("local-dir:")).exists()) or chosen_dataset(sources) in BUILT_IN:
         return sources
     weights = read_weights(teacher, verify=False)
     if not weights.is_own:

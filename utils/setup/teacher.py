@@ -9,6 +9,7 @@ from selfsight.models.methods import METHODS
 from selfsight.models.methods.teachers import FrozenTeacher, TeacherOptions
 from selfsight.models.objective import Normalise
 from selfsight.models.weights.formats import add_what_the_name_tells
+from selfsight.models.weights.guesses import undecided_flags
 from selfsight.models.weights.loading import load_encoder
 from selfsight.models.weights.weights import Weights
 from selfsight.utils.cluster.distributed import World
@@ -20,13 +21,15 @@ from selfsight.utils.settings.sources import show
 from selfsight.utils.setup.inputs import read_weights
 
 
-def load_teacher(options: TeacherOptions, images: ImageFlags, world: World) -> tuple[FrozenTeacher, int]:
+def load_teacher(
+    options: TeacherOptions, images: ImageFlags, world: World, *, is_resumed: bool = False
+) -> tuple[FrozenTeacher, int]:
     """At its own size and with its own statistics, in the aspect ratio of --img_size. Also returns that short side."""
     weights, model = _read_teacher(options, world)
+    if not is_resumed:  # a run goes on with the teacher that it had, which its checksum vouches for
+        _require_no_guess(weights, model, options)
+    _compare_inputs(weights, images, must_agree=options.teacher.startswith("hf") and not is_resumed)
     io, side = weights.io, options.teacher_size or _own_side(weights)
-    for flag, own, given in (("value_range", io.value_range, images.value_range), ("bands", io.bands, images.bands)):
-        if weights.is_own and tuple(own or ()) != (given or ()):
-            log.warning(f"The teacher was trained with --{flag} {show(own)}, and sees this run's.")
     unit, scale = io.patch_size or (16 if "patch16" in model else 1), side / min(images.size)
     height, width = (max(round(length * scale / unit), 1) * unit for length in images.size)
     channels = (io.img_dim or weights.channels(model) or 3) if images.img_dim == 1 else images.img_dim
@@ -61,15 +64,31 @@ def _read_teacher(options: TeacherOptions, world: World) -> tuple[Weights, str]:
     model = options.teacher_model or weights.io.model
     if model is None:
         raise UserError(f"{options.teacher} does not say which model it is for. Name it with --teacher_model.")
-    if "model" in weights.guessed and not options.teacher_model:
-        log.warning(f"{options.teacher} does not name its model. The guess is {model}; --teacher_model names another.")
     family(model)
     add_what_the_name_tells(weights, model, weights.io.model_args)
-    if "mean" in weights.guessed:
-        log.warning(
-            f"{options.teacher} does not say how its images were normalised. ImageNet's statistics are a guess."
-        )
     return weights, model
+
+
+def _require_no_guess(weights: Weights, model: str, options: TeacherOptions) -> None:
+    """How its own images were cropped does not matter to a teacher."""
+    undecided = undecided_flags(weights, model)
+    if "model" in undecided and not options.teacher_model:
+        raise UserError(f"{weights.source} {undecided['model']}. Name it with --teacher_model.")
+    if "mean" in undecided:
+        raise UserError(
+            f"{weights.source} {undecided['mean']}. Give --teacher_model a timm name with its tag, or make a teacher "
+            "that knows its statistics, with tools.export --mean --std."
+        )
+
+
+def _compare_inputs(weights: Weights, images: ImageFlags, *, must_agree: bool) -> None:
+    """A teacher on disk has given these flags their defaults. One from the hub was not yet there to do so."""
+    io = weights.io
+    for flag, own, given in (("value_range", io.value_range, images.value_range), ("bands", io.bands, images.bands)):
+        if weights.is_own and tuple(own or ()) != (given or ()):
+            if must_agree and not given:
+                raise UserError(f"The teacher was trained with --{flag} {show(own)}. Give that, or your images' own.")
+            log.warning(f"The teacher was trained with --{flag} {show(own)}, and sees this run's.")
 
 
 def _own_side(weights: Weights) -> int:

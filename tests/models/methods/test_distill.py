@@ -121,7 +121,8 @@ def test_a_colour_teacher_for_grey_and_many_bands(channels, tmp_path):
     flags = f"--root {tmp_path}/data --img_dim {channels} --img_size 32 48 {NANO} --batch_size 4 -accu 1 --max_epoch 1"
     flags += f" --num_workers 0 --teacher {tmp_path}/bare.pth --teacher_size 64 --output_dir {tmp_path}/run"
     assert "--teacher_model" in refused("pretrain", flags)
-    assert f"at {max(channels, 3)} × 64 × 96" in run("pretrain", f"{flags} --teacher_model test_convnext")
+    assert "how its images were normalised" in refused("pretrain", f"{flags} --teacher_model test_convnext")
+    assert f"at {max(channels, 3)} × 64 × 96" in run("pretrain", f"{flags} --teacher_model test_convnext.r160_in1k")
 
 
 @pytest.mark.parametrize(
@@ -185,3 +186,13 @@ def test_maps_meet_on_the_finer_grid_without_a_bicubic_backward_pass(teacher_siz
     ):
         expected = F.interpolate(maps.permute(0, 3, 1, 2), grid, mode="bicubic").flatten(2).mT
         torch.testing.assert_close(_on_grid(maps, matrix), expected, rtol=0, atol=5e-7 * expected.abs().max())
+
+
+def test_a_teacher_from_the_hub_is_not_shown_other_values_than_its_own_unasked(tiny, tmp_path, monkeypatch):
+    run("export", f"--pretrained {TEACHER} --value_range 0 200 --output {tmp_path}/teacher")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path / "teacher")
+    flags = f"{tiny} {NANO} --dry_run --output_dir {tmp_path}/run"
+    assert "--value_range 0 200" in refused("pretrain", f"{flags} --teacher hf-hub:someone/teacher")
+    assert re.search(
+        "From the teacher: .*value_range 0 200", run("pretrain", f"{flags} --teacher local-dir:{tmp_path}/teacher")
+    )
