@@ -23,7 +23,12 @@ RECIPE_REVISIONS = {
 RECIPE_EDITION = max(RECIPE_REVISIONS)
 # A run that lacks one of these had its default.
 ALWAYS_APPLY = ("model_args", "task", "folds", "train_blocks", "lora_rank", "closed_form")
+# No weight and no score depends on these.
+BOOKKEEPING = ("tfboard", "wandb", "keep_checkpoints")
+MICRO_BATCHES = ("batch_size", "grad_accumulate", "max_batch_per_gpu")
+LENGTH = ("max_epoch", "eval_epoch")
 CURE = "Use the checkpoint's, or start a new run from its weights with --pretrained and another --output_dir."
+NEW_EXPERIMENT = "A new experiment needs another --output_dir."
 
 
 def inherit(sources: Sources, checkpoint: Checkpoint, script: str) -> Sources:
@@ -44,6 +49,7 @@ def inherit(sources: Sources, checkpoint: Checkpoint, script: str) -> Sources:
         if sources.is_given(flag) and effective % sources[flag] == 0:
             saved[other] = effective // sources[flag]
     sources = _without_later_revisions(sources, saved, checkpoint.run.recipe_edition)
+    _require_same_start(sources, saved)
     if not sources["eval"]:
         _require_same_model(sources, saved)
     return sources.add(Source.CHECKPOINT, **saved)
@@ -71,6 +77,33 @@ def _without_later_revisions(sources: Sources, saved: Mapping[str, Any], edition
     return sources
 
 
+def _require_same_start(sources: Sources, saved: Mapping[str, Any]) -> None:
+    """A job script adds --resume auto to every command, so that alone does not say that the folder's run is meant."""
+    differing = []
+    if sources.is_given("pretrained") and not _are_same_weights(sources["pretrained"], saved.get("pretrained")):
+        differing.append("pretrained")
+    if sources["resume"] == "auto" and not sources["eval"]:
+        differing += [
+            flag for flag in ("seed", "start_epoch") if sources.is_given(flag) and sources[flag] != saved[flag]
+        ]
+    if differing:
+        raise UserError(
+            f"The run that --resume finds began with {_contrast(differing, saved, sources)}. {NEW_EXPERIMENT} To go on "
+            f"with that run, leave out --{differing[0]}."
+        )
+
+
+def _are_same_weights(given: str, saved: str | None) -> bool:
+    """By their place. A resume does not read them, and a pre-training may have replaced or removed them since."""
+    given, saved = (source.removeprefix("local-dir:") for source in (given, saved or "random"))
+    has_moved_with_project = not os.path.exists(saved) and saved.endswith(os.sep + os.path.normpath(given))
+    return has_moved_with_project or os.path.realpath(given) == os.path.realpath(saved)
+
+
+def _contrast(flags: Sequence[str], saved: Mapping[str, Any], sources: Sources) -> str:
+    return "; ".join(f"--{flag} {show(saved.get(flag))}, and this command has {show(sources[flag])}" for flag in flags)
+
+
 def _require_same_model(sources: Sources, saved: Mapping[str, Any]) -> None:
     for flag in filter(sources.is_given, sources.in_scope(Scope.FIXED)):
         value = list(sources.resolve(ViewFlags).size) if flag == "img_size" else sources[flag]
@@ -80,6 +113,22 @@ def _require_same_model(sources: Sources, saved: Mapping[str, Any]) -> None:
             )
     if isinstance(base_lrs := sources["base_lr"], list) and len(base_lrs) != len(saved["base_lr"]):
         raise UserError(f"The checkpoint has heads for --lr {show(saved['base_lr'])}, not {show(base_lrs)}. {CURE}")
+
+
+def require_scores_to_follow(sources: Sources, checkpoint: Checkpoint) -> None:
+    """Refuses new settings that config.yaml would credit with a score that the old ones have reached."""
+    saved, progress = _settings_of(checkpoint, sources), checkpoint.progress
+    # Other checks compare the model's shape, the effective batch, and what the paths lead to.
+    exempt = {*sources.in_scope(Scope.MACHINE | Scope.FIXED | Scope.INPUT_PATH), *BOOKKEEPING, *MICRO_BATCHES}
+    changed = [
+        flag
+        for flag, value in storable(sources).items()
+        if flag not in exempt and sources.is_given(flag) and value != saved.get(flag, False)
+    ]
+    if changed and (progress.needs_no_training or progress.epoch == sources["max_epoch"]):
+        raise UserError(f"No step is left, and the run has {_contrast(changed, saved, sources)}. {NEW_EXPERIMENT}")
+    if progress.cross_validation and (changed := [flag for flag in changed if flag not in LENGTH]):
+        raise UserError(f"This run was cross-validated with {_contrast(changed, saved, sources)}. {NEW_EXPERIMENT}")
 
 
 def check_data(
@@ -100,19 +149,23 @@ def check_data(
         return False
     counts = f"The checkpoint was trained on {before.images} images, and this command has {data.images} images."
     change = describe_change() or "Their names or labels differ."
-    is_same_head = checkpoint.run.method or checkpoint.run.classes[: len(classes)] == list(classes)
-    if not (settings.run.accept_changed_data and is_same_head):
-        cure = (
-            "Restore them, or go on with --accept_changed_data." if is_same_head else f"The classes differ too. {CURE}"
-        )
-        raise UserError(f"{counts} {change} {cure}")
+    if obstacle := _obstacle_to_other_data(data, classes, checkpoint):
+        raise UserError(f"{counts} {change} {obstacle} {CURE}")
+    if not settings.run.accept_changed_data:
+        raise UserError(f"{counts} {change} Restore them, or go on with --accept_changed_data.")
     _require_same_batch(settings, checkpoint)
-    log.warning(f"{counts} {change} It goes on with its optimiser's state, in another order of images.")
-    if data.held_out_of:
-        log.warning(
-            "The held-out tenth is drawn anew, and now has images that were trained on. Its scores will flatter."
-        )
+    log.info(f"{counts} {change} It goes on with its optimiser's state, in another order of images.")
     return True
+
+
+def _obstacle_to_other_data(data: DataRecord, classes: Sequence[str], checkpoint: Checkpoint) -> str:
+    if not (checkpoint.run.method or checkpoint.run.classes[: len(classes)] == list(classes)):
+        return "The classes differ too."
+    if checkpoint.progress.cross_validation and not checkpoint.progress.needs_no_training:
+        return "The run's score is that of folds of the earlier images."
+    if data.held_out_of and not checkpoint.run.method and data.fingerprint != checkpoint.run.data.fingerprint:
+        return "The held-out tenth would be drawn anew, with images that were trained on."
+    return ""
 
 
 def _require_same_batch(settings: TrainingSettings, checkpoint: Checkpoint) -> None:

@@ -13,6 +13,7 @@ from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.settings.sources import Sources
 from selfsight.utils.settings.training_flags import RunFlags, TrainingSettings
 from selfsight.utils.setup.opening import DataOpener
+from selfsight.utils.setup.resume import require_scores_to_follow
 from selfsight.utils.training.job import Job
 
 Settings = TypeVar("Settings", bound=TrainingSettings, covariant=True)
@@ -59,6 +60,10 @@ class Run(Generic[Settings]):
     resumed: Checkpoint | None
     resumed_file: Path | None
     has_claimed_folder: bool = False
+
+    def __post_init__(self) -> None:
+        if self.resumed:
+            require_scores_to_follow(self.sources, self.resumed)
 
     def claim_folder(self) -> None:
         """The first write to the run folder, and under --overwrite the end of the run that it held."""
