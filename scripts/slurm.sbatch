@@ -17,11 +17,17 @@ if (($# == 0)); then
     echo "Name the script and its flags: sbatch scripts/slurm.sbatch main_pretrain.py --root IMAGES" >&2
     exit 2
 fi
-if [[ " $* " =~ \ --overwrite\ |\ --resume[\ =][^\ ]*\.pth\  ]]; then
+resumed=auto
+[[ " $* " =~ \ --resume[\ =]([^\ ]+) ]] && resumed=${BASH_REMATCH[1]}
+if [[ " $* " == *" --overwrite "* || ! ${resumed,,} =~ ^(auto|none)$ ]]; then
     echo "Every restart would repeat --overwrite or --resume FILE. Leave it out: the job continues the run folder's" \
         "checkpoint_last.pth, so copy the file there, or choose a new --output_dir." >&2
     exit 2
 fi
+
+# One task of an array has the array's own job id, by which scontrol would requeue them all.
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-$SLURM_JOB_ID}
 
 # The training script saves and stops once this file exists, and then writes $stop_file.saved. That marker is empty
 # if the run got no further than it was.
@@ -69,8 +75,8 @@ stalls=$PWD/.selfsight-stalls-$SLURM_JOB_ID # a line for each
 if $stalled && ! $cancelled; then
     echo >>"$stalls"
     if (($(wc -l <"$stalls") <= ${MAX_STALL_RESTARTS:-3})); then
-        echo "The run has stalled. Requeueing job $SLURM_JOB_ID."
-        scontrol requeue "$SLURM_JOB_ID"
+        echo "The run has stalled. Requeueing job $job."
+        scontrol requeue "$job"
         exit
     fi
     echo "The run has stalled $(wc -l <"$stalls") times, so it is not restarted. The log says what it waited for." >&2
@@ -82,8 +88,8 @@ if $saved && ! $cancelled; then
             "a later warning, such as --signal=B:USR1@60." >&2
         exit 1
     fi
-    echo "The run is saved. Requeueing job $SLURM_JOB_ID."
-    scontrol requeue "$SLURM_JOB_ID"
+    echo "The run is saved. Requeueing job $job."
+    scontrol requeue "$job"
     exit
 fi
 rm -f "$stalls"

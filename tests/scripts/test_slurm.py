@@ -182,6 +182,20 @@ def test_a_site_that_hides_its_nodes_and_has_uneven_gpus(cluster, flags, tmp_pat
         assert words in printed
 
 
+def test_a_task_of_an_array_requeues_only_itself(cluster, tmp_path):
+    """In place of training, task 1 stops once, as at the time limit. It is the one with the array's own job id."""
+    (tmp_path / "torchrun").write_text(
+        """#!/bin/bash
+        echo "$SLURM_ARRAY_TASK_ID" >>starts
+        if [[ $SLURM_ARRAY_TASK_ID == 1 && -z $SLURM_RESTART_COUNT ]]; then echo advanced >"${@: -1}.saved"; fi"""
+    )
+    (tmp_path / "torchrun").chmod(0o755)
+    job = cluster.submit(tmp_path, "", "--nodes=1", "--array=0-1%1", f"--export=ALL,PATH={tmp_path}:{PATH}")
+    wait_for(lambda: (tmp_path / "starts").exists() and (tmp_path / "starts").read_text().count("1") == 2)
+    assert cluster.outcome(f"{job}_1") == ("COMPLETED", "1")
+    assert (tmp_path / "starts").read_text().split() == ["0", "1", "1"]
+
+
 def test_a_cancelled_job_ends_a_save_of_five_seconds_and_stays_cancelled(cluster, flags, tmp_path):
     script = faulty_script(tmp_path, slow_save=5)
     outcome, printed = submit_and_interrupt(cluster, tmp_path, flags, "scancel", script=script)
@@ -191,7 +205,10 @@ def test_a_cancelled_job_ends_a_save_of_five_seconds_and_stays_cancelled(cluster
     assert f"Saved step {checkpoint(tmp_path / 'run')['step']} " in printed
 
 
-@pytest.mark.parametrize(("extra", "words"), [("--mask_ratio 2", "from 0 to 1"), ("--overwrite", "Every restart")])
+@pytest.mark.parametrize(
+    ("extra", "words"),
+    [("--mask_ratio 2", "from 0 to 1"), ("--overwrite", "Every restart"), ("--resume mine.pt", "Every restart")],
+)
 def test_a_failed_job_is_not_requeued(extra, words, cluster, flags, tmp_path):
     assert cluster.outcome(cluster.submit(tmp_path, f"{flags} {extra}")) == ("FAILED", "0")
     assert words in (tmp_path / "job.out").read_text()
