@@ -1,10 +1,8 @@
-"""The migration of what was written before there were manifests. It tells selfsight's files by their content, once."""
+"""The migration of a run folder from before there were manifests. It tells selfsight's files by their content, once."""
 
 import contextlib
-import csv
 import json
 import re
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,6 @@ from selfsight.utils.runs.file_names import (
     EXPORT_FILES,
     IMAGE_LIST,
     LAST,
-    MAP_LIST,
     METRICS,
     list_checkpoints,
 )
@@ -28,9 +25,7 @@ CHECKPOINT_START = re.compile(
 )
 CONFIG_KEYS = (b"path_to_save", b"save_minutes", b"tfboard", b"deterministic")  # a config by hand never has them all
 METRICS_START = re.compile(rb'\{"epoch": \d+, "st|\0*$')  # a kill could leave the file empty
-TABLE_HEADER = re.compile(
-    rb"(\xef\xbb\xbf)?(class,images,correct,acc1|path,split|path(,class_\d,probability_\d|,.*_predicted)+)\r\n"
-)
+TABLE_HEADER = re.compile(rb"(\xef\xbb\xbf)?(class,images,correct,acc1|path,split)\r\n")
 
 
 def adopt_run(folder: Path) -> Iterator[Entry]:
@@ -90,35 +85,6 @@ def released_config(folder: Path) -> Path | None:
         if not start.startswith(b"#") and all(key + b": " in start for key in CONFIG_KEYS):
             return path
     return None
-
-
-def adopt_tool_output(output: Path) -> Iterator[Entry]:
-    """`output` is the --output of a tool. The names are within it if it is a folder, and else beside it."""
-    files, role = [], Role.TOOL_FILE
-    if export_config(output):
-        files, role = _export_files(output), Role.TOOL_EXPORT
-    elif TABLE_HEADER.match(_start(output / MAP_LIST)):
-        with (output / MAP_LIST).open(encoding="utf-8-sig", newline="") as table:
-            names = [Path(row[1]).name for row in list(csv.reader(table))[1:] if row[1:]]
-        files, role = [output / name for name in (MAP_LIST, *names)], Role.TOOL_MAPS
-    elif _is_tool_file(output):
-        files = [output, output.with_name(f"{output.name}.data")]  # the second holds an ONNX model's weights past 2 GB
-    yield from (Entry(path.name, role, digest_of(path)) for path in files if path.is_file())
-
-
-def _is_tool_file(file: Path) -> bool:
-    """Predictions, a picture, features or an ONNX model."""
-    start = _start(file)
-    if TABLE_HEADER.match(start) or b"tEXtSoftware\0selfsight" in start[:128]:
-        return True
-    if start and zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            return sorted(archive.namelist()) == ["features.npy", "paths.npy"]
-    if start.startswith(b"\x08"):  # an ONNX file, whose metadata comes last
-        with file.open("rb") as stream:
-            stream.seek(max(file.stat().st_size - 2**25, 0))
-            return b"\tselfsight\x12" in stream.read()
-    return False
 
 
 def export_config(folder: Path) -> dict[str, Any]:

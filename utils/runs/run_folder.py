@@ -92,13 +92,16 @@ class RunFolder:
         return self.manifest.writing_set(self.path / name, Role.ENCODER, self._back_up_edited, epoch=epoch)
 
     def write_report(self, name: str, files: Mapping[str, Writer]) -> None:
-        if self.writes:
-            with (
-                optional_output("The report"),
-                self.manifest.writing_set(self._report_folder(name), Role.REPORT, self._back_up_edited) as staging,
-            ):
-                for file, write in files.items():
-                    write(staging / file)
+        if not self.writes:
+            return
+        if (folder := self._report_folder(name)).name != name:
+            log.info(f"{self.path / name} is not this run's, so the report is in {folder}")
+        with (
+            optional_output("The report"),
+            self.manifest.writing_set(folder, Role.REPORT, self._back_up_edited) as staging,
+        ):
+            for file, write in files.items():
+                write(staging / file)
 
     def remove_scores(self) -> None:
         """The final ones of a run that now goes on."""

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from selfsight.utils.atomic import atomic_files
+from selfsight.utils.atomic import PARTIAL, atomic_files
 from selfsight.utils.errors import UserError
-from selfsight.utils.runs.adoption import adopt_tool_output
 from selfsight.utils.runs.manifest import MANIFEST, Entry, Manifest, Role, digest_of
 from selfsight.utils.runs.write_checks import inputs_of, require_no_input, require_writable
 from selfsight.utils.settings.sources import Sources
@@ -33,19 +32,20 @@ class ToolOutput:
         return cls(sources.require(flag), f"--{flag}", overwrite=sources["overwrite"], inputs=inputs_of(sources))
 
     def is_empty(self) -> bool:
-        return (
-            {path.name for path in self.path.iterdir()} <= {MANIFEST} if self.path.is_dir() else not self.path.exists()
-        )
+        """But for what a kill has left."""
+        if not self.path.is_dir():
+            return not self.path.exists()
+        return all(path.name == MANIFEST or path.match(f".*{PARTIAL}") for path in self.path.iterdir())
 
     def require_own(self, files: list[Path]) -> None:
         """`files` are about to be replaced."""
         require_no_input(files, self._inputs, f"Choose another {self._flag}.")
-        if foreign := self._manifest(is_folder=self.path.is_dir()).foreign(files):
+        if foreign := Manifest(self.path if self.path.is_dir() else self.path.parent).foreign(files):
             self._refuse(foreign)
 
     def earlier_files(self, role: Role) -> list[Path]:
         """In a folder."""
-        return self._manifest(is_folder=True).listed(role)
+        return Manifest(self.path).listed(role)
 
     def require_png(self) -> "ToolOutput":
         if self.path.suffix.lower() != ".png" or self.path.is_dir():
@@ -55,25 +55,20 @@ class ToolOutput:
     @contextlib.contextmanager
     def writing_file(self) -> Iterator[Path]:
         """Yields a path of the same name to write to. Files that appear beside it are part of the result."""
-        manifest = self._manifest(is_folder=False)
+        manifest = Manifest(self.path.parent)
         with atomic_files(self.path.parent, self.path.name) as staging:
             yield staging / self.path.name
             self.require_own([self.path.with_name(file.name) for file in staging.iterdir()])
             manifest.add(Entry(file.name, Role.TOOL_FILE, digest_of(file)) for file in staging.iterdir())
 
     def writing_folder(self, role: Role) -> contextlib.AbstractContextManager[Path]:
-        return self._manifest(is_folder=True).writing_set(self.path, role, self._refuse)
+        return Manifest(self.path).writing_set(self.path, role, self._refuse)
 
     def write_picture(self, pixels: "np.ndarray") -> None:
         from PIL import Image
 
         with self.writing_file() as file:
             Image.fromarray(pixels).save(file, "PNG")
-
-    def _manifest(self, *, is_folder: bool) -> Manifest:
-        manifest = Manifest(self.path if is_folder else self.path.parent)
-        is_known = manifest.listed(Role.TOOL_EXPORT, Role.TOOL_MAPS) if is_folder else self.path in manifest.listed()
-        return manifest if is_known else Manifest(manifest.folder, adopt_tool_output(self.path))
 
     def _refuse(self, foreign: list[Path]) -> NoReturn:
         raise UserError(
