@@ -7,6 +7,7 @@ METRICS = "metrics.jsonl"
 SCORES, REPLICATES = "scores.json", "jackknife.json"  # the second lies in a report
 REPORTS = {"validation": "report", "cross_validation": "report_folds", "test": "report_test"}
 IMAGE_LIST = ".training_images.gz"
+WANDB_RUN = ".wandb_run"  # its id, and the folder whose history it shows
 ENCODER, EMA_ENCODER, BEST_ENCODER = ENCODERS = ("encoder", "encoder_ema", "encoder_best")
 EXPORT_FILES = ("config.json", "model.safetensors", "preprocessor_config.json")
 MAP_LIST = "predictions.csv"  # beside the masks or depth that tools.predict writes

@@ -27,6 +27,7 @@ def go_back_to(folder: RunFolder, resumed: Checkpoint, source: Path) -> Score | 
         if newest is None or (newest.progress.epoch, newest.progress.step) > (progress.epoch, progress.step):
             later.append(last)
     if later:
+        folder.has_branched = folder.resumed_file is not None  # else a kill or a damaged file has left them
         has_later_epochs = any(line["epoch"] > progress.epoch for line in read_metrics(folder.path))
         results = _results_after(folder, progress.epoch) if has_later_epochs else []
         if has_later_epochs and best in later:  # a report stays with its checkpoint

@@ -2,10 +2,12 @@
 
 import contextlib
 import itertools
+import json
 import os
 import shlex
 import shutil
 import threading
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +21,7 @@ import yaml
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import copy_log_to, log, optional_output
 from selfsight.utils.runs.adoption import adopt_run
-from selfsight.utils.runs.file_names import METRICS, REPORTS, SCORES
+from selfsight.utils.runs.file_names import METRICS, REPORTS, SCORES, WANDB_RUN
 from selfsight.utils.runs.manifest import Entry, Manifest, Role, digest_of
 from selfsight.utils.runs.metrics_file import as_line, read_metrics
 from selfsight.utils.runs.tracking import Dashboard, TensorBoard, WeightsAndBiases
@@ -38,6 +40,8 @@ class RunFolder:
         self.writes = writes
         self.inputs: dict[Path, str] = {}  # what the command reads, with the flag that names it
         self.resumed_file: Path | None = None  # if the user named it
+        self.has_branched = False  # the user has gone back to an earlier checkpoint
+        self.must_stop: Callable[[], bool] = lambda: False
         self._lock: fasteners.InterProcessLock | None = None
         self._dashboards: list[Dashboard] = []
 
@@ -194,7 +198,19 @@ class RunFolder:
 
     def open_wandb(self, run_id: str, settings: Mapping[str, Any]) -> None:
         if self.writes:
-            self._dashboards.append(WeightsAndBiases(self.path, run_id, settings))
+            self._dashboards.append(WeightsAndBiases(self.path, self._wandb_id(run_id), settings, self.must_stop))
+
+    def _wandb_id(self, run_id: str) -> str:
+        """Every restart keeps it. A branch, here or in another folder, would draw over the curves that it came from."""
+        file, here = self.path / WANDB_RUN, str(self.path.resolve())
+        # The first release had no such file, and took the checkpoints' id.
+        wandb_id, folder = run_id, here if any(self.path.glob(f"wandb/*-{run_id}")) else None
+        if file.is_file():
+            wandb_id, folder = json.loads(file.read_text())
+        if self.has_branched or folder != here:
+            wandb_id = uuid.uuid4().hex
+        self.write_optional(WANDB_RUN, Role.EVENTS, lambda path: path.write_text(json.dumps([wandb_id, here])))
+        return wandb_id
 
     def plot(self, group: str, values: Mapping[str, Any], step: int) -> None:
         scalars = {f"{group}/{name}": value for name, value in values.items() if isinstance(value, float)}

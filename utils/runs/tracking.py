@@ -1,21 +1,25 @@
 """--tfboard and --wandb: copies of the metrics and pictures. Losing one never loses a run."""
 
+import atexit
 import contextlib
 import importlib.util
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from selfsight.utils.errors import UserError
+from selfsight.utils.activity import waiting_for
+from selfsight.utils.errors import Stopped, UserError
 from selfsight.utils.log import log, optional_output
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
-FINISH_WAIT_S = 30  # a pre-empted job has little time left
+FINISH_WAIT_S = 30  # after a stop or an error, since a pre-empted job has little time left
 
 
 def require_wandb() -> None:
@@ -62,15 +66,16 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """Its id is the checkpoints' run_id, so every restart of a job goes on with one run."""
+    """It goes on with wandb's run of that id, if there is one."""
 
-    def __init__(self, folder: Path, run_id: str, settings: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, run_id: str, settings: Mapping[str, Any], must_stop: Callable[[], bool]) -> None:
         self._run: Any = None
+        self._must_stop = must_stop
         with self._surviving_failure():
             import wandb
 
             # The log's lines stay ours, and wandb's own files stay in the run folder.
-            options = wandb.Settings(console="off", silent=True, init_timeout=60, finish_timeout=FINISH_WAIT_S)
+            options = wandb.Settings(console="off", silent=True, init_timeout=60)
             self._run = wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "selfsight"),
                 name=os.environ.get("WANDB_NAME", str(folder)),
@@ -108,6 +113,20 @@ class WeightsAndBiases:
                 self._run.log({"pictures": wandb.Image(picture), "step": step})
 
     def close(self) -> None:
-        if self._run:
-            with self._surviving_failure():
-                self._run.finish()
+        """wandb's own timeout is set at its start, and would cut short the upload of a run that ends well too."""
+        if not self._run:
+            return
+        error, upload = sys.exception(), threading.Thread(target=self._finish, daemon=True)
+        with waiting_for("wandb's upload", has_own_end=True):
+            upload.start()
+            while upload.is_alive() and not (error or self._must_stop()):
+                upload.join(0.2)
+            upload.join(FINISH_WAIT_S)
+        if upload.is_alive():
+            log.warning("The job ends before wandb has uploaded everything. `wandb sync` sends the rest.")
+            # Exit handlers run newest first, and wandb's would wait for the upload again.
+            atexit.register(os._exit, 0 if error is None or isinstance(error, Stopped) else 1)
+
+    def _finish(self) -> None:
+        with self._surviving_failure():
+            self._run.finish()

@@ -71,6 +71,7 @@ class Run(Generic[Settings]):
         self.has_claimed_folder = True
         job.world.barrier()
         job.folder.lock()
+        job.folder.must_stop = job.stop.requested
         if job.world.is_main:
             if self.script.require_free(job.folder, flags, self.resumed):  # a twin job may have been quicker
                 occupancy.clear(job.folder)
