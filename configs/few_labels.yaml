@@ -22,3 +22,4 @@ aa: none
 mixup: 0
 cutmix: 0
 reprob: 0
+keep_checkpoints: 0  # only the best and the last

@@ -19,6 +19,7 @@ from selfsight.utils.settings.training_flags import TrainingSettings
 RECIPE_REVISIONS = {
     2: ("max_batch_per_gpu", "interpolation", "drop_path", "decay_all", "min_lr", "lr_scheduler", "lr_milestones"),
     3: ("train_blocks", "fixed_views", "closed_form"),
+    4: ("keep_checkpoints",),
 }
 RECIPE_EDITION = max(RECIPE_REVISIONS)
 # A run that lacks one of these had its default.
