@@ -8,6 +8,7 @@ import torch
 
 from selfsight.models.objective import Objective
 from selfsight.utils.blocks import find_blocks
+from selfsight.utils.cache import temporary_cache_folder
 
 
 def compile_objective(objective: Objective) -> None:
@@ -25,6 +26,8 @@ def compile_objective(objective: Objective) -> None:
 
 def keep_compiled_code_in(folder: Path) -> None:
     """torch's own choice is the node's temporary folder, which a requeued job does not find again."""
+    # Triton's cache would follow, and nodes race on its files over NFS. Inductor's own entries hold the kernels too.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(temporary_cache_folder() / "triton"))
     chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR")  # importing torch's compiler writes its default here
     if chosen is None or chosen.startswith(os.path.join(tempfile.gettempdir(), "torchinductor_")):
         try:
