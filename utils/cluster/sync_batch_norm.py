@@ -24,6 +24,16 @@ def _mean_over_ranks(values: Tensor) -> Tensor:
 _mean_over_ranks.register_fake(torch.empty_like)
 
 
+def _mean_and_variance(x: Tensor) -> tuple[Tensor, Tensor]:
+    """(C,) each, in fp32 at least, and without a copy of x in that type."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    if torch.compiler.is_compiling() or x.is_meta:  # neither knows the kernel below, and the compiler fuses the cast
+        var, mean = torch.var_mean(x.to(dtype), [0, *range(2, x.ndim)], correction=0)
+        return mean, var
+    running_mean, running_var = x.new_zeros(2, x.shape[1], dtype=dtype)  # they only set the type of the result
+    return torch.batch_norm_update_stats(x, running_mean, running_var, 0.0)
+
+
 class _Normalise(torch.autograd.Function):
     """Given the statistics of all ranks, both directions can run on the fused kernels of BatchNorm's eval mode."""
 
@@ -44,7 +54,7 @@ class _Normalise(torch.autograd.Function):
         # Through the statistics, x loses weight / std · (z · mean(dy·z) + mean(dy)), the means being over all ranks.
         means = _mean_over_ranks(torch.stack([d_weight, d_bias])) * (len(mean) / x.numel())
         slope, offset = -weight * inverse_std * means
-        dx = dx + F.batch_norm(x, mean, var, slope, offset, training=False, eps=ctx.eps)
+        dx += F.batch_norm(x, mean, var, slope, offset, training=False, eps=ctx.eps)
         return dx, d_weight, d_bias, None, None, None
 
 
@@ -67,8 +77,7 @@ class SyncBatchNorm(_BatchNorm):
 
     def _synchronised(self, x: Tensor) -> Tensor:
         with torch.no_grad():
-            precise = x.to(torch.promote_types(x.dtype, torch.float32))
-            var, mean = torch.var_mean(precise, [0, *range(2, x.ndim)], correction=0)  # (C,)
+            mean, var = _mean_and_variance(x)
             # In float64, since a mean that is large beside the std would cancel the variance's digits.
             first, second = _mean_over_ranks(torch.stack([mean.double(), var + mean.double().square()]))
             mean, var = first.to(mean.dtype), (second - first.square()).clamp(min=0).to(var.dtype)
