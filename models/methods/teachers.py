@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from selfsight.models.encoders.build import Encoder, EncoderSpec, without_memory
 from selfsight.models.encoders.feature_maps import summary_and_map
 from selfsight.models.objective import MethodOptions, Normalise
+from selfsight.utils.optim.averaging import move_towards
 from selfsight.utils.settings import types
 from selfsight.utils.settings.declaration import Scope, flag
 
@@ -33,7 +34,7 @@ class EmaTeacher(nn.ModuleDict):
         own, theirs = (
             [getattr(tensor, "to_local", tensor.detach)() for tensor in side] for side in zip(*pairs, strict=True)
         )
-        torch._foreach_lerp_(own, theirs, [weight] * len(own))
+        move_towards(own, theirs, weight)
 
 
 @dataclass(frozen=True)

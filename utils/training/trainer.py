@@ -21,6 +21,7 @@ from selfsight.utils.cluster.sync_batch_norm import has_batch_norm, synchronise_
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.optim import OPTIMIZERS, OptimizerOptions
+from selfsight.utils.optim.averaging import move_towards
 from selfsight.utils.optim.optimizer import (
     build_optimizer,
     load_optimizer_state,
@@ -114,7 +115,8 @@ class Trainer:
     def step(self, micro_batches: Sequence[Batch], step: int, flags: Sequence[bool] = ()) -> StepResult:
         """`flags` ride on the step's one small all-reduce, so that ranks can agree on a stop at no extra cost.
 
-        On a GPU this only queues work. The first look at the result waits for it.
+        On a GPU this only queues work, and the first look at the result waits for it. The step before is still
+        running there, so the copy of the batches takes no time of its own.
         """
         if not self.objective.training:
             self.objective.train()
@@ -214,7 +216,7 @@ class Trainer:
                 [local(tensor) for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()]
                 for module in (self.ema, self.objective)
             )
-            torch._foreach_lerp_(averages, online, [~skip * (1 - self.options.ema)] * len(averages))
+            move_towards(averages, online, ~skip * (1 - self.options.ema))
 
     def calibrate(self, micro_batches: Iterable[Batch]) -> None:
         self._seed(self.schedule.total_steps, 0)  # a step that is never taken
