@@ -1,4 +1,4 @@
-"""Batches on the device: one stream for a whole training run, and one for each evaluation."""
+"""Batches: one stream for a whole training run, and one for each evaluation."""
 
 import contextlib
 import itertools
@@ -17,6 +17,7 @@ from selfsight.data.errors import UnreadableImage
 from selfsight.data.images.decoded import Decoded
 from selfsight.data.images.pixels import PixelFormat
 from selfsight.data.loading.sampler import Request, Sampler, sample_rng
+from selfsight.data.loading.upload import Uploader
 from selfsight.data.loading.workers import free_shared_memory, lasting_workers, map_in_workers, require_shared_memory
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.views.transforms import Sample, Transform
@@ -108,30 +109,24 @@ def load_grid(maker: BatchMaker, items: np.ndarray) -> Tensor | None:
     return None if unreadable else batch["images"].unflatten(0, items.shape)
 
 
-def on_device(results: Iterator[Loaded], device: torch.device, ahead: int = 1) -> Iterator[Loaded]:
-    """On a GPU, copies run `ahead` batches early on a stream of their own, beside the computation."""
-    if device.type != "cuda":
-        for batch, unreadable in results:
-            yield Loaded({name: tensor.to(device) for name, tensor in batch.items()}, unreadable)
-        return
-    copier, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
-    under_way: deque[tuple[Loaded, torch.Event]] = deque()
+def on_device(results: Iterator[Loaded], device: torch.device) -> Iterator[Loaded]:
+    """On a GPU, each batch is copied while the one before is computed."""
+    upload, ahead = Uploader(device), int(device.type == "cuda")
+    under_way: deque[tuple[Batch, torch.Event | None, dict[str, str]]] = deque()
     while True:
         for batch, unreadable in itertools.islice(results, ahead + 1 - len(under_way)):
-            with torch.cuda.stream(copier):
-                batch = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.items()}
-            under_way.append((Loaded(batch, unreadable), copier.record_event()))
+            under_way.append((*upload.begin(batch), unreadable))
         if not under_way:
             return
-        loaded, copied = under_way.popleft()
-        computing.wait_event(copied)
-        for tensor in loaded.batch.values():
-            tensor.record_stream(computing)  # or the copier could reuse the memory while it is being read
-        yield loaded
+        batch, copied, unreadable = under_way.popleft()
+        yield Loaded(upload.claim(batch, copied), unreadable)
 
 
 class TrainingBatches:
-    """The same workers serve every epoch, so there is no pause between two."""
+    """The same workers serve every epoch, so there is no pause between two.
+
+    The batches stay in the host's memory, pinned for a GPU, since the loop holds some steps of them in reserve.
+    """
 
     def __init__(self, maker: BatchMaker, sampler: Sampler, *, workers: int, device: torch.device) -> None:
         self.maker, self.sampler, self.workers, self.device = maker, sampler, workers, device
@@ -165,7 +160,7 @@ class TrainingBatches:
         requests = self.sampler.requests(steps.start, steps.stop)
         pin = self.device.type == "cuda"
         with map_in_workers(self.maker, requests, workers=self.workers, prefetch=self._prefetch, pin=pin) as results:
-            yield map(self._unpack, on_device(results, self.device, ahead=self.sampler.grad_accumulate))
+            yield map(self._unpack, results)
 
     def _unpack(self, loaded: Loaded) -> Batch:
         require_batch(loaded)

@@ -30,7 +30,7 @@ def until_stopped(loader: Iterator[T], stop: StopRequest, awaited: str) -> Itera
 
 
 class StepSupply:
-    """Holds the batches of `reserve` steps beyond the current one.
+    """Holds the batches of `reserve` steps beyond the current one. They reach the device only with their step.
 
     A rank whose data fails can thus still join the steps that it takes for all ranks to learn of it, and to save.
     """

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from selfsight.data.loading.upload import Uploader
 from selfsight.models.objective import Objective
 from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.device import Compute
@@ -88,6 +89,7 @@ class Trainer:
                 self.scaler.load_state_dict(resumed.scaler)
         self._parts = _clipped_together(self.optimizer, objective.clipped_apart)
         self._statistics = Snapshot(self.objective.buffers())
+        self._upload = Uploader(compute.device)
 
     def _sync_batch_norm(self, objective: Objective) -> None:
         if not (self.options.sbn and self.world.size > 1 and has_batch_norm(objective)):
@@ -121,7 +123,7 @@ class Trainer:
         if not self.objective.training:
             self.objective.train()
         self._statistics.take()
-        sums = self._accumulate(micro_batches, step)
+        sums = self._accumulate(list(map(self._upload, micro_batches)), step)
         self.scaler.unscale_(self.optimizer)
         gradients = [
             [local(parameter.grad) for parameter in part if parameter.grad is not None] for part in self._parts
@@ -221,7 +223,7 @@ class Trainer:
     def calibrate(self, micro_batches: Iterable[Batch]) -> None:
         self._seed(self.schedule.total_steps, 0)  # a step that is never taken
         with self.compute.autocast():
-            self.objective.calibrate(micro_batches)
+            self.objective.calibrate(map(self._upload, micro_batches))
 
     def uncompiled(self) -> contextlib.AbstractContextManager[Any]:
         """For evaluation, which would compile the blocks again for each of its batch sizes."""
