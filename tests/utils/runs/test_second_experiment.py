@@ -22,7 +22,7 @@ def first(tiny, pretrained, finetuned, tmp_path):
         ("--pretrained random --eval", "this command has random"),
         ("--seed 1 --max_epoch 4", "--seed 42, and this command has 1"),
         ("--base_lr 0.1", "--base_lr 0.02, and this command has 0.1"),
-        ("--hflip 0", "No step is left"),
+        ("--weight_decay 0", "No step is left"),
         ("--ema 0.5 --dry_run", "No step is left"),
     ],
 )
