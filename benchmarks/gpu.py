@@ -24,8 +24,9 @@ from selfsight.benchmarks.loaders import as_class_folders, packed
 from selfsight.benchmarks.measure import MEAN, STD, Bench, Result, scratch_folder
 from selfsight.benchmarks.overheads import OVERHEADS
 from selfsight.benchmarks.run import HEADING, describe
-from selfsight.benchmarks.steps import CONTESTS, compare_steps, one_batch
+from selfsight.benchmarks.steps import CONTESTS, compare_steps, frozen_trunk, one_batch
 from selfsight.data.readers.builtin import open_built_in
+from selfsight.models.encoders.build import Encoder, EncoderSpec, build_encoder
 from selfsight.models.weights.export import Preparation, Trained, write_timm
 from selfsight.utils.cluster.device import choose_compute
 from selfsight.utils.cluster.ranks import RankInfo
@@ -49,6 +50,12 @@ def make_photos(folder: Path, count: int = 128) -> Path:
     return folder
 
 
+def exported(encoder: Encoder, spec: EncoderSpec, folder: Path) -> str:
+    folder.mkdir(exist_ok=True)
+    write_timm(Trained(encoder, spec, Preparation(MEAN, STD)), folder)
+    return str(folder)
+
+
 def compare_epochs(
     bench: Bench, name: str, *, steps: int, compiled: bool = False, encoding: str | None = None
 ) -> Result:
@@ -56,17 +63,19 @@ def compare_epochs(
 
     Both are timed in their second epoch, when the workers run and the step is compiled.
     """
-    contest, folder = CONTESTS[name], as_class_folders(bench, steps * bench.batch_size)
-    output = bench.scratch / "run"
+    contest = CONTESTS[name]
+    bench = contest.fitted(bench)
+    folder, output = as_class_folders(bench, steps * bench.batch_size), bench.scratch / "run"
     flags = ["--method", contest.method, "--model", contest.model, "--device", bench.compute.device.type]
     for flag, value in contest.chosen.items():
         flags += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
     flags += f"--batch_size {bench.batch_size} --grad_accumulate 1 --max_epoch 2 --knn_images 0 --overwrite".split()
     flags += ["--root", str(packed(bench, folder, encoding) if encoding else folder), "--output_dir", str(output)]
     for teacher in contest.teachers():
-        (bench.scratch / "teacher").mkdir(exist_ok=True)
-        write_timm(Trained(teacher.network["encoder"], teacher.spec, Preparation(MEAN, STD)), bench.scratch / "teacher")
-        flags += ["--teacher", str(bench.scratch / "teacher")]
+        flags += ["--teacher", exported(teacher.network["encoder"], teacher.spec, bench.scratch / "teacher")]
+    if "train_blocks" in contest.chosen:  # a trunk is frozen only if it has weights, and random ones take as long
+        flags += ["--pretrained", exported(build_encoder(contest.spec), contest.spec, bench.scratch / "start")]
+        flags += ["--cache_gb", "0"]  # a GPU's default, and what the count of operations below assumes
     if compiled:
         flags.append("--compile")
     subprocess.run([sys.executable, ROOT / "main_pretrain.py", *flags], check=True, stdout=subprocess.DEVNULL)
@@ -112,6 +121,7 @@ def plan(steps: int) -> dict[str, Callable[[Bench], Result]]:
         "mae_epoch_compiled": partial(epochs, name="mae", compiled=True),
         "mae_epoch_packed": partial(epochs, name="mae", compiled=True, encoding="jpeg"),
         **{name: partial(compare_steps, name=name) for name in CONTESTS if name != "mae"},
+        "frozen_trunk": frozen_trunk,
         "save": OVERHEADS["save"],
         "muon_vit_b": OVERHEADS["muon_vit_b"],
         "mae_compiled_to_compiled": partial(compare_steps, name="mae", compiled=True, reference_compiled=True),

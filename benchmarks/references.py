@@ -216,6 +216,19 @@ class PlainDistillation(nn.Module):
         return 1.9 - cosines[0] - 0.9 * cosines[1] + 0.1 * F.smooth_l1_loss(patches, tokens[:, 1:])
 
 
+class PlainPartialTuning(nn.Module):
+    """A timm ViT, of which only the last blocks, the final norm and the head train."""
+
+    def __init__(self, vit: Any, train_blocks: int) -> None:
+        super().__init__()
+        self.vit = copy.deepcopy(vit).requires_grad_(False)
+        for part in (self.vit.blocks[-train_blocks:], self.vit.norm, self.vit.head):
+            part.requires_grad_()
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.vit(images), labels, label_smoothing=0.1)
+
+
 def plain_step(
     model: nn.Module, compute: Compute, *, lamb: bool = False, compiled: bool = False
 ) -> Callable[..., None]:

@@ -47,6 +47,8 @@ BENCHMARKS: dict[str, tuple[Callable[[Bench], Result], float | None]] = {  # nam
     "probe": (probe, 100),
 }
 EXTRAS: dict[str, Callable[[Bench], Result]] = {
+    **{name: partial(steps.compare_steps, name=name) for name in ("data2vec", "lejepa", "infonce")},
+    "frozen_trunk": steps.frozen_trunk,
     "loop": steps.loop_overhead,
     "help": time_to_help,
     **OVERHEADS,

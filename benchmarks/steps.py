@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -15,11 +15,14 @@ from selfsight.benchmarks import references
 from selfsight.benchmarks.loaders import as_class_folders, training_batches
 from selfsight.benchmarks.measure import MEAN, STD, Bench, Result, Work
 from selfsight.data.views import VIEWS
-from selfsight.data.views.transforms import Transform
+from selfsight.data.views.transforms import RandomView, Transform
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.methods import METHODS
 from selfsight.models.methods.teachers import FrozenTeacher, TeacherOptions
 from selfsight.models.objective import Method, Normalise
+from selfsight.models.tasks.classify import Classify
+from selfsight.models.tasks.mixup import Mixer
+from selfsight.models.tasks.supervised import Classifier
 from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.distributed import World
 from selfsight.utils.cluster.preemption import StopRequest
@@ -38,8 +41,12 @@ from selfsight.utils.training.trainer import Trainer, TrainerOptions
 class Contest:
     method: str
     model: str
-    make_reference: Callable[[Any], nn.Module]  # given our module
+    make_reference: Callable[[Any], nn.Module] | None = None  # given our module
     chosen: dict[str, Any] = field(default_factory=dict)
+    batch_divisor: int = 1  # for a method that needs that many times the usual memory for an image
+
+    def fitted(self, bench: Bench) -> Bench:
+        return replace(bench, batch_size=max(bench.batch_size // self.batch_divisor, 1))
 
     @property
     def spec(self) -> EncoderSpec:
@@ -53,7 +60,10 @@ class Contest:
     def build(self) -> Method:
         kind, spec = METHODS[self.method], self.spec
         options = kind.options_for(spec, self.chosen)
-        return kind.create(build_encoder(spec), spec, Normalise(MEAN, STD), options, *self.teachers())
+        method = kind.create(build_encoder(spec), spec, Normalise(MEAN, STD), options, *self.teachers())
+        if "train_blocks" in self.chosen:
+            method.train_partly(self.chosen["train_blocks"])
+        return method
 
     def teachers(self) -> list[FrozenTeacher]:
         """One, if the method takes one. Its weights are random, which take as long as trained ones."""
@@ -72,6 +82,7 @@ class Contest:
         return Trainer(method, schedule, OptimizerOptions(self.recipe["optimizer"]), options, World(), bench.compute)
 
     def reference_step(self, bench: Bench, method: Method, *, compiled: bool = False) -> Callable[..., None]:
+        assert self.make_reference
         return references.plain_step(
             self.make_reference(method), bench.compute, lamb=self.recipe["optimizer"] == "lamb", compiled=compiled
         )
@@ -79,6 +90,8 @@ class Contest:
     def reference_step_if_installed(
         self, bench: Bench, method: Method, *, compiled: bool = False
     ) -> Callable[..., None] | None:
+        if self.make_reference is None:
+            return None
         try:
             return self.reference_step(bench, method, compiled=compiled)
         except ImportError as error:
@@ -97,6 +110,9 @@ CONTESTS = {
     "fastmim": Contest("fastmim", "vit_b", lambda _: references.TransformersMAE()),
     "dinov2": Contest("dinov2", "vit_s", lambda _: references.LightlyDINOv2(), {"drop_path": 0.0}),
     "distill": Contest("distill", "resnet18", references.PlainDistillation),
+    "data2vec": Contest("data2vec", "data2vec_vit_b", batch_divisor=8),
+    "lejepa": Contest("lejepa", "vit_s"),
+    "infonce": Contest("infonce", "vit_small_patch14_dinov2", chosen={"train_blocks": 2}),
 }
 
 
@@ -106,9 +122,18 @@ def one_batch(bench: Bench, view: Transform) -> Batch:
         return next(stream)
 
 
+def repeats(bench: Bench) -> int:
+    """Several steps in a row let both sides queue ahead on a GPU, as they do in training."""
+    return 5 if bench.compute.device.type == "cuda" else 1
+
+
+def repeated(bench: Bench, work: Work) -> Work:
+    return lambda: [work() for _ in range(repeats(bench))]
+
+
 def compare_steps(bench: Bench, name: str, *, compiled: bool = False, reference_compiled: bool = False) -> Result:
     contest = CONTESTS[name]
-    method = contest.build()
+    bench, method = contest.fitted(bench), contest.build()
     reference_step = contest.reference_step_if_installed(bench, method, compiled=reference_compiled)
     trainer = contest.trainer(bench, method, compiled=compiled)
     batch = one_batch(bench, contest.view(method))
@@ -116,18 +141,15 @@ def compare_steps(bench: Bench, name: str, *, compiled: bool = False, reference_
     inputs = [F.interpolate(method.normalise(batch[key]), 224) for key in ("images", "second_images") if key in batch]
     if "local_images" in batch:
         inputs += method.normalise(batch["local_images"]).split(batch["local_images"].shape[3], dim=2)
-    repeats = 5 if bench.compute.device.type == "cuda" else 1  # lets both sides queue ahead, as they do in training
     sides: dict[str, Work] = {"ours": lambda: trainer.step([dict(batch)], 1)}
     if reference_step:
         sides["reference"] = partial(reference_step, *inputs)
 
-    def repeated(work: Work) -> Work:
-        return lambda: [work() for _ in range(repeats)]
-
+    ours, count = repeated(bench, sides["ours"]), repeats(bench) * bench.batch_size
     if reference_step:
-        result = bench.compare(repeated(sides["ours"]), repeated(sides["reference"]), repeats * bench.batch_size)
+        result = bench.compare(ours, repeated(bench, sides["reference"]), count)
     else:
-        result = {"ours": bench.alone(repeated(sides["ours"]), repeats * bench.batch_size)}
+        result = {"ours": bench.alone(ours, count)}
     rate = bench.matrix_rate()
     for side, work in sides.items():
         is_compiled = compiled if side == "ours" else reference_compiled
@@ -138,9 +160,33 @@ def compare_steps(bench: Bench, name: str, *, compiled: bool = False, reference_
     return result | {"matrix_gflop_per_s": rate / 1e9}
 
 
+def frozen_trunk(bench: Bench, model: str = "vit_small_patch14_dinov2", train_blocks: int = 2) -> Result:
+    """Fine-tuning's step for the last blocks, against plain timm's. Also from the trunk's cached outputs."""
+    encoder, names = build_encoder(EncoderSpec(model, num_classes=10)), [str(number) for number in range(10)]
+    reference_step = references.plain_step(references.PlainPartialTuning(encoder, train_blocks), bench.compute)
+    classifier = Classifier(encoder, Normalise(MEAN, STD), Classify(names))
+    classifier.mixer = Mixer(len(names), mixup=0, cutmix=0, smoothing=0.1)
+    classifier.train_partly(train_blocks)
+    schedule = Schedule(1e-4, 10**6, 1, weight_decay=0.01)
+    trainer = Trainer(classifier, schedule, OptimizerOptions("adamw"), TrainerOptions(), World(), bench.compute)
+
+    images = one_batch(bench, RandomView(size=(224, 224)))["images"]
+    targets = torch.randint(len(names), (len(images),), device=images.device)
+    with torch.no_grad(), bench.compute.autocast():
+        cached = classifier.trunk_entries({"images": images}, ["images"])
+
+    def ours(batch: Batch) -> Work:
+        return repeated(bench, lambda: trainer.step([batch | {"targets": targets}], 1))
+
+    reference = repeated(bench, partial(reference_step, classifier.normalise(images), targets))
+    count = repeats(bench) * len(images)
+    result = bench.compare(ours({"images": images}), reference, count)
+    return result | {"ours_from_cache": bench.alone(ours(cached), count)}
+
+
 def loop_overhead(bench: Bench, steps: int = 12) -> Result:
     """What a vit_t step costs in the real loop, besides its batch, forward, backward and the optimiser's update."""
-    contest = Contest("mae", "vit_t", nn.Identity)
+    contest = Contest("mae", "vit_t")
     method = contest.build()
     trainer, batch = contest.trainer(bench, method, steps=steps), one_batch(bench, contest.view(method))
     trainer.step([batch], 0)
@@ -185,7 +231,7 @@ def loop_overhead(bench: Bench, steps: int = 12) -> Result:
 def profile_step(bench: Bench, name: str) -> Result:
     """Fractions of our step's time, by the kind of kernel."""
     contest = CONTESTS[name]
-    method = contest.build()
+    bench, method = contest.fitted(bench), contest.build()
     trainer, batch = contest.trainer(bench, method), one_batch(bench, contest.view(method))
     trainer.step([dict(batch)], 1)
     with torch.profiler.profile() as profile:
