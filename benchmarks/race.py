@@ -6,7 +6,6 @@ The authors' MAE with AdamW, at the best of three learning rates, runs against a
 import argparse
 import json
 import math
-import signal
 import statistics
 import tempfile
 from collections.abc import Sequence
@@ -20,14 +19,19 @@ import joblib
 import torch
 
 from selfsight import main_pretrain
-from selfsight.benchmarks.race_runs import Entry, Runner
+from selfsight.benchmarks.race_runs import (
+    BASELINE_BATCH,
+    BASELINE_EPOCHS,
+    MODELS,
+    Entry,
+    Runner,
+    baseline,
+    recipe_entry,
+)
 from selfsight.data.readers.layouts import open_splits
 from selfsight.utils.errors import UserError
 from selfsight.utils.settings import types
 
-BASELINE = "--method mae --norm_pix_loss --optimizer adamw --grad_accumulate 1 --crop_min 1"
-BASELINE_BATCH, BASELINE_EPOCHS = 128, 20
-MODELS = {"cpu": "-m vit_nano --img_size 32 --patch_size 4", "cuda": "-m vit_s --img_size 32 --patch_size 4"}
 LEARNING_RATES = {"cpu": [3e-3, 6e-3, 1.2e-2], "cuda": [5e-4, 1.5e-3, 4.5e-3]}
 SCORES = {"probe": "Linear probe", "finetune": "Few-label fine-tuning"}
 Point = dict[str, Any]  # one budget: its epochs, its seconds, and each seed's scores
@@ -41,15 +45,16 @@ class Race:
     budgets: Sequence[float]
     seeds: Sequence[int]
     jobs: int
+    baseline_epochs: int = BASELINE_EPOCHS
 
     def run(self) -> dict[str, Any]:
         probes = self.tune_baseline()
         best = max(probes, key=probes.__getitem__)
-        epochs = main_pretrain.build_parser().parse(["--config", self.recipe])["max_epoch"] or BASELINE_EPOCHS
+        recipe = recipe_entry(self.recipe)
         lanes = {
             "untrained": [Entry("untrained", (), 0, 0)],
-            "baseline": [baseline(best, count) for count in self.lengths(BASELINE_EPOCHS)],
-            "recipe": [Entry("recipe", ("--config", self.recipe), count, 0) for count in self.lengths(epochs)],
+            "baseline": [baseline(best, count) for count in self.lengths(self.baseline_epochs)],
+            "recipe": [replace(recipe, epochs=count) for count in self.lengths(recipe.epochs)],
         }
         curves = self.measure(lanes)
         # A recipe that falls short trains for longer, until it is there or has used up the baseline's time.
@@ -86,7 +91,8 @@ class Race:
         return 1.25 * curves["recipe"][-1]["seconds"] < curves["baseline"][-1]["seconds"]
 
     def tune_baseline(self) -> dict[float, float]:
-        entries = {rate: baseline(rate, BASELINE_EPOCHS).with_seed(self.seeds[-1]) for rate in self.learning_rates}
+        seed = self.seeds[-1]
+        entries = {rate: baseline(rate, self.baseline_epochs).with_seed(seed) for rate in self.learning_rates}
         if self.jobs == 1:  # these have the machine alone then, so the best one need not run again to be timed
             for entry in entries.values():
                 self.runner.pretrain(entry, timed=True)
@@ -109,11 +115,6 @@ class Race:
             "probe": [self.runner.probe(run) for run in runs],
             "finetune": [self.runner.finetune(run) for run in runs],
         }
-
-
-def baseline(base_lr: float, epochs: int) -> Entry:
-    flags = f"{BASELINE} --batch_size {BASELINE_BATCH} --base_lr {base_lr:g}"
-    return Entry(f"baseline-{base_lr:g}", tuple(flags.split()), epochs, 0)
 
 
 def speed_up(baseline: list[Point], recipe: list[Point], score: str) -> float | None:
@@ -149,7 +150,7 @@ def draw(result: dict[str, Any], file: Path) -> None:
     from matplotlib.figure import Figure
 
     figure, curves = Figure(figsize=(9, 3.4), layout="constrained"), result["curves"]
-    labels = {"baseline": "MAE with AdamW, tuned", "recipe": Path(result["recipe"]).stem}
+    labels = {"baseline": "MAE with AdamW, tuned", "recipe": Path(recipe_entry(result["recipe"]).flags[1]).stem}
     for axes, (score, title) in zip(figure.subplots(1, 2), SCORES.items(), strict=True):
         for (name, label), colour in zip(labels.items(), ("dimgrey", "tab:blue"), strict=True):
             points = curves["untrained"] + curves[name]
@@ -168,7 +169,12 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--root", required=True, help="labelled images, in any layout that the scripts read")
     add("--json", type=Path, help="write the results here, and their picture beside it as .png")
-    add("--recipe", default="race_fast", help="the --config that runs against the baseline (default: %(default)s)")
+    add(
+        "--recipe",
+        default="race_fast",
+        help="the --config that runs against the baseline; in quotes, with flags after it (default: %(default)s)",
+    )
+    add("--baseline_epochs", type=types.positive_count, default=BASELINE_EPOCHS, help="(default: %(default)s)")
     add("--device", choices=list(MODELS), help="(default: cuda if there is a GPU)")
     add("--model_flags", help=f"in quotes (default: {MODELS['cpu']}; on a GPU, {MODELS['cuda']})")
     add(
@@ -198,7 +204,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         train = open_splits(options.root).train
         model = tuple((options.model_flags or MODELS[device]).split())
-        sources = main_pretrain.build_parser().parse(["--config", options.recipe, *model])
+        recipe = recipe_entry(options.recipe)
+        sources = main_pretrain.build_parser().parse([*model, *recipe.flags])
         import matplotlib  # noqa: F401  (so that an hour's race does not end without its picture)
     except UserError as error:
         parser.error(str(error).replace("--config", "--recipe"))
@@ -218,11 +225,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         runner = Runner(options.output_dir or Path(scratch), options.root, model, device, len(train), options.labels)
         jobs = options.jobs or (joblib.cpu_count() if device == "cpu" else 1)
         rates = options.learning_rates or LEARNING_RATES[device]
-        previous = signal.signal(signal.SIGTERM, lambda *_: runner.stop())
-        try:
-            result = Race(runner, options.recipe, rates, options.budgets, options.seeds, jobs).run()
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+        with runner.stopping_on_sigterm():
+            race = Race(runner, options.recipe, rates, options.budgets, options.seeds, jobs, options.baseline_epochs)
+            result = race.run()
     print(describe(result))
     if options.json:
         options.json.write_text(json.dumps(result, indent=1) + "\n")

@@ -16,7 +16,7 @@ from building import NANO, build_method, make_batch
 from PIL import Image
 from running import ROOT, assert_same_run, checkpoint, metrics, run, torchrun
 
-from selfsight.benchmarks import race
+from selfsight.benchmarks import race, race_runs
 from selfsight.benchmarks import run as benchmarks
 from selfsight.benchmarks.race_runs import Entry, Runner
 from selfsight.models.encoders.build import EncoderSpec
@@ -41,8 +41,8 @@ def test_the_speed_up_is_read_from_the_means(recipe, expected):
 
 
 def test_a_small_race_reports_what_its_runs_logged_and_repeats_none(clothes, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(race, "BASELINE_BATCH", 32)
-    monkeypatch.setattr(race, "BASELINE_EPOCHS", 2)
+    for module in (race, race_runs):
+        monkeypatch.setattr(module, "BASELINE_BATCH", 32)
     monkeypatch.setattr(race.Race, "has_time_left", lambda *_: False)  # at this size, times are noise
     timed = Runner._time
 
@@ -56,7 +56,7 @@ def test_a_small_race_reports_what_its_runs_logged_and_repeats_none(clothes, tmp
     monkeypatch.setattr(Runner, "_time", launch)
     (tmp_path / "mine.yaml").write_text("optimizer: muon\nbatch_size: 32\ngrad_accumulate: 1\nmax_epoch: 1")
     flags = f"--root {clothes} --json {tmp_path}/race.json --recipe {tmp_path}/mine.yaml --output_dir {tmp_path}/runs"
-    flags += " --seeds 3 --budgets 1 --learning_rates 0.01 --labels 10 --jobs 1"
+    flags += " --seeds 3 --budgets 1 --learning_rates 0.01 --labels 10 --jobs 1 --baseline_epochs 2"
     argv = [*flags.split(), "--model_flags", "-m vit_nano --img_size 16 --patch_size 8"]
     race.main(argv)
     result = json.loads((tmp_path / "race.json").read_text())
