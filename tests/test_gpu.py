@@ -24,6 +24,7 @@ def test_half_precision_follows_the_cpu(method, tiny, tmp_path):
     [
         ("pretrain", "--precision fp16"),
         ("pretrain", "-opt muon"),
+        ("pretrain", METHODS["data2vec"]),
         ("finetune", "--ema 0.9"),
         ("lincls", "--pretrained random --cache_features --knn"),
     ],
