@@ -1,7 +1,5 @@
 """The table of pre-training methods."""
 
-from selfsight.data.views import VIEWS
-from selfsight.data.views.block_masks import BlockMasks
 from selfsight.models.encoders.build import family
 from selfsight.models.methods.data2vec import Data2vec
 from selfsight.models.methods.dinov2 import DINOv2
@@ -28,7 +26,6 @@ METHODS: dict[str, type[Method]] = {
     "infonce": InfoNCE,
     "data2vec": Data2vec,
 }
-VIEWS["block_masks"] = BlockMasks
 
 
 def default_method(model: str) -> str:
