@@ -39,6 +39,7 @@ def export(sources: Sources) -> None:
     result.require_own([output / name for name in EXPORT_FILES])
     from selfsight.data.sets.targets import ClassLabels
     from selfsight.models.encoders.build import has_conv_stem
+    from selfsight.models.encoders.post_norm import is_post_norm
     from selfsight.models.tasks.heads import BlocksHead
     from selfsight.models.weights.export import export_checked, ignores_pretrained
     from selfsight.models.weights.transformers_format import processor_must_squash
@@ -88,6 +89,8 @@ def export(sources: Sources) -> None:
             f"timm.create_model('local-dir:{output}', pretrained=True, embed_layer=ConvStem), taking ConvStem from "
             "selfsight.models.conv_stem, or export it with --format onnx."
         )
+    elif settings.format == "timm" and is_post_norm(model.encoder):
+        log.info("To load it with timm, first import selfsight.models.encoders.post_norm, which registers its class.")
 
 
 def _explain_range(library: str, value_range: Sequence[float]) -> None:

@@ -87,7 +87,11 @@ class DINOv2Options(MethodOptions):
         "width of its prototypes (default: --bottleneck_dim)", type=types.up_to(8192), metavar="N", scope=Scope.FIXED
     )
     teacher_momentum: float = flag(
-        "the teacher's first momentum; it rises to 1", 0.992, type=types.fraction, metavar="X", scope=Scope.THIS_RUN
+        "the teacher's first momentum; it rises to 1. data2vec's starts at 0.9998, or less in a short run",
+        0.992,
+        type=types.fraction,
+        metavar="X",
+        scope=Scope.THIS_RUN,
     )
     teacher_temperature: float = flag(
         "reached from 0.04",

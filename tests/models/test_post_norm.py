@@ -57,3 +57,9 @@ def test_fine_tuning_adds_a_norm_and_keeps_the_positions_and_a_plain_vit_refuses
     positions = checkpoint(f"{tmp_path}_runs/own")["model"]["encoder.pos_embed"]
     assert torch.equal(positions, sincos_table((4, 4), 96)[:, 1:])
     assert f"the file is a {MODEL}" in refused("finetune", f"{flags}/plain -m vit_nano")
+
+
+def test_the_export_tool_names_the_import_that_timm_needs(tmp_path):
+    write_timm(trained(), tmp_path)
+    printed = run("export", f"--pretrained {tmp_path} --output {tmp_path}_again")
+    assert "import selfsight.models.encoders.post_norm" in printed

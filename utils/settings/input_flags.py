@@ -151,7 +151,7 @@ class EncoderFlags(Section):
 
     model: str = flag(
         "vit_nano, vit_t, vit_s, vit_b, vit_l, vit_h, moco_vit_small, moco_vit_base, moco_vit_conv_small, "
-        "moco_vit_conv_base or a timm name (default: the weights', else vit_t)",
+        "moco_vit_conv_base, data2vec_vit_nano (or _s, _b, _l, _h) or a timm name (default: the weights', else vit_t)",
         aliases=["-m"],
         type=types.model_name,
         metavar="NAME",

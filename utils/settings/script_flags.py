@@ -49,7 +49,7 @@ class PretrainSettings(TrainingSettings):
     knn_images: int = flag("size of the k-NN bank; 0 for off", 10000, type=types.count, metavar="N")
     show: bool = switch("with --eval, also open the pictures in a window", scope=Scope.LAUNCH)
     method: str = flag(
-        "infonce, mae, dinov2, distill, lejepa, spark, moco, simmim or fastmim",
+        "infonce, mae, data2vec, dinov2, distill, lejepa, spark, moco, simmim or fastmim",
         type=str.lower,
         scope=Scope.FIXED,
         title=METHOD,
