@@ -1,6 +1,7 @@
 """Chooses the device and the precision."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -48,7 +49,7 @@ def choose_compute(options: HardwareFlags, rank_info: RankInfo) -> Compute:
 
 def cpu_has_bf16() -> bool:
     """In hardware. oneDNN's own answer is also true where it would emulate bf16, which is slower than fp32."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch cannot tell
+    capabilities: Mapping[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch cannot tell
     return any(map(capabilities.get, BF16_INSTRUCTIONS)) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
