@@ -1,7 +1,11 @@
 """Recognises that memory has run out, and says how to need less."""
 
+import contextlib
 import errno
 import os
+from collections.abc import Iterator
+
+from selfsight.utils.errors import UserError
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -9,6 +13,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     words = ("can't allocate memory", "bad_alloc", os.strerror(errno.ENOMEM))
     is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return is_named or any(word in str(error) for word in words)
+
+
+@contextlib.contextmanager
+def naming_shortage(message: str) -> Iterator[None]:
+    """Around work for which `message` is the right advice if memory runs out."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(message) from None
 
 
 def memory_advice(batch_size: int, grad_accumulate: int, ranks: int) -> str:

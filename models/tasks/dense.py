@@ -1,13 +1,11 @@
-"""What the tasks with a target for each pixel share: their recipes, views and heads, and inference in windows."""
+"""What the tasks with a target for each pixel share: their recipes, views and heads, and inference in tiles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from selfsight.data.sets.targets import TargetOptions
@@ -16,8 +14,9 @@ from selfsight.data.views.transforms import CentreView, RandomView, Transform
 from selfsight.models.tasks import recipes
 from selfsight.models.tasks.heads import enlarged
 from selfsight.models.tasks.task import Task, TaskOptions
+from selfsight.models.tasks.windows import Tile, in_tiles, stitched
 from selfsight.utils.batch import Batch
-from selfsight.utils.errors import UserError
+from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.settings.declaration import flag
 
 
@@ -45,7 +44,10 @@ OwnOptions = TypeVar("OwnOptions", bound=DenseOptions)
 
 
 class DenseTask(Task[OwnOptions]):
-    """`outputs` are (B, K, H, W), at the size of the targets."""
+    """`outputs` are (B, K, H, W), at the size of the targets.
+
+    In evaluation they are those of one tile. So `record` gives sums over pixels, which are added up for each image.
+    """
 
     Options: ClassVar[type[TaskOptions]] = DenseOptions
     recipe: ClassVar = {
@@ -90,11 +92,23 @@ class DenseTask(Task[OwnOptions]):
     def at_size(self, outputs: Tensor, size: Sequence[int]) -> Tensor:
         return enlarged(outputs, size)
 
+    def tiles(self, logits_of: Callable[[Batch], Tensor], batch: Batch, window: Sequence[int]) -> Iterator[Tile]:
+        """(1, heads, K, rows, columns) for each part of one whole image, at the size of its file."""
+        return in_tiles(lambda images: logits_of({"images": images}), batch["images"], window, _file_size(batch))
+
     def infer(self, logits_of: Callable[[Batch], Tensor], batch: Batch, window: Sequence[int]) -> Tensor:
-        """Of one whole image, at the size of its file."""
-        size = batch["targets"].shape[1:] if "targets" in batch else batch["shape"][0].tolist()
-        outputs = in_windows(lambda images: logits_of({"images": images}).flatten(1, 2), batch["images"], window)
-        return enlarged(outputs, size).unflatten(1, (-1, len(self.names)))
+        """All tiles at once, which takes four bytes for each class and pixel."""
+        return stitched(self.tiles(logits_of, batch, window), _file_size(batch))
+
+    def predict_image(self, logits_of: Callable[[Batch], Tensor], batch: Batch, window: Sequence[int]) -> Tensor:
+        """(1, H, W) on the CPU, by the first head."""
+
+        def predicted(tile: Tile) -> Tile:
+            if not tile.values.isfinite().all():
+                raise UserError(NOT_FINITE)
+            return tile._replace(values=self.predict(tile.values[:, 0]))
+
+        return stitched(map(predicted, self.tiles(logits_of, batch, window)), _file_size(batch))
 
     def colours(self, values: np.ndarray, truth: np.ndarray) -> np.ndarray:
         """(H, W, 3) for a picture of a target or a prediction (H, W), on the scale of `truth`. Unknown is black."""
@@ -106,19 +120,10 @@ class DenseTask(Task[OwnOptions]):
         return file
 
 
+def _file_size(batch: Batch) -> Sequence[int]:
+    return batch["targets"].shape[1:] if "targets" in batch else batch["shape"][0].tolist()
+
+
 def in_windows(outputs_of: Callable[[Tensor], Tensor], image: Tensor, size: Sequence[int], at_once: int = 8) -> Tensor:
-    """(1, C, H, W) to (1, K, H, W). Windows of `size` overlap by a third or more, and their outputs are averaged."""
-    starts = [
-        sorted({*range(0, whole - side, max(2 * side // 3, 1)), whole - side})
-        for whole, side in zip(image.shape[2:], size, strict=True)
-    ]
-    windows = [(..., slice(top, top + size[0]), slice(left, left + size[1])) for top, left in product(*starts)]
-    total, counts = None, image.new_zeros(image.shape[2:], dtype=torch.float32)
-    for first in range(0, len(windows), at_once):
-        some = windows[first : first + at_once]
-        for window, outputs in zip(some, enlarged(outputs_of(torch.cat([image[w] for w in some])), size), strict=True):
-            total = outputs.new_zeros(1, len(outputs), *image.shape[2:]) if total is None else total
-            total[window] += outputs
-            counts[window] += 1
-    assert total is not None
-    return total / counts
+    """(1, C, H, W) to (1, K, H, W), in windows of `size`."""
+    return stitched(in_tiles(outputs_of, image, size, image.shape[2:], at_once), image.shape[2:])

@@ -62,21 +62,28 @@ class Depth(DenseTask[DepthOptions]):
     def record(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         predicted, is_valid, truth = self.predict(outputs), targets > 0, targets.clamp(min=1e-6)
 
-        def mean(values: Tensor) -> Tensor:
-            return (values * is_valid).sum((1, 2)) / is_valid.sum((1, 2))  # NaN for an image without a valid pixel
+        errors = {
+            "squared_error": (predicted - truth).square(),
+            "relative_error": (predicted - truth).abs() / truth,
+            "close_pixels": torch.maximum(predicted / truth, truth / predicted) < 1.25,
+        }
+        return {name: (values * is_valid).sum((1, 2)) for name, values in errors.items()}
 
+    def _by_image(self, records: Records) -> dict[str, np.ndarray]:
+        """NaN for an image without a valid pixel."""
+        pixels = np.where(records["known"] > 0, records["known"], np.nan)
         return {
-            "rmse": mean((predicted - truth).square()).sqrt(),
-            "abs_rel": mean((predicted - truth).abs() / truth),
-            "delta1": 100 * mean(torch.maximum(predicted / truth, truth / predicted) < 1.25),
+            "rmse": np.sqrt(records["squared_error"] / pixels),
+            "abs_rel": records["relative_error"] / pixels,
+            "delta1": 100 * records["close_pixels"] / pixels,
         }
 
     def metrics(self, records: Records) -> dict[str, float]:
-        return {name: float(np.nanmean(records[name], dtype=np.float64)) for name in self.directions}
+        return {name: float(np.nanmean(values)) for name, values in self._by_image(records).items()}
 
     def per_image(self, records: Records) -> Table:
-        scores = np.stack([records[name] for name in self.directions], axis=1).astype(float)
-        return tuple(self.directions), scores.round(4).tolist()
+        scores = self._by_image(records)
+        return tuple(scores), np.stack(list(scores.values()), axis=1).round(4).tolist()
 
     def colours(self, values: np.ndarray, truth: np.ndarray) -> np.ndarray:
         shades = (255 * (values / max(float(truth.max()), 1e-6)).clip(0, 1)).astype(np.uint8)

@@ -14,7 +14,7 @@ import torch
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
-from selfsight.utils.memory import is_out_of_memory, memory_advice
+from selfsight.utils.memory import memory_advice, naming_shortage
 from selfsight.utils.training.job import Job
 from selfsight.utils.training.loop import BatchSource, LoopOptions
 from selfsight.utils.training.meter import STARVING_CURE, peak_memory
@@ -49,16 +49,13 @@ class DryRun:
 
     def measure(self) -> tuple[float, float]:
         """The seconds of a step on the slowest rank: for the model, and for the loader."""
-        try:
-            # The run itself may be shorter than this trial.
-            with self.batches.open(range(self.first_step, sys.maxsize)) as stream:
-                self._time_steps(stream, WARM_UP_STEPS)
-                seconds = self._time_steps(stream, TIMED_STEPS), self._time_loader(stream)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            advice = memory_advice(self.options.batch_size, self.options.grad_accumulate, self.job.world.size)
-            raise UserError(f"Out of memory in the dry run. {advice}") from None
+        advice = memory_advice(self.options.batch_size, self.options.grad_accumulate, self.job.world.size)
+        with (
+            naming_shortage(f"Out of memory in the dry run. {advice}"),
+            self.batches.open(range(self.first_step, sys.maxsize)) as stream,  # the run may be shorter than this trial
+        ):
+            self._time_steps(stream, WARM_UP_STEPS)
+            seconds = self._time_steps(stream, TIMED_STEPS), self._time_loader(stream)
         model, loader = zip(*self.job.world.gather(seconds), strict=True)
         return max(model), max(loader)
 
