@@ -4,13 +4,16 @@ import contextlib
 import logging
 import os
 import sys
+import time
 from collections.abc import Iterator
-from datetime import datetime, tzinfo
+from datetime import datetime, timedelta, tzinfo
 from pathlib import Path
 
 from tqdm import tqdm
 
 from selfsight.utils.activity import beat
+
+PROGRESS_S = 30  # between the lines that tell how far a long pass has got
 
 log = logging.getLogger("selfsight")
 
@@ -45,7 +48,10 @@ class _Printer(logging.Handler):
         prefix = datetime.fromtimestamp(record.created, self.zone).strftime("[%Y-%m-%d %H:%M:%S] ")
         source = getattr(record, "source", f"{record.filename}:{record.lineno}")
         heading = f"{record.levelname} (rank {self.rank}, {source}): " if is_problem else ""
-        text = "".join(f"{prefix}{printable(line)}\n" for line in (heading + self.format(record)).split("\n"))
+        message = heading + self.format(record)
+        # A line break is part of some name. Only an error may have more lines, whose mark sets them apart from records.
+        first, *more = message.split("\n") if record.levelno >= logging.ERROR else [message]
+        text = "".join(f"{prefix}{printable(line)}\n" for line in (first, *(f"| {line}" for line in more)))
         self.unwritten.append(text)
         stream = sys.stderr if is_problem else sys.stdout
         # Neither a full disk nor a closed terminal may keep the run from saving, or from saying why it cannot.
@@ -86,9 +92,36 @@ def copy_log_to(file: Path) -> None:
             handler.write_file()
 
 
-def progress_bar(total: int, label: str, *, shown: bool = True, done: int = 0) -> tqdm:
+def terminal_bar(total: int, label: str, *, shown: bool = True, done: int = 0) -> tqdm:
     """Appears on a terminal only."""
     return tqdm(total=total, initial=done, desc=label, leave=False, disable=None if shown else True)
+
+
+class ProgressLines:
+    """Of a pass over images. A pass that is soon over prints none."""
+
+    def __init__(self, total: int, label: str, bar: tqdm, *, shown: bool) -> None:
+        self._total, self._label, self._bar, self._shown = total, label, bar, shown
+        self._done = 0
+        self._began = self._printed = time.monotonic()
+
+    def update(self, images: int = 1) -> None:
+        images = min(images, self._total - self._done)
+        self._done += images
+        self._bar.update(images)
+        if self._shown and (now := time.monotonic()) - self._printed > PROGRESS_S and 0 < self._done < self._total:
+            self._printed, rate = now, self._done / (now - self._began)
+            left = timedelta(seconds=round((self._total - self._done) / rate))
+            log.info(
+                f"{self._label}  {self._done}/{self._total}  {rate:.{0 if rate >= 10 else 2}f} images/s  eta {left}"
+            )
+
+
+@contextlib.contextmanager
+def progress_bar(total: int, label: str, *, shown: bool = True) -> Iterator[ProgressLines]:
+    """A bar on a terminal, and lines in the log, which is all that a job's output file gets."""
+    with terminal_bar(total, label, shown=shown) as bar:
+        yield ProgressLines(total, label, bar, shown=shown)
 
 
 @contextlib.contextmanager

@@ -29,7 +29,7 @@ DEPTH = r"depths?(maps?)?"
 IMAGE = re.compile(r"images?(t[rs])?|imgs?|inputs?|jpegimages|leftimg|photos?|rgb|sat")
 TARGET = re.compile(f"{MASK}|(?P<depth>{DEPTH})")
 TARGET_IN_PATH = re.compile(rf"(?<![a-z])({MASK}|{DEPTH})(?![a-z])".encode())
-SUFFIXED = re.compile(r"(.+)[_.-](0000|\d*[a-z][a-z\d]*)")  # nnU-Net calls an image's first channel 0000
+SUFFIXED = re.compile(r"(.+)[_.-](0000|\d*[a-z][a-z\d]*)", re.DOTALL)  # nnU-Net calls an image's first channel 0000
 LOOKED_AT, SAMPLED, MOST_COMPARED = 5, 1000, 100
 
 Words = tuple[str, ...]

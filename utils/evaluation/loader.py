@@ -52,7 +52,7 @@ class EvaluationLoader:
         unreadable: dict[str, str] = {}
         with (
             self._load(maker, items) as results,
-            progress_bar(len(items), label, shown=job.world.is_main) as bar,
+            progress_bar(len(images), label, shown=job.world.is_main) as bar,
         ):
             for loaded in until_stopped(results, job.stop, f"images for {label}"):
                 if job.stop.requested():
@@ -62,7 +62,7 @@ class EvaluationLoader:
                 unreadable |= loaded.unreadable
                 if loaded.batch:
                     yield loaded.batch
-                    bar.update(len(loaded.batch["items"]))
+                    bar.update(len(loaded.batch["items"]) * job.world.size)  # the other ranks are as far
         job.stop_if_asked()
         for found in job.world.gather(unreadable):
             for name in sorted(found.keys() - self.unreadable):

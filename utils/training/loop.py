@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from selfsight.utils.activity import waiting_for
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import Stopped, UserError
-from selfsight.utils.log import log, progress_bar
+from selfsight.utils.log import log, terminal_bar
 from selfsight.utils.memory import is_out_of_memory, memory_advice
 from selfsight.utils.runs.best import Verdict, judge
 from selfsight.utils.runs.checkpoint import Checkpoint, RunRecord
@@ -200,7 +200,7 @@ class Loop:
         progress, options, per_epoch = self.progress, self.options, self.batches.steps_per_epoch
         end = (progress.epoch + 1) * per_epoch
         label = f"{options.fold}epoch {progress.epoch + 1}/{self.trainer.schedule.max_epoch}"
-        with progress_bar(per_epoch, label, shown=self.job.world.is_main, done=progress.step % per_epoch) as bar:
+        with terminal_bar(per_epoch, label, shown=self.job.world.is_main, done=progress.step % per_epoch) as bar:
             under_way: deque[tuple[StepResult, float]] = deque()
             self._clock = time.perf_counter()
             for step in range(progress.step, end):
