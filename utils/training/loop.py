@@ -2,6 +2,7 @@
 
 import math
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -27,6 +28,7 @@ from selfsight.utils.training.trainer import StepResult, Trainer
 
 MAX_SKIPS_IN_A_ROW = 5
 FOLD_PRINT_S = 30
+MOST_UNSAVED_S = 60  # of training, when an evaluation begins
 MAX_UNREADABLE_FRACTION = 0.01
 DIVERGENCE_CURE = (
     "Resume from a checkpoint before them with a lower --base_lr, a longer --wp_epoch, --max_grad_norm 1, or "
@@ -129,9 +131,7 @@ class Loop:
             self._require_finite_end()
             self.job.stop.has_advanced = True
         except Stopped:
-            if self._saved != (progress.step, progress.epoch):
-                self._save()
-            self._writer.wait()
+            self._save_if_unsaved()
             self.job.stop.has_advanced |= start != (progress.step, progress.epoch, progress.has_baseline)
             log.info(f"Saved step {progress.step} in {self.job.folder.path / LAST}")
             raise
@@ -271,10 +271,8 @@ class Loop:
         if self._unreadable:
             line["unreadable"] = len(self._unreadable)
         self._writer.wait()  # evaluation may fork loader workers, which is safest while no other thread runs
-        evaluation = None
-        if self._evaluation_is_due():
-            with self.trainer.uncompiled():
-                evaluation = self.evaluate(self.trainer, progress)
+        evaluation = self._evaluate() if self._evaluation_is_due() else None
+        if evaluation:
             line |= evaluation.metrics
         if not self.options.fold:
             self._add_metrics(line)
@@ -282,6 +280,23 @@ class Loop:
         progress.epoch, progress.meter = epoch, Meter()
         if not self.options.fold and (evaluation or self.options.saves_every_epoch):
             self._save(*copies)
+
+    def _evaluate(self) -> Evaluation:
+        """An error saves the training. A process that is killed for its memory cannot, so a long epoch saves first."""
+        if self.job.world.from_main(time.monotonic() - self._saved_at > MOST_UNSAVED_S):
+            self._save_if_unsaved()
+        try:
+            with self.trainer.uncompiled():
+                return self.evaluate(self.trainer, self.progress)
+        except Stopped:
+            raise
+        except Exception as error:
+            if not self.trainer.options.fsdp:  # where a save needs the other ranks, which may not have failed
+                traceback.clear_frames(error.__traceback__)  # they hold the evaluation's tensors
+                self._save_if_unsaved()
+            if self._is_saved:
+                log.info(f"The evaluation has failed, but step {self.progress.step} is saved for --resume auto.")
+            raise
 
     def _add_metrics(self, line: dict[str, Any]) -> None:
         """If this or an export has failed, the epoch stays open, and the run saves what it can."""
@@ -306,6 +321,16 @@ class Loop:
         evaluation.report()
         progress.best = progress.latest
         return [*names, BEST]
+
+    @property
+    def _is_saved(self) -> bool:
+        return self._saved == (self.progress.step, self.progress.epoch)
+
+    def _save_if_unsaved(self) -> None:
+        """Waits until it is written."""
+        if not self._is_saved:
+            self._save()
+        self._writer.wait()
 
     def _save(self, *copies: str) -> None:
         if self.job.world.is_main or self.trainer.options.fsdp:
