@@ -1,11 +1,12 @@
 """Targets that a table's columns hold: several labels, or numbers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
 from selfsight.data.errors import NoTargets
 from selfsight.data.sets.image_set import ImageSet
@@ -15,22 +16,26 @@ from selfsight.data.sets.pixel_pairing import dense_kinds, read_masks
 from selfsight.data.sets.pixel_targets import Masks
 from selfsight.data.sets.targets import UNKNOWN, TargetOptions, Targets
 from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
 
 COLUMN_MARK = "\x1e"  # between the cells of several label columns
 PRESENCE = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
 PRESENCE |= dict.fromkeys(("", "-1", "na", *MEANS_UNKNOWN), UNKNOWN)
+CELLS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
 class TableTargets(Targets):
     columns: tuple[str, ...]
-    table: np.ndarray  # (rows, columns)
-    rows: np.ndarray  # (N,) of `table`; images with equal labels share one
-    is_by_name: bool = False  # the cells name the labels that apply, so any other does not
+    rows: np.ndarray  # (N,) of the table; images with equal labels share one
 
     @property
     def names(self) -> tuple[str, ...]:
         return self.columns
+
+    def values(self, rows: np.ndarray) -> np.ndarray:
+        """(rows, columns) of the table."""
+        raise NotImplementedError
 
     def select(self, items: np.ndarray) -> Self:
         return replace(self, rows=self.rows[items])
@@ -38,40 +43,82 @@ class TableTargets(Targets):
     def identity(self) -> bytes:
         return self.sample().tobytes()
 
+    def identity_in_parts(self) -> Iterator[bytes]:
+        step = max(CELLS_AT_ONCE // len(self.names), 1)
+        for start in range(0, len(self.rows), step):
+            log.debug("reading labels")
+            yield self.values(self.rows[start : start + step]).tobytes()
+
     def of_batch(self, items: Sequence[int]) -> np.ndarray:
-        return self.table[self.rows[items]].astype(np.float32)
+        return self.values(self.rows[items]).astype(np.float32)
 
     def sample(self) -> np.ndarray:
-        return self.table[self.rows]
+        return self.values(self.rows)
 
-    def in_order(self, names: Sequence[str], owner: str) -> Self:
-        if len(names) == len(self.names) == 1 and not self.is_by_name:
-            return replace(self, columns=tuple(names))
-        odd = set(self.names) - set(names) if self.is_by_name else set(names) - set(self.names)
-        if odd:
+    def _places_of(self, names: Sequence[str], owner: str, *, may_lack: bool = False) -> list[int]:
+        """The column of each of `names`. One that the table `may_lack` gets a column after the last."""
+        if len(names) == len(self.names) == 1 and not may_lack:
+            return [0]
+        if odd := set(self.names) - set(names) if may_lack else set(names) - set(self.names):
             raise UserError(f"The label {min(odd)!r} is not in both this data and {owner}. Rename or remove it.")
-        absent = np.where((self.table == UNKNOWN).all(1, keepdims=True), UNKNOWN, 0).astype(self.table.dtype)
-        columns = [self.names.index(name) if name in self.names else -1 for name in names]
-        return replace(self, columns=tuple(names), table=np.hstack([self.table, absent])[:, columns])
+        places = {name: place for place, name in reversed(list(enumerate(self.names)))}
+        return [places.get(name, len(self.names)) for name in names]
 
 
+@dataclass(frozen=True)
 class MultiLabels(TableTargets):
-    """1 where a label applies, 0 where it does not, or UNKNOWN."""
+    """1 where a label applies, 0 where it does not, or UNKNOWN. Only a batch is ever dense."""
 
     kind = "labels"
 
+    table: sparse.csr_array  # (rows, columns) of int8
+    is_blank: np.ndarray  # (rows,) every label is unknown, and the table has nothing
+    is_by_name: bool = False  # the cells name the labels that apply, so any other does not
 
+    def values(self, rows: np.ndarray) -> np.ndarray:
+        values = self.table[rows].toarray()
+        values[self.is_blank[rows]] = UNKNOWN
+        return values
+
+    def counts(self) -> np.ndarray:
+        """(2, labels): for each, the images without it, and those with it."""
+        images = np.bincount(self.rows, minlength=len(self.is_blank)) * ~self.is_blank  # of each row
+        positive, unknown = (images @ (self.table == value) for value in (1, UNKNOWN))
+        return np.stack([images.sum() - positive - unknown, positive])
+
+    def to_study(self) -> np.ndarray:
+        return self.counts()
+
+    def stored_type(self, size: tuple[int, int]) -> np.dtype:
+        return np.dtype(("i1", (len(self.names),)))
+
+    def in_order(self, names: Sequence[str], owner: str) -> Self:
+        table = self.table.copy()
+        table.resize(table.shape[0], table.shape[1] + 1)
+        places = self._places_of(names, owner, may_lack=self.is_by_name)
+        return replace(self, columns=tuple(names), table=table[:, places])
+
+
+@dataclass(frozen=True)
 class Numbers(TableTargets):
     """NaN is unknown."""
 
     kind = "numbers"
+
+    table: np.ndarray  # (rows, columns)
+
+    def values(self, rows: np.ndarray) -> np.ndarray:
+        return self.table[rows]
+
+    def in_order(self, names: Sequence[str], owner: str) -> Self:
+        return replace(self, columns=tuple(names), table=self.table[:, self._places_of(names, owner)])
 
 
 def read_numbers(sets: Sequence[ImageSet], options: TargetOptions) -> list[TableTargets]:
     def read(images: ImageSet) -> Numbers:
         source = _table_of(images, Numbers.kind)
         names = tuple(source.tables.label_columns)
-        return Numbers(names, source.columns["numbers"].reshape(-1, len(names)), images.rows)
+        return Numbers(names, images.rows, source.columns["numbers"].reshape(-1, len(names)))
 
     return _in_one_order(list(map(read, sets)))
 
@@ -93,13 +140,15 @@ def _in_one_order(found: Sequence[TableTargets]) -> list[TableTargets]:
 def _classes_shown(masks: Masks) -> MultiLabels:
     """An image's labels are the classes in its mask, but for the background."""
     kept = [number for number in range(len(masks.names)) if number != masks.rule.background]
-    table = np.zeros((len(masks.rows), len(masks.names)), np.int8)
     order, classes = np.argsort(masks.rows), masks.found[:, 1]
     items = order[np.searchsorted(masks.rows, masks.found[:, 0], sorter=order)]
-    table[items[classes >= 0], classes[classes >= 0]] = 1
-    return MultiLabels(
-        tuple(masks.names[number] for number in kept), table[:, kept], np.arange(len(table)), is_by_name=True
-    )
+    table = _ones_at(items[classes >= 0], classes[classes >= 0], (len(masks.rows), len(masks.names)))
+    names, rows = tuple(masks.names[number] for number in kept), np.arange(len(masks.rows))
+    return MultiLabels(names, rows, table[:, kept], np.zeros(len(rows), bool), is_by_name=True)
+
+
+def _ones_at(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:
+    return sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape=shape).astype(np.int8)
 
 
 def _table_of(images: ImageSet, kind: str) -> Index:
@@ -136,20 +185,17 @@ def _several_labels(source: Index, rows: np.ndarray, separator: str | None) -> M
                 f"The columns {', '.join(headings[:5])} hold no 0, and a blank or -1 means unknown. Write 0 where a "
                 "label does not apply."
             )
-        return MultiLabels(tuple(headings), table, rows)
+        return MultiLabels(tuple(headings), rows, sparse.csr_array(table), np.zeros(len(table), bool))
     sets = _label_sets(texts, headings[0], separator)
     names = sorted(set().union(*(found for found in sets if found)))
     if not names:
         raise UserError(f"The column {headings[0]} has no labels. Name another with --label_column.")
     if ambiguous := find_ambiguous(names):
         raise UserError(f"In {headings[0]}, {ambiguous[1]}")
-    table, position = np.zeros((len(texts), len(names)), np.int8), {name: column for column, name in enumerate(names)}
-    for number, found in enumerate(sets):
-        if found is None:
-            table[number] = UNKNOWN
-        else:
-            table[number, [position[name] for name in found]] = 1
-    return MultiLabels(tuple(names), table, rows, is_by_name=True)
+    position = {name: column for column, name in enumerate(names)}
+    ones = np.array([(row, position[name]) for row, found in enumerate(sets) for name in found or ()])
+    table, is_blank = _ones_at(ones[:, 0], ones[:, 1], (len(texts), len(names))), [found is None for found in sets]
+    return MultiLabels(tuple(names), rows, table, np.array(is_blank), is_by_name=True)
 
 
 def _label_sets(texts: Sequence[str], heading: str, separator: str | None) -> list[set[str] | None]:

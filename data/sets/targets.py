@@ -1,6 +1,6 @@
 """What the targets of a set of images can do, whatever their kind; and the commonest kind, a class for each image."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, Self
 
@@ -37,11 +37,19 @@ class Targets(Protocol):
     def identity(self) -> bytes:
         """What they add to the set's fingerprint. Checkpoints store that, so it must not change between releases."""
 
+    def identity_in_parts(self) -> Iterator[bytes]:
+        """The same bytes, for targets that have too many to hold at once."""
+        yield self.identity()
+
     def of_batch(self, items: Sequence[int]) -> np.ndarray | None:
         """(B, ...). None for targets that are cropped and flipped with their image, and so are read with it."""
 
     def sample(self) -> np.ndarray:
-        """Values for a task to take its statistics from: all of them, or as many as are quick to read."""
+        """Their values: all of them, or as many as are quick to read."""
+
+    def to_study(self) -> np.ndarray:
+        """What a task takes its statistics from."""
+        return self.sample()
 
     def stored_type(self, size: tuple[int, int]) -> np.dtype:
         """Of one image's target in a file of cached features, for a view of this size."""

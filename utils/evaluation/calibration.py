@@ -8,13 +8,13 @@ from scipy.optimize import minimize_scalar
 from selfsight.models.tasks.task import Records, Task
 
 LOG_TEMPERATURES = (math.log(1 / 30), math.log(100))
-MOST_IMAGES = 10_000
+MOST_IMAGES, MOST_LOGITS = 10_000, 10_000_000  # ample for one number
 
 
 def fit_temperature(task: Task, records: Records) -> float | None:
     if not task.is_calibrated:
         return None
-    every = -(-len(records["logits"]) // MOST_IMAGES)
+    every = math.ceil(max(len(records["logits"]) / MOST_IMAGES, records["logits"].size / MOST_LOGITS))
     logits, targets = (torch.from_numpy(records[key][::every]) for key in ("logits", "targets"))
 
     def loss(log_temperature: float) -> float:
@@ -24,8 +24,9 @@ def fit_temperature(task: Task, records: Records) -> float | None:
 
 
 def calibrated(task: Task, records: Records, temperature: float | None) -> Records:
-    """With the probabilities that the calibrated model gives."""
+    """With the probabilities that the calibrated model gives, and without what only calibration needs."""
     if temperature is None:
         return records
     found = task.record(torch.from_numpy(records["logits"]) / temperature, torch.from_numpy(records["targets"]))
-    return records | {key: value.numpy() for key, value in found.items()}
+    kept = {key: value for key, value in records.items() if key not in ("logits", "targets")}
+    return kept | {key: value.numpy() for key, value in found.items()}

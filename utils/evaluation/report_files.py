@@ -7,7 +7,6 @@ import numpy as np
 
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.models.tasks.task import Records, Task
-from selfsight.utils.evaluation.records import of_images
 from selfsight.utils.evaluation.report import confusion_picture
 from selfsight.utils.runs.run_folder import RunFolder, Writer, png_writer
 from selfsight.utils.spreadsheet import write_csv
@@ -24,10 +23,10 @@ def write_report(
     if not folder.writes:
         return
     losses = records["loss"] / records["known"].clip(1)
-    worst_first = np.argsort(-losses, kind="stable")
-    header, rows = task.per_image(of_images(records, worst_first))
-    named = zip(records["items"][worst_first].tolist(), losses[worst_first].tolist(), rows, strict=True)
-    lines = ((images.name(item), round(loss, 6), *row) for item, loss, row in named)
+    header, rows = task.per_image(records)
+    named = list(zip(records["items"].tolist(), losses.tolist(), rows, strict=True))
+    worst_first = (named[row] for row in np.argsort(-losses, kind="stable"))
+    lines = ((images.name(item), round(loss, 6), *row) for item, loss, row in worst_first)
     files: dict[str, Writer] = {"predictions.csv": partial(write_csv, header=("path", "loss", *header), rows=lines)}
     if table := task.per_class(records):
         files["per_class.csv"] = partial(write_csv, header=table[0], rows=table[1])

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from selfsight.data.sets.image_set import ImageSet
+from selfsight.models.tasks.multilabel import MultiLabel
 from selfsight.models.tasks.task import HIGHER, Records, Task
 from selfsight.utils.evaluation import intervals
 from selfsight.utils.evaluation.records import metrics_of, of_images
@@ -60,8 +61,8 @@ class Scored:
     @cached_property
     def _known(self) -> Records:
         """Of the images that have a target."""
-        scored = {key: value for key, value in self.records.items() if key not in ("features", "logits")}
-        return of_images(scored, self.records["known"] > 0)
+        scored = {key: value for key, value in self.records.items() if key != "features"}
+        return scored if scored["known"].all() else of_images(scored, scored["known"] > 0)
 
     @cached_property
     def _groups(self) -> np.ndarray:
@@ -78,6 +79,9 @@ class Scored:
             log.debug("intervals")
             return metrics_of(self.task, of_images(self._known, kept))
 
+        task = self.task  # A plugin's subclass may score in another way.
+        if isinstance(task, MultiLabel) and type(task).metrics is MultiLabel.metrics and self._blocks.any():
+            return task.replicates(self._known, self._blocks)
         with warnings.catch_warnings(action="ignore"):  # of a class that a block took with it
             return intervals.jackknife(without_some, self._blocks)
 

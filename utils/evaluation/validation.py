@@ -1,8 +1,8 @@
 """Evaluates a model for its task, picks the best weights, and writes its report."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,11 @@ from selfsight.utils.training.loop import Evaluation
 TITLES = {"acc1": "Acc@1", "acc5": "Acc@5"}
 
 
+@dataclass(frozen=True, kw_only=True)
+class Validated(Evaluation):
+    records: Records  # of the best weights
+
+
 @dataclass
 class Validation:
     """Evaluates for any task. Its score is that of the best head of the best of the models."""
@@ -37,13 +42,12 @@ class Validation:
     batches_of: Callable[[ImageSet], Iterable[Batch]]  # this rank's shard
     lrs: Sequence[float] = ()  # of a probe's heads
     lists_classes: bool = True  # in per_class.csv
-    records: Records = field(default_factory=dict)  # of the best weights of the latest evaluation
 
     @property
     def job(self) -> Job:
         return self.loader.job
 
-    def of(self, models: Iterable[tuple[str, Objective]], epoch: int | None = None) -> Evaluation:
+    def of(self, models: Iterable[tuple[str, Objective]], epoch: int | None = None) -> Validated:
         metrics: dict[str, Any] = {}
         results = []
         sizes, contents = self._digests
@@ -71,7 +75,6 @@ class Validation:
         if falling := [key for key, direction in task.directions.items() if direction < 0]:
             metrics["lower_is_better"] = falling  # for readers that do not have the task, which may be a plugin's
         score, records = max(results, key=lambda result: result[0].value * direction)
-        self.records = records
         if (
             self.job.world.is_main
             and self.lists_classes
@@ -81,9 +84,8 @@ class Validation:
             self.job.folder.write_optional(
                 "per_class.csv", Role.PER_CLASS, lambda path: write_csv(path, *table), epoch=epoch
             )
-        return Evaluation(
-            metrics, score, lambda: write_report(self.job.folder, REPORTS["validation"], task, records, self.val)
-        )
+        report = partial(write_report, self.job.folder, REPORTS["validation"], task, records, self.val)
+        return Validated(metrics, score, report, records=records)
 
     @cached_property
     def _digests(self) -> tuple[str | None, str | None]:

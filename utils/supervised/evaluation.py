@@ -65,7 +65,7 @@ def evaluate(run: SupervisedRun) -> None:
         if images is first:
             run.record_evaluation(evaluation.metrics)
         if folder.writes:
-            scored = Scored(model.task, validation.records, images, left_out.get(role, 0))
+            scored = Scored(model.task, evaluation.records, images, left_out.get(role, 0))
             scores[role] = scored.report(folder, "report_eval" if images is first else "report_eval_test")
             log_scores(role.capitalize(), scores[role], metric)
     write_evaluation(run, scores)

@@ -27,7 +27,7 @@ def build_task(run: SupervisedRun, train: ImageSet) -> Task:
     if run.resumed and run.resumed.run.task and kind.learns_in_state:
         return kind(names, run.resumed.run.task["state"], options)
     assert train.targets
-    return kind(names, kind.study(train.targets.sample(), names, options) | train.targets.state(), options)
+    return kind(names, kind.study(train.targets.to_study(), names, options) | train.targets.state(), options)
 
 
 def describe_model(run: SupervisedRun, task: Task, train: ImageSet, pool: str | None, head: str | None) -> Description:
