@@ -1,5 +1,6 @@
 """A depth for each pixel, in metres. The head learns its logarithm; a target of 0 is not valid."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,11 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from selfsight.data.errors import UnreadableImage
 from selfsight.data.sets.pixel_targets import Depths
-from selfsight.data.sets.targets import TargetOptions
+from selfsight.data.sets.targets import TargetOptions, Targets
 from selfsight.models.tasks.dense import DenseOptions, DenseTask
 from selfsight.models.tasks.task import HIGHER, LOWER, Records, State, Table
 from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
 from selfsight.utils.settings import types
 from selfsight.utils.settings.declaration import flag
 
@@ -68,6 +71,17 @@ class Depth(DenseTask[DepthOptions]):
             "close_pixels": torch.maximum(predicted / truth, truth / predicted) < 1.25,
         }
         return {name: (values * is_valid).sum((1, 2)) for name, values in errors.items()}
+
+    def require_scorable(self, targets: Targets, count: int, title: str) -> None:
+        assert isinstance(targets, Depths)
+        for item in range(count):
+            log.debug("reading targets")
+            with contextlib.suppress(UnreadableImage):
+                if targets.read(item).any():
+                    return
+        raise UserError(
+            f"No depth of the {count} {title} images lies within --depth_range. Check it, and --depth_scale."
+        )
 
     def _by_image(self, records: Records) -> dict[str, np.ndarray]:
         """NaN for an image without a valid pixel."""

@@ -89,7 +89,8 @@ class _Collected:
         return {key: value.cpu().numpy() for key, value in (filled | self._whole).items()}
 
 
-def _record(task: Task, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+def record_of(task: Task, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """What the task records, with each image's number of known targets and its summed loss."""
     known = task.is_known(targets).reshape(len(targets), -1).sum(1)
     return {"known": known, "loss": task.loss_sums(outputs, targets)} | task.record(outputs, targets)
 
@@ -100,7 +101,7 @@ def _of_batch(
     with loader.job.compute.autocast():
         outputs, targets = model.outputs(batch, loader.view.size), batch["targets"]
     return [
-        ({"logits": own, "targets": targets} if to_calibrate else {}) | _record(model.task, own, targets)
+        ({"logits": own, "targets": targets} if to_calibrate else {}) | record_of(model.task, own, targets)
         for own in outputs.unbind(1)
     ]
 
@@ -120,7 +121,7 @@ def _of_tiles(
     predicted: dict[int, Tensor] = defaultdict(lambda: torch.empty_like(targets[0, ::step, ::step]))
     for rows, columns, outputs in task.tiles(logits_of, batch, loader.view.size):
         for head, own in enumerate(outputs.unbind(1)):
-            for key, value in _record(task, own, targets[:, rows, columns]).items():
+            for key, value in record_of(task, own, targets[:, rows, columns]).items():
                 sums[head][key] = value + sums[head].get(key, 0)
             if is_shown:
                 some = task.predict(own[..., -rows.start % step :: step, -columns.start % step :: step])[0]
@@ -141,8 +142,11 @@ def joined(parts: Sequence[Records]) -> Records:
 
 def of_images(records: Records, rows: np.ndarray) -> Records:
     """What has a row for each image is cut down to `rows`. Totals and pictures stay as they are."""
-    is_whole = {key: key.startswith("total_") or key == "previews" for key in records}
-    return {key: value if is_whole[key] else value[rows] for key, value in records.items()}
+    return {key: value[rows] if is_by_image(key) else value for key, value in records.items()}
+
+
+def is_by_image(key: str) -> bool:
+    return not (key.startswith("total_") or key == "previews")
 
 
 def metrics_of(task: Task, records: Records) -> dict[str, float]:

@@ -16,7 +16,6 @@ from selfsight.data.sets.labels import other_task
 from selfsight.data.splits.folds import deal_folds
 from selfsight.data.splits.leaks import Relations, conflicts, unseen, with_copies_grouped
 from selfsight.data.splits.trained_on import TrainedOn
-from selfsight.models.tasks import find_task
 from selfsight.models.weights.weights import Weights
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
@@ -24,6 +23,7 @@ from selfsight.utils.runs.manifest import Role
 from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.setup.checks import CheckedData, check_data
 from selfsight.utils.supervised.labelled import SupervisedRun
+from selfsight.utils.supervised.scorable import require_scorable
 from selfsight.utils.text import read_lines
 
 HELD_OUT_FROM = 1000  # labels. Of fewer, a tenth would give a poor score, and be missed in training.
@@ -72,7 +72,10 @@ def open_labelled(run: SupervisedRun, default_folds: int = 5) -> CheckedData:
     folds = _deal(train, count, is_new[items], is_fair[items]) if count else None
     if folds is not None:
         left_out["cross_validation"] = int((folds < 0).sum())
-    _require_scorable(run, _roles(val, None) | ({"cross-validated": train} if count else {}))
+    if val:
+        require_scorable(run, train, val, "held-out" if whole else "validation")
+    if folds is not None and (folds >= 0).any():
+        require_scorable(run, train, train.select(folds >= 0), "cross-validated")
 
     data = check_data(run, train, val, whole)
     digests = earlier.with_images(relations.select(items)).pack() if relations else None
@@ -196,12 +199,6 @@ def _as_first_held_out(
     if not kept.all():
         log.warning(f"Left out of the {len(val)} images: {(~kept).sum()} that {files[0]} lists for training.")
     return {"validation": val.select(kept)}, {"validation": int((~kept).sum())}
-
-
-def _require_scorable(run: SupervisedRun, sets: Sets) -> None:
-    for title, images in sets.items():
-        if run.job.world.is_main and images.targets and not run.opener.is_first_edition:
-            find_task(run.settings.labels.task)(images.classes).require_scorable(images.targets, len(images), title)
 
 
 def _check_classes(train: ImageSet, *, is_meant: bool) -> None:
