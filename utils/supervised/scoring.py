@@ -1,8 +1,10 @@
 """The evaluator of a supervised run: cross-validation before its first step, and validation as it goes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from selfsight.utils.evaluation.features import seconds_to_extract
+from selfsight.data.sets.image_set import ImageSet
+from selfsight.utils.evaluation.trial import try_evaluation
 from selfsight.utils.evaluation.validation import Validation
 from selfsight.utils.runs.progress import START, Progress, Score
 from selfsight.utils.supervised.cross_validation import CrossValidator
@@ -18,6 +20,7 @@ class Scoring:
     validation: Validation | None
     cross_validator: CrossValidator | None
     head_start: HeadStart | None = None
+    further_sets: Sequence[ImageSet] = ()  # that the run's end evaluates, for --dry_run
 
     def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:
         """A closed-form head is scored before the first step, and stays the best unless training beats it."""
@@ -45,9 +48,18 @@ class Scoring:
         )
 
     def cost(self, trainer: Trainer) -> EvaluationCost:
-        seconds = 0.0
-        if own := self.validation:
-            seconds = seconds_to_extract(trainer.weights_to_evaluate(), own.val, own.loader)
+        if self.validation:
+            scored, loader = self.validation.val, self.validation.loader
+        else:
+            assert self.cross_validator
+            scored, loader = self.cross_validator.data.train, self.cross_validator.loader
+        sets = [scored, *(images for images in self.further_sets if images is not scored)]
+        seconds, results = try_evaluation(trainer.weights_to_evaluate(), scored, sets, loader)
         folds = len(self.cross_validator.folds) if self.cross_validator else 0
-        once = seconds + (self.head_start.seconds(trainer.weights_to_evaluate()) if self.head_start else 0)
-        return EvaluationCost(seconds, seconds_once=once, keeps_best=True, further_trainings=max(folds - 1, 0))
+        return EvaluationCost(
+            seconds if self.validation else 0.0,
+            seconds_once=seconds + (self.head_start.seconds(trainer.weights_to_evaluate()) if self.head_start else 0),
+            bytes_of_results=results,
+            keeps_best=True,
+            further_trainings=max(folds - 1, 0),
+        )

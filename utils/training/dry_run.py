@@ -30,6 +30,7 @@ class EvaluationCost:
     seconds_per_evaluation: float = 0.0
     seconds_once: float = 0.0
     bytes_on_disk: int = 0  # exports, cached features
+    bytes_of_results: int = 0  # of one model, for all of the images that are scored
     keeps_best: bool = False
     further_trainings: int = 0  # K folds take as many steps as K - 1 runs
 
@@ -97,8 +98,9 @@ class DryRun:
         epochs = range(self.first_step // schedule.steps_per_epoch + 1, schedule.max_epoch + 1)
         evaluations = sum(epoch % options.eval_epoch == 0 or epoch == schedule.max_epoch for epoch in epochs)
         seconds = steps * step_seconds + evaluations * cost.seconds_per_evaluation + cost.seconds_once
-        memory = max(world.gather(peak_memory(device)))
-        size = _bytes_in(vars(self.trainer.state()))
+        memory, size = max(world.gather(peak_memory(device))), _bytes_in(vars(self.trainer.state()))
+        # A GPU holds its part of the results. The host holds a save's copy, and results before and after calibration.
+        memory += cost.bytes_of_results // world.size if device.type == "cuda" else size + 2 * cost.bytes_of_results
         files = 1 + cost.keeps_best + evaluations * options.keeps_numbered
 
         log.info("Dry run: every check has passed, and nothing was written.")

@@ -1,14 +1,22 @@
 """Images far larger than the model's window."""
 
 import json
+import math
 
 import numpy as np
 import pytest
+import torch
 from peaks import LargestTensor
 from PIL import Image
 from running import NANO, run
 
 import selfsight
+from selfsight.models.encoders.build import EncoderSpec, build_encoder
+from selfsight.models.objective import Normalise
+from selfsight.models.tasks.depth import Depth
+from selfsight.models.tasks.heads import build_head
+from selfsight.models.tasks.segment import Segment
+from selfsight.models.tasks.supervised import HeadedModel
 
 CLASSES, HEIGHT, WIDTH = 40, 530, 700
 ALL_LOGITS = 4 * CLASSES * HEIGHT * WIDTH  # bytes
@@ -58,3 +66,36 @@ def test_the_errors_of_depth_add_up_over_tiles(scenes, tmp_path):
     found = json.loads((tmp_path / "scores.json").read_text())["validation"]
     assert found["rmse"]["value"] == pytest.approx(np.sqrt(np.square(predicted - truth).mean()), rel=1e-5)
     assert found["abs_rel"]["value"] == pytest.approx((abs(predicted - truth) / truth).mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize(("split", "flags"), [("val", ""), ("train", "--folds 2")])
+def test_a_dry_run_evaluates_the_largest_image_whole(split, flags, tmp_path, monkeypatch):
+    for name in range(6):
+        write_scene(tmp_path, "train", name, (64, 40))
+    for name in range(10, 20):
+        write_scene(tmp_path, split, name, (90, 70) if name == 12 else (64, 40))
+    sizes, losses = [], Segment.losses
+    monkeypatch.setattr(Segment, "losses", lambda *own: sizes.append(own[2].shape[1:]) or losses(*own))
+    run("finetune", f"--task segment --root {tmp_path} {COMMON} {flags} --dry_run --output_dir {tmp_path}/run")
+    assert (70, 90) in sizes
+
+
+def test_depth_far_from_its_mean_is_not_rounded_in_half_precision():
+    spec = EncoderSpec("vit_nano", (32, 32), 1, 8, "token")
+    task, encoder = Depth(["depth"], {"mean_log": 0.0, "range": [0.001, 1000]}), build_encoder(spec).eval()
+    batch = {"images": torch.rand(1, 1, 40, 70), "shape": torch.tensor([[80, 140]])}
+    for name in ("pyramid", "linear_map"):
+        head = build_head(name, encoder, spec, 1)
+        last, model = (
+            head.get_submodule(head.last_layer),
+            HeadedModel(encoder, Normalise([0], [1]), task, head=head, spec=spec).eval(),
+        )
+        with torch.no_grad():
+            last.bias.fill_(math.log(500))  # where a logarithm in bf16 counts in steps of 16 m, and in fp16 of 2 m
+            last.weight.mul_(0.01)
+            expected = task.predict_image(model.logits, batch, (32, 32))
+            for precision in (torch.bfloat16, torch.float16):
+                with torch.autocast("cpu", precision):
+                    torch.testing.assert_close(
+                        task.predict_image(model.logits, batch, (32, 32)), expected, atol=0.1, rtol=0
+                    )
