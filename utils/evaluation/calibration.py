@@ -25,8 +25,9 @@ def fit_temperature(task: Task, records: Records) -> float | None:
 
 def calibrated(task: Task, records: Records, temperature: float | None) -> Records:
     """With the probabilities that the calibrated model gives, and without what only calibration needs."""
-    if temperature is None:
+    if not task.is_calibrated:
         return records
-    found = task.record(torch.from_numpy(records["logits"]) / temperature, torch.from_numpy(records["targets"]))
+    logits, targets = (torch.from_numpy(records[key]) for key in ("logits", "targets"))
+    found = task.record(logits / (temperature or 1.0), targets)
     kept = {key: value for key, value in records.items() if key not in ("logits", "targets")}
     return kept | {key: value.numpy() for key, value in found.items()}

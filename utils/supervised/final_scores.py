@@ -43,8 +43,13 @@ def finish(run: SupervisedRun, data: CheckedData, progress: Progress, loader: Ev
         return
     finisher = _Finisher(run, data, loader, [BEST, LAST] if is_last else [BEST])
     temperature, scores = finisher.calibrate(), {}
-    if found := progress.cross_validation:
+    if (found := progress.cross_validation) and _folds_apply(progress):
         scores["cross_validation"] = found["scores"]
+    elif found:
+        log.info(
+            f"The folds trained for {found['scores']['epochs']} epochs, so they neither score nor calibrate these "
+            f"weights, of {progress.epoch}. A new run with this --max_epoch would."
+        )
     for role, images in (("validation", data.val), ("test", data.test)):
         if images:
             records = calibrated(finisher.model.task, finisher.records(images), temperature)
@@ -56,6 +61,14 @@ def finish(run: SupervisedRun, data: CheckedData, progress: Progress, loader: Ev
         _log_result(run, progress, scores)
         write_scores(folder, scores)
     remove_work_folders(folder)
+
+
+def _folds_apply(progress: Progress) -> bool:
+    """They do not once --max_epoch has been raised, since the weights that they would start from are gone."""
+    return progress.cross_validation is not None and progress.cross_validation["scores"]["epochs"] in (
+        0,
+        progress.epoch,
+    )
 
 
 def write_scores(folder: RunFolder, scores: Mapping[str, Any], name: str = SCORES) -> None:
@@ -80,8 +93,6 @@ def _log_result(run: SupervisedRun, progress: Progress, scores: Scores) -> None:
     titles = {"validation": "Validation, which chose these weights and so may flatter", "test": "Test"}
     for role, entry in scores.items():
         log_scores(titles.get(role) or f"Cross-validation in {entry['folds']} folds", entry, best.metric)
-        if entry.get("epochs", 0) not in (0, progress.epoch):
-            log.warning(f"The folds trained for {entry['epochs']} epochs, and this run for {progress.epoch}.")
     if not scores:
         log.warning("No image was left to score these weights on. Give --test_root other images, with --resume auto.")
 
@@ -92,12 +103,12 @@ class _Finisher:
     def __init__(self, run: SupervisedRun, data: CheckedData, loader: EvaluationLoader, names: list[str]) -> None:
         self.run, self.data, self.loader, self.names = run, data, loader, names
         world, path = run.job.world, run.job.folder.path / names[0]
-        weights = self.calibration = self._folds = None
+        weights = self.calibration = self._progress = None
         if world.is_main:  # another node may not see the file
             checkpoint = load_checkpoint(path, verify=False)
             weights = read_checkpoint(str(path), replace(checkpoint, calibration=None))
-            self.calibration, self._folds = checkpoint.calibration, checkpoint.progress.cross_validation
-        weights, self.calibration, self._folds = world.from_main((weights, self.calibration, self._folds))
+            self.calibration, self._progress = checkpoint.calibration, checkpoint.progress
+        weights, self.calibration, self._progress = world.from_main((weights, self.calibration, self._progress))
         assert weights
         self.model = load_trained(run.settings, weights, pool=weights.pool, is_quiet=True).objective()
         self._records: dict[str, Records] = {}
@@ -113,7 +124,9 @@ class _Finisher:
     def calibrate(self) -> float | None:
         """Adds the calibration to the files, unless they have it. Returns the temperature."""
         train, val, folder = self.data.train, self.data.val, self.run.job.folder
-        if self.calibration or not (val or self._folds):
+        assert self._progress
+        of_folds = self._progress.cross_validation
+        if self.calibration or not (val or of_folds):
             return self.calibration.temperature if self.calibration else None
         some = train.select(train.spread(GAUSSIAN_IMAGES))
         known = self.records(some)
@@ -122,8 +135,8 @@ class _Finisher:
             temperature = fit_temperature(self.model.task, self.records(val))
             unseen_distances = distances(self.records(val)["features"], gaussian)
         else:
-            assert self._folds
-            temperature, folds = self._folds["temperature"], deal_folds(some, GAUSSIAN_FOLDS)[known["items"]]
+            temperature = of_folds["temperature"] if of_folds and _folds_apply(self._progress) else None
+            folds = deal_folds(some, GAUSSIAN_FOLDS)[known["items"]]
             unseen_distances = cross_fitted_distances(known["features"], folds)
         self.calibration = Calibration(temperature, fit_familiarity(gaussian, unseen_distances))
         for name in self.names if folder.writes else ():

@@ -1,9 +1,11 @@
-"""A set that can give no score is refused before training, by a dry run too."""
+"""A set that can give no score is refused before training, by a dry run too; and no score outlives its weights."""
+
+import json
 
 import numpy as np
 import pytest
 from PIL import Image
-from running import NANO, refused, run
+from running import NANO, checkpoint, refused, run
 
 from selfsight.data.sets.image_set import ImageSet
 
@@ -50,3 +52,13 @@ def test_validation_depth_that_is_all_invalid(flags_for, tmp_path):
         Image.fromarray(np.full((28, 28), millimetres, np.uint16)).save(tmp_path / f"{name}.png")
     flags = flags_for("depth,split", lambda row: "none.png,val" if row < 4 else "near.png,train")
     assert "No depth of the 4 validation images" in refused("finetune", f"{flags} --task depth")
+
+
+def test_folds_of_fewer_epochs_do_not_score_a_run_that_was_made_longer(flags_for, tmp_path):
+    flags = flags_for("label", lambda row: "ab"[row < 13]).replace("--dry_run", "--folds 2 --resume auto")
+    found = []
+    for epochs in (1, 2):
+        run("finetune", f"{flags} --max_epoch {epochs}")
+        temperature = checkpoint(tmp_path / "run", "best")["calibration"]["temperature"]
+        found.append((list(json.loads((tmp_path / "run/scores.json").read_text())), temperature is not None))
+    assert found == [(["cross_validation"], True), ([], False)]
