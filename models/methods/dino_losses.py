@@ -4,6 +4,7 @@ The teacher's logits are the largest tensors of a step, so they are turned into 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -43,9 +44,25 @@ def sinkhorn_knopp(logits: Sequence[Tensor], is_real: Sequence[Tensor], temperat
     return [rows.mul_(factors[:, None]).mul_(column_factors) for rows, factors in zip(scores, row_factors, strict=True)]
 
 
+class _CrossEntropy(torch.autograd.Function):
+    """It works in one copy of the logits, which ends as their gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        scores = (logits - logits.amax(-1, keepdim=True)).div_(STUDENT_TEMPERATURE)
+        matched = torch.einsum("...k,...k->...", scores, targets.to(scores.dtype))
+        mass, total = targets.sum(-1), scores.exp_().sum(-1)  # a row of targets need not sum to 1
+        ctx.save_for_backward(scores.mul_((mass / total)[..., None]).sub_(targets))
+        return mass * total.log() - matched
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * (gradient / STUDENT_TEMPERATURE)[..., None], None
+
+
 def cross_entropy(student_logits: Tensor, targets: Tensor) -> Tensor:
-    """For each row."""
-    return -(targets * F.log_softmax(student_logits / STUDENT_TEMPERATURE, dim=-1)).sum(-1)
+    """For each row, -Σ targets × log softmax(logits / T)."""
+    return _CrossEntropy.apply(student_logits, targets)
 
 
 def dino_loss(student_logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
