@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from selfsight.models.encoders.build import Encoder, EncoderSpec
+from selfsight.models.encoders.packed_crops import allow_packing, run_packed
 from selfsight.models.encoders.partial_block import drop_whole_samples
 from selfsight.models.encoders.positions import resizing_matrix
-from selfsight.models.encoders.vit import can_mask_patches, forward_vit, freeze_head
+from selfsight.models.encoders.vit import can_mask_patches, freeze_head, tokens_of
 from selfsight.models.methods.dino_losses import centred, cross_entropy, dino_loss, koleo_loss, sinkhorn_knopp
 from selfsight.models.methods.teachers import EmaTeacher
 from selfsight.models.objective import Method, MethodOptions, Normalise, at_least_fp32, without_autocast
@@ -200,6 +201,7 @@ class DINOv2(Method):
 
         freeze_head(encoder)
         drop_whole_samples(encoder.blocks, options.drop_path)
+        allow_packing(encoder.blocks)
         own_grid, rule = encoder.patch_embed.grid_size, "offset" if encoder.reg_token is None else "antialias"
         to_global = None if tuple(own_grid) == self.grid else resizing_matrix(own_grid, self.grid, rule)
         self.register_buffer("to_global_grid", to_global, persistent=False)
@@ -247,15 +249,17 @@ class DINOv2(Method):
     def teach(self, crops: Tensor, ids_masked: Tensor) -> tuple[Tensor, Tensor]:
         """The teacher's logits for the class tokens (2·B, K), and for the student's masked patches (M, K)."""
         teacher = self.teacher
-        class_tokens, patches = self._encode_global(teacher["encoder"], crops, ids_masked)
+        tokens = tokens_of(teacher["encoder"], crops, to_grid=self.to_global_grid)
+        class_tokens, patches = _encode(teacher["encoder"], [tokens], ids_masked)
         return _logits(teacher["class_head"], teacher["patch_head"] if self.patch_head else None, class_tokens, patches)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         size, masks = len(batch["images"]), batch["masks"].transpose(0, 1).flatten(0, 1)[..., None]  # (2·B, N, 1)
-        of_global, patches = self._encode_global(self.encoder, self._global_crops(batch), batch["ids_masked"], masks)
-        class_tokens = (
-            torch.cat([of_global, self._encode_local(batch["local_images"])]) if self.local_crops else of_global
-        )
+        vit, crops = self.encoder, self._global_crops(batch)
+        tokens = [tokens_of(vit, crops, mask=masks, mask_token=self.mask_token, to_grid=self.to_global_grid)]
+        if self.local_crops:
+            tokens.append(tokens_of(vit, self._local_crops(batch), to_grid=self.to_local_grid))
+        class_tokens, patches = _encode(vit, tokens, batch["ids_masked"])
         class_logits, patch_logits = _logits(self.class_head, self.patch_head, class_tokens, patches)
         with without_autocast(class_logits.device):
             losses = {}
@@ -265,7 +269,7 @@ class DINOv2(Method):
             losses["patch"] = (cross_entropy(patch_logits, batch["patch_targets"]) * batch["patch_weights"]).sum() / (
                 2 * size
             )
-            losses["koleo"] = KOLEO_WEIGHT * koleo_loss(at_least_fp32(of_global).unflatten(0, (2, size)))
+            losses["koleo"] = KOLEO_WEIGHT * koleo_loss(at_least_fp32(class_tokens[: 2 * size]).unflatten(0, (2, size)))
         return {"loss": torch.stack(list(losses.values())).sum()} | losses
 
     def after_step(self, progress: float, skip: Tensor) -> None:
@@ -304,6 +308,11 @@ class DINOv2(Method):
     def _global_crops(self, batch: Batch) -> Tensor:
         return self.normalise(torch.cat([batch["images"], batch["second_images"]]))  # (2·B, C, H, W), view after view
 
+    def _local_crops(self, batch: Batch) -> Tensor:
+        """(B, C, L·side, side) to (L·B, C, side, side)."""
+        stacked = self.normalise(batch["local_images"])
+        return stacked.unflatten(2, (self.local_crops, -1)).permute(2, 0, 1, 3, 4).flatten(0, 1)
+
     def _masked_patches(self, masks: Tensor) -> tuple[Tensor, Tensor]:
         """From (B, 2, N) to a list of fixed length M: each one's number among the 2·B·N patches, and its weight.
 
@@ -316,21 +325,17 @@ class DINOv2(Method):
         ids_masked = (weights == 0).byte().argsort(stable=True)[:length]
         return ids_masked, weights[ids_masked]
 
-    def _encode_global(
-        self, vit: Encoder, crops: Tensor, ids_masked: Tensor, masks: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The class tokens (2·B, D) and the listed patches (M, D), after the final norm."""
-        tokens = forward_vit(vit, crops, mask=masks, mask_token=self.mask_token, to_grid=self.to_global_grid)[-1]
-        patches, prefix = self.grid[0] * self.grid[1], vit.num_prefix_tokens
-        rows = ids_masked + (ids_masked // patches + 1) * prefix
-        return vit.norm(tokens[:, 0]), vit.norm(tokens.flatten(0, 1).index_select(0, rows))
 
-    def _encode_local(self, stacked: Tensor) -> Tensor:
-        """(B, C, L·side, side) to the class tokens (L·B, D)."""
-        crops = self.normalise(stacked).unflatten(2, (self.local_crops, -1)).permute(2, 0, 1, 3, 4).flatten(0, 1)
-        return self.encoder.norm(
-            forward_vit(self.encoder, crops, wanted=slice(0, 1), to_grid=self.to_local_grid)[-1][:, 0]
-        )
+def _encode(vit: Encoder, tokens: Sequence[Tensor], ids_masked: Tensor) -> tuple[Tensor, Tensor]:
+    """From the global crops' tokens and any local ones' to all class tokens and the listed patches, (M, D), normed."""
+    class_rows, start = [], 0
+    for crops, length, _ in (size.shape for size in tokens):
+        class_rows.append(torch.arange(start, start + crops * length, length, device=ids_masked.device))
+        start += crops * length
+    prefix = vit.num_prefix_tokens
+    patch_rows = ids_masked + (ids_masked // (tokens[0].shape[1] - prefix) + 1) * prefix
+    rows = vit.norm(run_packed(vit, tokens, torch.cat([*class_rows, patch_rows])))
+    return rows[: -len(patch_rows)], rows[-len(patch_rows) :]
 
 
 def _logits(
