@@ -84,6 +84,9 @@ def _prefixes_before(beginning: str, names: Iterable[str]) -> list[str]:
 
 def _choose(source: str, state: State, prefixes: Sequence[str]) -> str:
     """Of several copies of one network: the teacher, else the one that was trained. Any other choice is the user's."""
+    # A teacher counts even if it was not recognised, lest its student be taken in its place.
+    teachers = ("teacher".join(prefix.rsplit("student", 1)) for prefix in prefixes)
+    prefixes = sorted({*prefixes, *(prefix for prefix in teachers if under(state, prefix))})
     bodies = {
         prefix: {name: tensor for name, tensor in under(state, prefix).items() if not name.startswith(HEADS)}
         for prefix in prefixes

@@ -91,6 +91,7 @@ def test_two_networks_of_which_neither_is_the_obvious_one_are_refused(tmp_path):
     for state in (
         prefixed(case.state, "left.") | prefixed(case.state, "right.", 2),
         prefixed(case.state, "student.") | prefixed(dinov2().state, "teacher."),
+        prefixed(case.state, "student.") | prefixed(timm_resnet().state, "teacher."),
     ):
         with pytest.raises(UserError, match="several networks, under '"):
             features(case, state, tmp_path, case.flags)
