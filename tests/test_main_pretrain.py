@@ -245,7 +245,7 @@ def test_frozen_positions_of_a_timm_vit_are_sine_cosine_unless_weights_bring_the
     state = timm.create_model(model, img_size=32, patch_size=8, in_chans=1, num_classes=0).state_dict()
     torch.save(state, tmp_path / "own.pth")
     run("pretrain", f"{flags}/fresh")
-    run("pretrain", f"{flags}/loaded --pretrained {tmp_path}/own.pth")
+    run("pretrain", f"{flags}/loaded --pretrained {tmp_path}/own.pth --mean 0.5 --std 0.5")
     fresh, loaded = (checkpoint(tmp_path / name)["model"]["encoder.pos_embed"] for name in ("fresh", "loaded"))
     assert torch.equal(loaded, state["pos_embed"])
     assert fresh[0, :5, 0].tolist() == pytest.approx([0, *np.sin(range(4))])  # the class token, and the first row

@@ -3,9 +3,9 @@
 import timm
 
 from selfsight.data.readers.builtin import BUILT_IN, is_download_folder
-from selfsight.models.encoders.build import VITS, family, published_means
+from selfsight.models.encoders.build import VITS, family
 from selfsight.models.weights.formats import add_what_the_name_tells
-from selfsight.models.weights.model_io import IMAGENET_MEAN
+from selfsight.models.weights.guesses import undecided_flags
 from selfsight.models.weights.weights import Weights
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
@@ -68,30 +68,18 @@ def with_input_of_weights(sources: Sources, weights: Weights | None, *, has_reci
     values = {"img_dim": weights.channels(model)} | weights.io.flags()
     chosen = {flag: value for flag, value in values.items() if not (has_recipe and flag in weights.mere_defaults)}
     sources = sources.add(Source.WEIGHTS, **chosen)
-    _report_guesses(sources, weights)
+    _require_no_guess(sources, weights)
     return sources
 
 
-def _report_guesses(sources: Sources, weights: Weights) -> None:
-    model = sources["model"]
+def _require_no_guess(sources: Sources, weights: Weights) -> None:
+    undecided = undecided_flags(weights, sources["model"])
+    if flags := [flag for flag in undecided if sources.source(flag) <= Source.WEIGHTS]:
+        reasons = ". It ".join(dict.fromkeys(undecided[flag] for flag in flags))
+        by_tag = ", or a timm name with its tag, as in --model vit_base_patch16_224.augreg_in21k" * ("mean" in flags)
+        raise UserError(f"{weights.source} {reasons}. Give {' '.join(f'--{flag}' for flag in flags)}{by_tag}.")
     if "model" in weights.guessed and sources.source("model") == Source.WEIGHTS:
-        size = VITS[model]
-        others = [
-            f"--model {name} has {other.heads}"
-            for name, other in VITS.items()
-            if (other.width, other.depth) == (size.width, size.depth) and other.heads != size.heads
-        ]
-        guess = f"{weights.source} does not name its model. From its shapes, the guess is {model}"
-        if others:
-            log.warning(f"{guess}, with {size.heads} attention heads; {others[0]}. Name the right one with --model.")
-        else:
-            log.info(f"{guess}, with {size.heads} attention heads.")
-    is_open = "mean" in weights.guessed and sources.source("mean") == Source.WEIGHTS
-    if is_open and published_means(model) - {tuple(IMAGENET_MEAN)}:
-        log.warning(
-            f"{weights.source} does not say how its images were normalised, so ImageNet's statistics are a guess. "
-            "Give --mean and --std, or a timm name with its tag, as in --model vit_base_patch16_224.augreg_in21k."
-        )
+        log.info(f"{weights.source} does not name its model. It has the shapes of {sources['model']}.")
 
 
 def with_final_input(sources: Sources) -> Sources:

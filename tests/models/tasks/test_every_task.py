@@ -306,6 +306,7 @@ def test_few_labels_keeps_batch_norms_statistics_and_trains_its_gains(tiny, tmp_
     source = timm.create_model("test_resnet", in_chans=1, num_classes=0).state_dict()
     torch.save(source, tmp_path / "weights.pth")
     flags = f"{tiny} --config few_labels -m test_resnet --pretrained {tmp_path}/weights.pth --eval_epoch 1"
+    flags += " --mean 0.5 --std 0.5"
     norm = "layer4.0.bn1"  # in a block that trains
     for name, extra in (("frozen", ""), ("moving", "--no_freeze_norm")):
         run("finetune", f"{flags} {extra} --output_dir {tmp_path}/{name}")

@@ -73,7 +73,7 @@ def tune(tiny, pretrained):
 def test_only_the_last_blocks_change_and_have_an_optimisers_state(tiny, tmp_path):
     start = shake(timm.create_model("test_resnet", num_classes=0, in_chans=1)).state_dict()
     torch.save(start, tmp_path / "weights.pth")
-    flags = f"-m test_resnet --pretrained {tmp_path}/weights.pth --train_blocks 1 --ema 0"
+    flags = f"-m test_resnet --pretrained {tmp_path}/weights.pth --mean 0.5 --std 0.5 --train_blocks 1 --ema 0"
     run("finetune", f"{tiny} {flags} --output_dir {tmp_path}/run")
     saved = checkpoint(tmp_path / "run")
     changed = {name for name, tensor in start.items() if not torch.equal(tensor, saved["model"][f"encoder.{name}"])}
