@@ -42,8 +42,10 @@ def pretrain(sources: Sources, stop: StopRequest) -> None:
         if not settings.run.eval and (warning := options.warning(settings.batch.batch_size // world.size)):
             log.warning(warning)
         teacher, digest, inferred = None, None, {}
-        if isinstance(options, TeacherOptions):
-            teacher, inferred["teacher_size"] = load_teacher(options, settings.images, world)
+        if isinstance(options, TeacherOptions) and not settings.run.eval:
+            teacher, inferred["teacher_size"] = load_teacher(
+                options, settings.images, world, is_resumed=bool(run.resumed)
+            )
             require_same_teacher(digest := teacher.digest(), run.resumed)
         method = build_method(run, spec, options, teacher)
 
@@ -76,7 +78,10 @@ def build_method(
     report = load_encoder(encoder, spec, weights) if weights else None
     if report is None:
         kind.initialise(encoder, run.sources.values())
-    method = kind.create(encoder, spec, normalisation(settings.images), options, *([teacher] if teacher else []))
+    if isinstance(options, TeacherOptions) and teacher is None:  # --eval looks at the student alone
+        method = Method(encoder, normalisation(settings.images))
+    else:
+        method = kind.create(encoder, spec, normalisation(settings.images), options, *([teacher] if teacher else []))
     is_whole = False
     if weights and report:
         if weights.method == settings.method:
