@@ -91,7 +91,9 @@ class Parser(argparse.ArgumentParser):
                 raise UserError(f"The data is given twice, as {folder} and as --root {given['root']}. Keep one.")
             given["root"] = folder
         if sum(word.partition("=")[0] == "--config" for word in words) > 1:
-            log.warning(f"Only the last --config, {given['config']}, is read. To combine two, copy them into one file.")
+            raise UserError(
+                "--config is given twice, and only one can be read. To combine two, copy them into one file."
+            )
         return self._sources(argv, given, self._config(given["config"]) if given.get("config") else {})
 
     def add_options(self) -> dict[str, Flag]:

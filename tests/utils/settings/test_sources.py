@@ -196,9 +196,10 @@ def test_negative_numbers_may_have_exponents():
 
 def test_what_a_command_says_in_vain_gets_a_word(tiny, tmp_path):
     (tmp_path / "own.yaml").write_text("aa: null\nwp_epoch: 5\n")
-    flags = f"{tiny} {NANO} --config few_labels --config {tmp_path}/own.yaml --value_range 0 400"
+    flags = f"{tiny} {NANO} --config {tmp_path}/own.yaml --value_range 0 400"
+    assert "--config is given twice" in refused("finetune", f"--config few_labels {flags}")
     printed = run("finetune", f"{flags} --output_dir {tmp_path}/run")
-    for words in ("Only the last --config", "aa has no value", "The 5 epochs of warm-up", "so it is not applied"):
+    for words in ("aa has no value", "The 5 epochs of warm-up", "so it is not applied"):
         assert words in printed
     weights = f"--pretrained {tmp_path}/run/checkpoint_last.pth"
     assert "timm's transform knows no such range" in run("export", f"{weights} --output {tmp_path}/timm")
