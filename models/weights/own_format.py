@@ -9,13 +9,14 @@ from selfsight.models.tasks.probes import fold_head
 from selfsight.models.weights.model_io import DEFAULT_CROP_PCT, ModelIO
 from selfsight.models.weights.tensor_names import State, under
 from selfsight.models.weights.weights import Weights, classifier_prefixes, first_name
-from selfsight.utils.runs.checkpoint import Calibration, Checkpoint, TaskRecord
+from selfsight.utils.runs.checkpoint import FIRST_DECODING, Calibration, Checkpoint, TaskRecord
 from selfsight.utils.settings.declaration import field_names
 
 
 def own_weights(source: str, kind: str, encoder: State, io: ModelIO, *, has_classifier: bool) -> Weights:
     classes = list(io.classes) if io.classes and has_classifier else None
-    weights = Weights(source, kind, encoder, io.flags(), pool=io.pool, classes=classes, held_out_of=io.held_out_of)
+    settings = {"decoding": FIRST_DECODING} | io.flags()
+    weights = Weights(source, kind, encoder, settings, pool=io.pool, classes=classes, held_out_of=io.held_out_of)
     weights.is_own, weights.task = True, io.task
     weights.trained_on, weights.familiarity = io.trained_on, io.familiarity
     if not has_classifier and io.crop_pct == DEFAULT_CROP_PCT:

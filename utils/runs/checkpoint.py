@@ -13,6 +13,7 @@ from selfsight.utils.runs.progress import Meter, Progress, Score
 
 FORMAT_VERSION = 1
 SPLIT_EDITION = 2  # The first had no test sets, no search for copies, and no groups without a flag.
+FIRST_DECODING = "plain"  # how the images of weights that store no --decoding were read
 Part = TypeVar("Part")
 
 
@@ -122,6 +123,7 @@ def upgrade(content: Mapping[str, Any], path: Path) -> Checkpoint:
     # The first release had only one edition of the recipes, and --sbn had no effect on a CPU.
     values = {"recipe_edition": 1, "syncs_on_cpu": False, **content}
     values |= {
+        "settings": {"decoding": FIRST_DECODING} | content["settings"],
         "data": _part(DataRecord, content["data"]),
         "meter": Meter(**content["meter"]),
         "latest": _score(content["winner"], path.parent),

@@ -17,6 +17,7 @@ from selfsight.utils.setup.input_rules import chosen_dataset
 from selfsight.utils.setup.inputs import encoder_spec, read_weights
 from selfsight.utils.setup.recipe_rules import flags_of_others, with_defaults_of, with_min_lr_below_peak, with_recipe
 from selfsight.utils.setup.run import StartingPoint
+from selfsight.utils.setup.view_rules import WHOLE
 
 RECIPE = {"batch_size": 256, "eval_epoch": 20}  # of every method, unless its own says otherwise
 LOSS_TYPES = {"mae": "mae", "sim_mae": "simmim"}
@@ -52,7 +53,7 @@ def pretraining_rules(sources: Sources, start: StartingPoint) -> Sources:
     elif not start.is_resumed and family(sources["model"]) == "vit":
         sources = sources.add(Source.RECIPE, model_args=kind.model_args)
     if kind.adapts:
-        sources = with_size_of_small_images(sources, start)
+        sources = with_size_of_small_images(sources, start).without(Source.WEIGHTS, WHOLE).add(Source.RECIPE, **WHOLE)
     recipe = kind.recipe(encoder_spec(sources.resolve(ModelSettings)), sources.values())
     if kind.adapts:
         recipe["batch_size"] = batch_that_fits(sources, start, recipe["batch_size"])

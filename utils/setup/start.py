@@ -35,6 +35,7 @@ from selfsight.utils.setup.input_rules import (
 )
 from selfsight.utils.setup.inputs import read_weights
 from selfsight.utils.setup.opening import DataOpener
+from selfsight.utils.setup.range_rules import with_measured_range
 from selfsight.utils.setup.resume import inherit
 from selfsight.utils.setup.run import Run, Script, Settings, StartingPoint
 from selfsight.utils.training.compiling import keep_compiled_code_in
@@ -91,13 +92,14 @@ def start_run(script: Script[Settings], sources: Sources, stop: StopRequest) -> 
         opener = DataOpener(
             world, _is_first_edition(resumed, evaluated), task["state"].get("mask_rule") if task else None
         )
-        sources = script.rules(sources, StartingPoint(weights, resumed is not None, world.size, opener))
+        start = StartingPoint(weights, resumed is not None, world.size, opener)
+        sources = with_measured_range(script.rules(sources, start), start)
         settings = sources.resolve(script.settings)
 
         torch.manual_seed(settings.run.seed)
         job = Job(world, compute, folder, stop, resources)
         run = Run(script, settings, sources, job, opener, workers, weights, resumed, resumed_file)
-        del resumed, weights  # so that the run can let go of them
+        del resumed, weights, evaluated, start  # so that the run can let go of them
         try:
             yield run
         except Stopped:

@@ -11,7 +11,6 @@ from selfsight.utils.log import log
 from selfsight.utils.settings.sources import Source, Sources
 from selfsight.utils.setup.few_label_rules import has_closed_form, with_few_labels
 from selfsight.utils.setup.input_rules import with_pool
-from selfsight.utils.setup.range_rules import with_measured_range
 from selfsight.utils.setup.recipe_rules import (
     ACCUMULATED_BATCH,
     flags_of_others,
@@ -108,7 +107,7 @@ def _with_task(sources: Sources, start: StartingPoint) -> Sources:
     sources = sources.add(Source.RECIPE, metric=next(iter(task.directions)))
     if sources["metric"] not in task.directions:
         raise UserError(f"--task {name} has no --metric {sources['metric']}. Use {', '.join(task.directions)}.")
-    return with_measured_range(_with_scale_for_masks(with_pool(sources, start.weights), start), start)
+    return _with_scale_for_masks(with_pool(sources, start.weights), start)
 
 
 def _with_scale_for_masks(sources: Sources, start: StartingPoint) -> Sources:

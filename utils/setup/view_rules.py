@@ -17,7 +17,7 @@ from selfsight.utils.settings.sources import Source, Sources
 from selfsight.utils.setup.run import StartingPoint
 
 CROPS = ("crop_min", "crop_pct", "crop_mode")
-WHOLE = {"crop_pct": 1.0, "crop_mode": "squash"}
+WHOLE: dict[str, Any] = {"crop_pct": 1.0, "crop_mode": "squash"}
 IMAGENET_SIZED = 1_000_000  # images; the published recipes were made for so many
 PUBLISHED_RECIPES = ("finetune_", "lincls_")  # how their names start
 

@@ -11,7 +11,7 @@ import timm
 import torch
 import transformers
 from PIL import Image
-from running import checkpoint, run
+from running import checkpoint, refused, run
 
 from selfsight.utils.setup.inputs import read_weights
 
@@ -94,8 +94,6 @@ def transformers_crops_alike(image, settings):
     height, width = settings["img_size"]
     box = [int(side / settings["crop_pct"][0]) for side in (width, height)]
     if settings["crop_mode"] == ["center"]:
-        if height != width:
-            return False  # it squashes, and the export says so
         box = [box[0] * side // min(image.size) for side in image.size]
     return all((side - kept) % 4 != 3 for side, kept in zip(box, (width, height), strict=True))
 
@@ -121,8 +119,11 @@ def test_every_format_predicts_from_files_what_the_checkpoint_does(seed, sample,
     images = [Image.open(row["path"]) for row in rows]
 
     for kind, predict in (("timm", with_timm), ("transformers", with_transformers), ("onnx", with_onnx)):
-        printed = run("export", f"--pretrained {source} --format {kind} --output {tmp_path}/{kind}")
-        assert ("will squash" in printed) == (kind == "transformers" and seed == 2)
+        flags = f"--pretrained {source} --format {kind} --output {tmp_path}/{kind}"
+        if (kind, seed) == ("transformers", 2):
+            assert "cannot crop to a size that is not square" in refused("export", flags)
+            continue
+        run("export", flags)
         logits, names = predict(tmp_path / kind, images)
         compared = 0
         for row, image, found in zip(rows, images, logits.softmax(1).tolist(), strict=True):
@@ -130,7 +131,7 @@ def test_every_format_predicts_from_files_what_the_checkpoint_does(seed, sample,
                 expected = {row[f"class_{n}"]: float(row[f"probability_{n}"]) for n in (1, 2, 3)}
                 assert dict(zip(names, found, strict=True)) == pytest.approx(expected, abs=3e-3), kind
                 compared += 1
-        assert compared >= 6 or "will squash" in printed
+        assert compared >= 6
         if kind != "onnx":
             assert read_weights(f"{tmp_path}/{kind}").io == read_weights(str(source)).io
     assert read_weights(str(source)).io.held_out_of and read_weights(str(source)).io.crop_pct == settings["crop_pct"][0]
