@@ -72,6 +72,11 @@ def start_run(script: Script[Settings], sources: Sources, stop: StopRequest) -> 
         if launch.resume == "auto" and (newest := world.from_main(find_newest(folder.path) if world.is_main else None)):
             resumed, resumed_file = load_checkpoint(newest, verify=False), newest
             sources = inherit(sources, resumed, script.name)
+        elif launch.resume == "auto" and not (sources["root"] or sources["dataset"]):
+            raise UserError(
+                f"--resume auto finds no run in {folder.path}, and the command names no data to begin one with. Give "
+                "the run's --output_dir; or for a new run, --root or --dataset."
+            )
         # A resumed run reads no --pretrained, and the checkpoint that it does read is there to be succeeded.
         folder.inputs = {
             path: flag for path, flag in inputs_of(sources).items() if not resumed or flag != "--pretrained"
