@@ -23,6 +23,7 @@ from selfsight.data.readers.table_options import TableOptions
 from selfsight.data.sets.index import IMAGE_SUFFIXES, Index, IndexBuilder
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
+from selfsight.utils.runs import manifest
 
 RUN_FOLDER_FILES = {"log.txt", ".lock"}  # a run's own pictures are not data
 
@@ -52,6 +53,7 @@ def _list_folder(root: Path) -> Index:
         if relative and RUN_FOLDER_FILES.issubset(files):
             del index.tables.stamps[relative]
             continue
+        files = _without_results(root / relative, files, is_root=not relative)
         if not relative and (tables := [name for name in files if name.lower().endswith((".csv", ".tsv", ".jsonl"))]):
             index.tables.remarks.append(f"{root / tables[0]} is not read. To use that table, give it as --root.")
         prefix, images = relative and f"{relative}/", []
@@ -108,6 +110,15 @@ def _list_folder(root: Path) -> Index:
     if twins:
         index.tables.notes.append(f"{twins} DICOM or HEIC files are left out, as each has a converted copy beside it.")
     return index.finish()
+
+
+def _without_results(folder: Path, files: list[str], *, is_root: bool) -> list[str]:
+    """What a tool has written is no image of the user's, even once corrected. Masks are read if --root names them."""
+    if manifest.MANIFEST not in files:
+        return files
+    roles = [manifest.Role.TOOL_FILE, *([] if is_root else [manifest.Role.TOOL_MAPS])]
+    results = set(manifest.Manifest(folder).listed(*roles))
+    return [name for name in files if folder / name not in results]
 
 
 def _converted(files: list[str]) -> set[str]:
