@@ -208,7 +208,7 @@ def loop_options(run: Run) -> LoopOptions:
         print_freq=flags.print_freq,
         save_steps=flags.save_steps,
         save_minutes=flags.save_minutes,
-        keeps_numbered=run.script.keeps_numbered,
+        keeps_numbered=run.script.keeps_numbered and flags.keep_checkpoints != 0,
         num_workers=run.workers,
         keep_checkpoints=flags.keep_checkpoints,
         accept_changed_data=flags.accept_changed_data,

@@ -41,3 +41,7 @@ def test_a_run_that_began_with_numbered_checkpoints_keeps_them(tiny, pretrained,
     shutil.copy(tmp_path / "checkpoint_best.pth", tmp_path / "checkpoint_0001.pth")
     run("finetune", flags)
     assert {"checkpoint_0001.pth", "checkpoint_0002.pth"} < large_files(tmp_path)
+
+
+def test_checkpoints_that_would_not_be_kept_are_not_written_or_counted(tiny, pretrained):
+    assert "with 2 checkpoints of" in run("finetune", f"{tiny} {FEW} --pretrained {pretrained}/encoder --dry_run")
