@@ -141,21 +141,20 @@ def check_data(
 ) -> bool:
     """Returns whether the run goes on with other images than it had."""
     before = checkpoint.run.data
-    if data.fingerprint == before.fingerprint:
+    if data.fingerprint != before.fingerprint:
+        counts = f"The checkpoint was trained on {before.images} images, and this command has {data.images} images."
+        change = f"{counts} {describe_change() or 'Their names or labels differ.'}"
+    elif before.sizes not in (None, data.sizes) or before.contents not in (None, data.contents):
+        change = "Training files have the same names as before, but other contents: they have been replaced."
+    else:
         _require_same_batch(settings, checkpoint)
-        if before.sizes not in (None, data.sizes):
-            log.warning("Training files have the same names as before, but other sizes: they have been replaced.")
-        elif before.contents not in (None, data.contents):
-            log.warning("Training files have the same names as before, but other contents: they have been replaced.")
         return False
-    counts = f"The checkpoint was trained on {before.images} images, and this command has {data.images} images."
-    change = describe_change() or "Their names or labels differ."
     if obstacle := _obstacle_to_other_data(data, classes, checkpoint):
-        raise UserError(f"{counts} {change} {obstacle} {CURE}")
+        raise UserError(f"{change} {obstacle} {CURE}")
     if not settings.run.accept_changed_data:
-        raise UserError(f"{counts} {change} Restore them, or go on with --accept_changed_data.")
+        raise UserError(f"{change} Restore them, or go on with --accept_changed_data.")
     _require_same_batch(settings, checkpoint)
-    log.info(f"{counts} {change} It goes on with its optimiser's state, in another order of images.")
+    log.info(f"{change} It goes on with its optimiser's state.")
     return True
 
 

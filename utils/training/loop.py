@@ -385,5 +385,6 @@ class Loop:
             raise UserError(
                 f"{len(self._unreadable)} of {self.batches.images} training images are unreadable, which is more than "
                 f"{MAX_UNREADABLE_FRACTION:.0%}. Step {self.progress.step} is saved. List them all with "
-                "tools.check_data, restore them under the same names, and continue with --resume auto."
+                "tools.check_data, restore them under the same names, and continue with --resume auto "
+                "--accept_changed_data."
             )

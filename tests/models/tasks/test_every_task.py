@@ -321,7 +321,8 @@ def test_masks_that_are_replaced_under_their_names_are_read_again(scenes, tmp_pa
     run("lincls", flags, stop=5)
     for file in data.glob("*/masks/*"):
         Image.open(file).point(lambda value: min(value, 1)).save(file)
-    printed = run("lincls", f"{flags} --resume auto")
+    assert "have been replaced" in refused("lincls", f"{flags} --resume auto")
+    printed = run("lincls", f"{flags} --resume auto --accept_changed_data")
     assert "Encoding 24 images" in printed and "have been replaced" in printed and "of another set" in printed
 
 

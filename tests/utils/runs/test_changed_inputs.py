@@ -35,9 +35,11 @@ def test_cached_features_are_made_again(change, tiny, data, pretrained, tmp_path
     if change == "cut":
         os.truncate(cached, 200)
     again = {"overwrite": "--overwrite", "pool": "--eval --knn --pool avg"}.get(change, "--resume auto")
+    if change == "pictures":
+        assert "have been replaced" in refused("lincls", f"{flags} {again}")
+        again += " --accept_changed_data"
     printed = run("lincls", f"{flags} {again}")
     assert "Encoding 65 images" in printed and cached.exists() == (change == "pool")
-    assert ("other sizes" in printed) == (change == "pictures")
 
 
 def test_a_score_on_other_validation_images_does_not_compete(tiny, data, tmp_path):

@@ -114,7 +114,7 @@ def test_cached_and_uncached_trunks_give_the_same_losses_and_scores(tune, tmp_pa
 
 def test_a_restart_reads_the_cache_unless_an_image_or_a_view_has_changed(tune, clothes, tmp_path):
     root = shutil.copytree(clothes, tmp_path / "images")
-    flags = f"{tune} --root {root} --output_dir {tmp_path}/run --resume auto"
+    flags = f"{tune} --root {root} --output_dir {tmp_path}/run --resume auto --accept_changed_data"
 
     steps = iter(range(2, 12, 2))
 
@@ -126,7 +126,7 @@ def test_a_restart_reads_the_cache_unless_an_image_or_a_view_has_changed(tune, c
     shutil.copyfile(second, first)
     assert passes() == 2
     os.utime(first)
-    assert [passes(), passes("--hflip 0")] == [2, 2]
+    assert [passes(), passes("--hflip 0.5")] == [2, 2]
     assert len(list((tmp_path / "run").glob("features_*"))) == 2
 
 
