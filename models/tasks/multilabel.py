@@ -62,8 +62,8 @@ class MultiLabel(Task[MultiLabelOptions]):
         """Each one's logits and truth, (N,). Some are copied out at a time, since a column is slow to read."""
         for first in range(0, len(self.names), LABELS_AT_ONCE):
             log.debug("scoring labels")
-            logits, truth = (records[key][:, first : first + LABELS_AT_ONCE].T.copy() for key in ("logits", "targets"))
-            yield from zip(logits, truth, strict=True)
+            logits, truth = (records[key][:, first : first + LABELS_AT_ONCE].copy() for key in ("logits", "targets"))
+            yield from zip(logits.T.copy(), truth.T.copy(), strict=True)  # which by now lie in the cache
 
     def _by_label(self, records: Records, blocks: np.ndarray | None = None) -> np.ndarray:
         """(labels, B, 3), as `label_scores` gives them."""
