@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -49,7 +49,8 @@ def collect_records(
     shortage = OUT_OF_MEMORY.format(images=len(images), outputs=len(task.names))
     with naming_shortage(OUT_OF_MEMORY_IN_TILES if isinstance(task, DenseTask) else shortage):
         for batch in batches:
-            with summaries_of(model.encoder) if summarises else nullcontext([]) as seen:
+            with ExitStack() as hooks:
+                seen = hooks.enter_context(summaries_of(model.encoder)) if summarises else []
                 if isinstance(task, DenseTask):
                     by_head = _of_tiles(model, task, batch, loader, is_shown=int(batch["items"][0]) in shown)
                 else:
