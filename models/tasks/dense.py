@@ -122,8 +122,3 @@ class DenseTask(Task[OwnOptions]):
 
 def _file_size(batch: Batch) -> Sequence[int]:
     return batch["targets"].shape[1:] if "targets" in batch else batch["shape"][0].tolist()
-
-
-def in_windows(outputs_of: Callable[[Tensor], Tensor], image: Tensor, size: Sequence[int], at_once: int = 8) -> Tensor:
-    """(1, C, H, W) to (1, K, H, W), in windows of `size`."""
-    return stitched(in_tiles(outputs_of, image, size, image.shape[2:], at_once), image.shape[2:])

@@ -18,6 +18,7 @@ from torch import Tensor
 from selfsight.models.objective import without_autocast
 from selfsight.utils.log import log
 
+WINDOWS_AT_ONCE = 8
 TILE_VALUES, LARGEST_TILE = 2**21, 512  # over all channels; pixels along a side
 
 
@@ -36,10 +37,10 @@ class _Block(NamedTuple):
 
 
 def in_tiles(
-    outputs_of: Callable[[Tensor], Tensor], image: Tensor, window: Sequence[int], size: Sequence[int], at_once: int = 8
+    outputs_of: Callable[[Tensor], Tensor], image: Tensor, window: Sequence[int], size: Sequence[int]
 ) -> Iterator[Tile]:
     """For `image` (1, C, H, W), tiles (1, ..., rows, columns) in float32 that cover `size`. Each window runs once."""
-    strips = _strips(outputs_of, image, window, at_once)
+    strips = _strips(outputs_of, image, window)
     held = {0: next(strips)}  # by their numbers; only those that the present tiles need
     *channels, height, width = held[0].shape
     width //= len(_starts(image.shape[3], window[1]))
@@ -74,16 +75,14 @@ def _starts(whole: int, window: int) -> list[int]:
     return [*range(0, whole - window, max(2 * window // 3, 1)), whole - window]
 
 
-def _strips(
-    outputs_of: Callable[[Tensor], Tensor], image: Tensor, window: Sequence[int], at_once: int
-) -> Iterator[Tensor]:
+def _strips(outputs_of: Callable[[Tensor], Tensor], image: Tensor, window: Sequence[int]) -> Iterator[Tensor]:
     """For each row of windows, their coarse outputs side by side: (..., h, windows × w)."""
     tops, lefts = (_starts(whole, side) for whole, side in zip(image.shape[2:], window, strict=True))
     crops = [image[..., top : top + window[0], left : left + window[1]] for top in tops for left in lefts]
     waiting: list[Tensor] = []
-    for first in range(0, len(crops), at_once):
+    for first in range(0, len(crops), WINDOWS_AT_ONCE):
         log.debug("windows")
-        waiting += outputs_of(torch.cat(crops[first : first + at_once])).float().unbind()
+        waiting += outputs_of(torch.cat(crops[first : first + WINDOWS_AT_ONCE])).float().unbind()
         while len(waiting) >= len(lefts):
             strip, waiting = torch.cat(waiting[: len(lefts)], dim=-1), waiting[len(lefts) :]
             yield strip

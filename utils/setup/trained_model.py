@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.inspection import inspect_images
 from selfsight.data.views.transforms import Transform
 from selfsight.models.tasks.dense import DenseTask
-from selfsight.models.tasks.familiarity import is_unfamiliar
+from selfsight.models.tasks.familiarity import is_unfamiliar, summaries_of
 from selfsight.models.weights.export import Outputs, Trained
 from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.device import Compute, choose_compute, require_usable_gpus
@@ -108,15 +108,22 @@ class TrainedModel:
                     yield Result(batch["items"].tolist(), _finite(batch["features"]).cpu())
                 return
             for batch in batches:
-                with torch.no_grad(), self.compute.autocast():
-                    outputs, summary = model.summarised(batch, view.size)
-                predicted, known = (
-                    model.task.predict(_finite(outputs[:, 0])).to("cpu", copy=True),
-                    self.trained.familiarity,
-                )
+                predicted, summary = self._predict(batch, view.size)
+                known = self.trained.familiarity
                 yield Result(
                     batch["items"].tolist(), predicted, is_unfamiliar(summary.cpu().numpy(), known) if known else None
                 )
+
+    @torch.no_grad()
+    def _predict(self, batch: Batch, window: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The predictions, on the CPU, and the images' summaries."""
+        model, task = self.objective, self.objective.task
+        with self.compute.autocast():
+            if isinstance(task, DenseTask):
+                with summaries_of(model.encoder) as seen:
+                    return task.predict_image(model.logits, batch, window), torch.cat(seen).mean(0, keepdim=True)
+            outputs, summary = model.summarised(batch, window)
+        return task.predict(_finite(outputs[:, 0])).to("cpu", copy=True), summary
 
     def batches(
         self, images: ImageSet, view: Transform, workers: int, skips_unreadable: bool = True

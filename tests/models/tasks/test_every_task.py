@@ -22,7 +22,7 @@ from selfsight.data.views.dense import DenseView
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.objective import Normalise
 from selfsight.models.tasks import TASKS
-from selfsight.models.tasks.dense import DenseTask, in_windows
+from selfsight.models.tasks.dense import DenseTask
 from selfsight.models.tasks.segment import class_colours
 from selfsight.models.tasks.supervised import Classifier
 
@@ -214,11 +214,6 @@ def test_targets_stay_aligned_with_the_image(seed, height, width, scale_to, crop
             np.abs(sample["images"][..., channel] - expected).max()
             < 0.5 + 0.25 * view.pixels_per_pixel((height, width)) + 1e-3
         )
-
-
-def test_windows_cover_an_image_and_average():
-    image = torch.randn(1, 2, 37, 50)
-    torch.testing.assert_close(in_windows(lambda windows: 3 * windows, image, (16, 16), at_once=5), 3 * image)
 
 
 def test_a_loss_over_known_labels_does_not_depend_on_the_split():

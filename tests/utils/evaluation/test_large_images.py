@@ -43,9 +43,10 @@ def scenes(tmp_path_factory):
 def test_no_tensor_has_every_class_at_every_pixel_and_the_tiles_add_up(scenes, tmp_path):
     with LargestTensor() as largest:
         run("finetune", f"--task segment --root {scenes} {COMMON} --output_dir {tmp_path}")
+        model = selfsight.load(tmp_path / "checkpoint_best.pth")
+        predicted = model.predict(scenes / "val/images/9.png")[0]
     assert largest.bytes < ALL_LOGITS / 4
-    model = selfsight.load(tmp_path / "checkpoint_best.pth")
-    predicted, truth = model.predict(scenes / "val/images/9.png")[0], np.asarray(Image.open(scenes / "val/masks/9.png"))
+    truth = np.asarray(Image.open(scenes / "val/masks/9.png"))
     found = json.loads((tmp_path / "scores.json").read_text())["validation"]
     assert found["pixel_acc"]["value"] == pytest.approx(100 * (predicted == truth).mean())
 
