@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -114,9 +115,14 @@ class ImageSet:
 
     def fingerprint(self) -> str:
         """Changes with the names, their order or their labels, but not when the root is moved."""
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
         digest = hashlib.sha256(self.source.identity(int(self.rows[0]), int(self.rows[-1])).data)
         digest.update((self.rows - self.rows[0]).data)
-        digest.update(self.targets.identity() if self.targets else b"")
+        for part in self.targets.identity_in_parts() if self.targets else ():
+            digest.update(part)
         return digest.hexdigest()[:16]
 
     def files_key(self) -> tuple[str, str, str]:

@@ -9,6 +9,7 @@ from selfsight.data.sets.labels import other_task
 from selfsight.data.sets.pixel_pairing import dense_kinds
 from selfsight.data.sets.pixel_targets import Masks
 from selfsight.data.sets.survey import Findings
+from selfsight.data.sets.table_targets import MultiLabels
 from selfsight.utils.log import log, printable
 
 MOST_LINES = 10  # of classes, for each set
@@ -47,15 +48,15 @@ def _report_targets(title: str, images: ImageSet) -> None:
         log.info(f"  {images.targets.describe_rule()}")
     if images.pixel_targets:
         return
-    lines = []
-    for name, column in zip(images.classes, images.targets.sample().T, strict=True):
-        if column.dtype.kind == "f":
-            known = column[~np.isnan(column)]
-            found = f"{len(known)} known" + (f", {known.min():g} to {known.max():g}" if len(known) else "")
-        else:
-            found = f"{(column == 1).sum()} with it, {(column == 0).sum()} without, {(column < 0).sum()} unknown"
-        lines.append(f"{name}: {found}")
-    _log_some(lines)
+    if isinstance(images.targets, MultiLabels):
+        found = [
+            f"{positive} with it, {negative} without, {len(images) - positive - negative} unknown"
+            for negative, positive in images.targets.counts().T
+        ]
+    else:
+        known = (column[~np.isnan(column)] for column in images.targets.sample().T)
+        found = [f"{len(own)} known" + (f", {own.min():g} to {own.max():g}" if len(own) else "") for own in known]
+    _log_some([f"{name}: {own}" for name, own in zip(images.classes, found, strict=True)])
 
 
 def _log_some(lines: list[str]) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from peaks import python_peak
+from running import run
 from sklearn import metrics as reference
 
 from selfsight.data.readers.layouts import open_splits
@@ -31,6 +32,7 @@ def test_a_tables_memory_follows_the_labels_that_are_present(tmp_path):
         train, options = splits.train, MultiLabelOptions(balance_classes=True)
         weights = MultiLabel.study(train.targets.to_study(), train.classes, options)["class_weights"]
         MultiLabel(train.classes).require_scorable(splits.val.targets, len(splits.val), "validation")
+        train.fingerprint()
     assert peak.bytes < rows * len(train.classes) / 4
     assert [weights[train.classes.index(name)] for name in ("l0", "l4")] == [4000, 3999]
     assert [train.classes[label] for label in train.targets.of_batch([0])[0].nonzero()[0]] == ["l4", "l5", "l6", "l7"]
@@ -91,3 +93,10 @@ def test_a_report_of_many_labels_lists_each_images_own():
         "likeliest": "l5|l6|l7|l8|l9",
         "likeliest_probabilities": "0.881|0.731|0.5|0.269|0.119",
     }
+
+
+def test_check_data_counts_each_label(clothes, tmp_path):
+    rows = zip(clothes.glob("val/*/*"), ["a|b", "a", "?", "[]"], strict=False)
+    (tmp_path / "labels.csv").write_text("path,labels\n" + "".join(f"{path},{cell}\n" for path, cell in rows))
+    printed = run("check_data", f"--task multilabel --root {tmp_path}/labels.csv --num_workers 0")
+    assert "b: 1 with it, 2 without, 1 unknown" in printed
