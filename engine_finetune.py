@@ -72,7 +72,8 @@ def finetune(sources: Sources, stop: StopRequest) -> None:
         folds, fit_head = None, start.fit if start else None
         if template:
             folds = CrossValidator(run, data, template, prepare, loader, of_folds, metric, "fine-tuning", fit_head)
-        scoring = Scoring(metric, Validation(loader, data.val, metric, batches_of) if data.val else None, folds, start)
+        validation = Validation(loader, data.val, metric, batches_of) if data.val else None
+        scoring = Scoring(metric, data, validation, folds, start)
         description = describe_model(run, task, data.train, spec.pool, head)
         finish(run, data, fit(run, training, data, scoring, description, views.cache), loader)
         views.clear_cache()

@@ -174,6 +174,7 @@ class ProbeScoring(Scoring):
         metric, what = run.settings.labels.metric, "the training of the head on the frozen encoder"
         super().__init__(
             metric,
+            data,
             Validation(loader, data.val, metric, frozen.batches_of, run.settings.base_lr) if data.val else None,
             CrossValidator(run, data, template, frozen.prepare_training, loader, frozen.batches_of, metric, what)
             if template

@@ -1,12 +1,11 @@
 """The evaluator of a supervised run: cross-validation before its first step, and validation as it goes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from selfsight.data.sets.image_set import ImageSet
 from selfsight.utils.evaluation.trial import try_evaluation
 from selfsight.utils.evaluation.validation import Validation
 from selfsight.utils.runs.progress import START, Progress, Score
+from selfsight.utils.setup.checks import CheckedData
 from selfsight.utils.supervised.cross_validation import CrossValidator
 from selfsight.utils.supervised.head_start import HeadStart
 from selfsight.utils.training.dry_run import EvaluationCost
@@ -17,10 +16,10 @@ from selfsight.utils.training.trainer import Trainer
 @dataclass
 class Scoring:
     metric: str
+    data: CheckedData
     validation: Validation | None
     cross_validator: CrossValidator | None
     head_start: HeadStart | None = None
-    further_sets: Sequence[ImageSet] = ()  # that the run's end evaluates, for --dry_run
 
     def baseline(self, trainer: Trainer, progress: Progress) -> Evaluation:
         """A closed-form head is scored before the first step, and stays the best unless training beats it."""
@@ -48,13 +47,10 @@ class Scoring:
         )
 
     def cost(self, trainer: Trainer) -> EvaluationCost:
-        if self.validation:
-            scored, loader = self.validation.val, self.validation.loader
-        else:
-            assert self.cross_validator
-            scored, loader = self.cross_validator.data.train, self.cross_validator.loader
-        sets = [scored, *(images for images in self.further_sets if images is not scored)]
-        seconds, results = try_evaluation(trainer.weights_to_evaluate(), scored, sets, loader)
+        data, evaluator = self.data, self.validation or self.cross_validator
+        assert evaluator
+        sets = [images for images in (data.train, data.val, data.test) if images]  # the run's end evaluates each
+        seconds, results = try_evaluation(trainer.weights_to_evaluate(), data.val or data.train, sets, evaluator.loader)
         folds = len(self.cross_validator.folds) if self.cross_validator else 0
         return EvaluationCost(
             seconds if self.validation else 0.0,

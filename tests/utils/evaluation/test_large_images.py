@@ -69,7 +69,7 @@ def test_the_errors_of_depth_add_up_over_tiles(scenes, tmp_path):
     assert found["abs_rel"]["value"] == pytest.approx((abs(predicted - truth) / truth).mean(), rel=1e-5)
 
 
-@pytest.mark.parametrize(("split", "flags"), [("val", ""), ("train", "--folds 2")])
+@pytest.mark.parametrize(("split", "flags"), [("val", ""), ("test", "--folds 0"), ("train", "--folds 2")])
 def test_a_dry_run_evaluates_the_largest_image_whole(split, flags, tmp_path, monkeypatch):
     for name in range(6):
         write_scene(tmp_path, "train", name, (64, 40))
