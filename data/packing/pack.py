@@ -101,6 +101,8 @@ def write_pack(splits: Splits, output: Path, options: PackOptions) -> None:
 def _class_list(images: ImageSet, options: PackOptions) -> dict[str, str]:
     """The file that names the masks' classes, by its name."""
     if images.index.is_drawn:
+        if broken := next((name for name in images.index.tables.classes if name.splitlines() != [name]), None):
+            raise UserError(f"The class {broken!r} has a line break, so classes.txt cannot name it. Rename it.")
         return {"classes.txt": "".join(f"{name}\n" for name in images.index.tables.classes)}
     rows = options.maps_of(images).get("mask", np.empty(0, int))
     listed = find_class_list(images.index, rows[rows >= 0].tolist())

@@ -27,7 +27,7 @@ MANIFEST = "selfsight_pack.json"  # written last by tools.pack: the class names,
 INCOMPLETE = "PACK_INCOMPLETE"  # exists while tools.pack is at work
 COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 COMPRESSED_STARTS = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
-TARGET_IN_NAME = re.compile(r"(.*)\.(mask|seg|label|depth)", re.IGNORECASE)
+TARGET_IN_NAME = re.compile(r"(.*)\.(mask|seg|label|depth)", re.IGNORECASE | re.DOTALL)
 SPLIT_IN_NAME = re.compile(r"(?<![a-z])(training|train|validation|valid|val|dev|eval|testing|test)(?![a-z])")
 
 

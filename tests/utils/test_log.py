@@ -1,14 +1,16 @@
 """Names stay text in the log, and a long pass says how far it has got."""
 
 import itertools
+import json
 import re
 import shutil
+import tarfile
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
-from running import run
+from running import refused, run
 
 from selfsight.data.readers.layouts import open_splits
 from selfsight.data.readers.table_options import TableOptions
@@ -52,6 +54,27 @@ def test_a_file_with_a_newline_gets_its_own_mask(image, mask, tmp_path):
     train = open_splits(str(tmp_path), table=TableOptions(holds="mask")).train
     found = {train.name(item): train.targets.read(item).max() for item in range(len(train))}
     assert found == {str(tmp_path / image.format(stem)): number for number, stem in enumerate(stems)}
+
+
+def test_a_shards_member_with_a_newline_gets_its_mask(tmp_path):
+    with tarfile.open(tmp_path / "data.tar", "w") as shard:
+        for name, value in (("a\n1.png", 90), ("a\n1.mask.png", 1)):
+            Image.new("L", (4, 4), value).save(tmp_path / "file", "PNG")
+            shard.add(tmp_path / "file", name)
+    train = open_splits(str(tmp_path / "data.tar"), table=TableOptions(holds="mask")).train
+    assert len(train) == 1 and train.targets.read(0).min() == 1
+
+
+def test_a_pack_does_not_make_two_classes_of_a_name_with_a_newline(tmp_path):
+    Image.new("L", (8, 8)).save(tmp_path / "a.png")
+    shape = {"id": 1, "image_id": 1, "category_id": 1, "segmentation": [[0, 0, 6, 0, 6, 6]]}
+    image, category = {"id": 1, "file_name": "a.png", "height": 8, "width": 8}, {"id": 1, "name": "rust\nspot"}
+    (tmp_path / "coco.json").write_text(
+        json.dumps({"images": [image], "annotations": [shape], "categories": [category]})
+    )
+    assert "has a line break" in refused(
+        "pack", f"--task segment --root {tmp_path}/coco.json --output {tmp_path}/pack --num_workers 0"
+    )
 
 
 @pytest.mark.parametrize(
