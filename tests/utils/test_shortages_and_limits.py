@@ -144,10 +144,10 @@ def test_an_endless_line_and_a_huge_file_are_not_read(clothes, tmp_path):
     assert peak < 2**25
 
 
-def test_codes_taken_for_class_indices_get_a_warning(tiny, clothes, tmp_path):
+def test_codes_taken_for_class_indices_are_refused(tiny, clothes, tmp_path):
     paths = sorted(clothes.glob("train/*/*"))
     (tmp_path / "list.csv").write_text("".join(f"{path},{(1234, 1871)[n % 2]}\n" for n, path in enumerate(paths)))
-    assert "a head of 1,872 classes" in run(
+    assert "a head of 1,872 classes" in refused(
         "finetune", f"{tiny} {NANO} --root {tmp_path}/list.csv --output_dir {tmp_path}/run --max_epoch 1"
     )
 

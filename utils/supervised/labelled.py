@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from timm.data import ImageNetInfo
+
 from selfsight.data.sets.class_lists import find_class_list
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.pixel_pairing import require_same_classes
@@ -82,13 +84,10 @@ def _in_classes_of_head(images: ImageSet, weights: Weights, classes: int) -> Ima
     # Others' names may be descriptions, as ImageNet's are, of what the folders name by a code.
     if names not in (None, numbers) and (weights.is_own or set(images.classes) & set(names or ())):
         return images.in_classes(names or numbers, "the classifier")
-    if len(images.classes) < classes:
-        raise UserError(
-            f"The classifier names none of the data's {len(images.classes)} classes among its {classes}, so they "
-            "cannot be matched. Give a list file with class indices."
-        )
-    log.warning(
-        f"The classifier does not name the data's classes, so it is taken to have them in sorted order: "
-        f"{', '.join(images.classes[:3])} and so on. For another order, give a list file with class indices."
+    synsets = ImageNetInfo().label_names()  # the folders of ImageNet-1k, in the order of every classifier for it
+    if classes == len(synsets) and set(images.classes) <= set(synsets):
+        return images.in_classes(synsets, "the classifier")
+    raise UserError(
+        f"The classifier names none of the data's {len(images.classes)} classes among its {classes}, so they cannot be "
+        "matched. Name the folders of --root by the classifier's indices, from 0, or give it a list file with those."
     )
-    return images

@@ -36,7 +36,7 @@ def open_labelled(run: SupervisedRun, default_folds: int = 5) -> CheckedData:
     splits, flags = run.opener.open(run.sources), run.settings.labels
     train = _require_labels(splits.train)
     if train.labels is not None:
-        _check_classes(train, is_meant=run.sources.is_set("task"))
+        _check_classes(train, is_meant=run.sources.is_set("task") or run.resumed is not None)
     scored = {role: _require_labels(images) for role, images in _roles(splits.val, splits.test).items()}
     inherited = run.resumed.run.data.inherited if run.resumed else run.weights.trained_on if run.weights else None
     earlier, relations = TrainedOn.unpack(inherited), None
@@ -209,10 +209,10 @@ def _check_classes(train: ImageSet, *, is_meant: bool) -> None:
             f"The label {other[0]!r} looks like no class. Give --task {other[1]}, or --task classify if it is one."
         )
     used = np.count_nonzero(np.bincount(train.labels)) if train.labels is not None else 0
-    if train.numbered and len(train.classes) > 1.25 * used + 5:
-        log.warning(
+    if train.numbered and not is_meant and len(train.classes) > 1.25 * used + 5:
+        raise UserError(
             f"Whole numbers are class indices, so {used} different labels make a head of {len(train.classes):,} "
-            "classes. For amounts, such as ages, give --task regress; write codes as names, such as c7."
+            "classes. For amounts, such as ages, give --task regress. If they are classes, give --task classify."
         )
 
 

@@ -132,14 +132,14 @@ def test_numbered_folders_are_the_indices_of_an_unnamed_head(tmp_path):
     assert metrics(tmp_path / "run")[-1]["acc1"] == 100
 
 
-def test_a_head_without_names_starts_fresh_and_its_order_is_called_a_guess(tiny, clothes, tmp_path):
+def test_a_head_without_names_starts_fresh_and_its_order_is_not_guessed(tiny, clothes, tmp_path):
     model = timm.create_model("vit_tiny_patch16_224", num_classes=5, **NANO_SHAPE)
     torch.nn.init.ones_(model.head.weight)
     torch.save({"model": model.state_dict()}, tmp_path / "classifier.pth")
     flags = f"{tiny} --pretrained {tmp_path}/classifier.pth --mean 0.5 --std 0.5 --output_dir {tmp_path}"
     assert "so it starts fresh" in run("finetune", f"{flags}/run --base_lr 0 --max_epoch 1")
     assert checkpoint(tmp_path / "run")["model"]["encoder.head.weight"].abs().max() < 0.01
-    assert "in sorted order" in run("finetune", f"{flags}/eval --eval")
+    assert "cannot be matched" in refused("finetune", f"{flags}/eval --eval")
 
 
 @pytest.mark.parametrize(

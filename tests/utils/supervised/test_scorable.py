@@ -1,6 +1,7 @@
 """A set that can give no score is refused before training, by a dry run too; and no score outlives its weights."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from PIL import Image
 from running import NANO, checkpoint, refused, run
 
 from selfsight.data.sets.image_set import ImageSet
+from selfsight.data.sets.targets import ClassLabels
+from selfsight.utils.supervised.labelled import in_order_of
 
 COUNT = 20
 HELD_OUT = ImageSet(None, np.arange(COUNT)).hold_out()[1].rows.tolist()
@@ -62,3 +65,16 @@ def test_folds_of_fewer_epochs_do_not_score_a_run_that_was_made_longer(flags_for
         temperature = checkpoint(tmp_path / "run", "best")["calibration"]["temperature"]
         found.append((list(json.loads((tmp_path / "run/scores.json").read_text())), temperature is not None))
     assert found == [(["cross_validation"], True), ([], False)]
+
+
+def test_gapped_numbers_are_classes_if_the_task_says_so(flags_for):
+    assert "every check has passed" in run(
+        "finetune", flags_for("label", lambda row: 70 * (row % 2)) + " --task classify"
+    )
+
+
+def test_imagenets_folders_have_their_published_indices():
+    folders = ImageSet(
+        None, np.arange(2), ClassLabels(np.arange(2), ("n01443537", "n15075141"))
+    )  # goldfish, toilet tissue
+    assert in_order_of(folders, SimpleNamespace(classes=None, is_own=False), 1000).labels.tolist() == [1, 999]
