@@ -40,7 +40,7 @@ class Depth(DenseTask[DepthOptions]):
     directions: ClassVar = {"rmse": LOWER, "abs_rel": LOWER, "delta1": HIGHER}
     Options = DepthOptions
     # A zoom would change how far things look, and not their depth.
-    recipe: ClassVar = DenseTask.recipe | {"crop_min": 1.0}
+    recipe: ClassVar = DenseTask.recipe | {"crop_min": 1.0, "hflip": 0.5}  # a mirrored scene is just as far away
     sparse_inputs = (2, 4)  # grey or RGB, and measured depth
     learns_in_state = True
     output_name = "depth"
