@@ -88,6 +88,9 @@ def test_a_model_a_task_and_an_optimiser_of_the_users_own(clothes, tiny, tmp_pat
     assert model.predict(reported[:, 0])[:, 0] == pytest.approx(reported[:, 3].astype(float), rel=1e-4)
     assert model.objective.task.options.most == 1.001
     run("export", f"{weights} {plugins} --output {tmp_path}/export")
+    count = TASKS["count"]  # It is a kind of regression, whatever its name.
+    assert count.problem_type == "regression"
+    assert count.probing_recipe("vit_b", "linear") == TASKS["regress"].probing_recipe("vit_b", "linear")
 
 
 def test_an_encoder_reaches_torchvision_and_transformers(tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from selfsight.data.sets.targets import UNKNOWN, TargetOptions, Targets
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 
+NAMELESS = re.compile(r"label|(column )?\d+")  # what a column without a heading is called
 COLUMN_MARK = "\x1e"  # between the cells of several label columns
 PRESENCE = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
 PRESENCE |= dict.fromkeys(("", "-1", "na", *MEANS_UNKNOWN), UNKNOWN)
@@ -58,7 +59,12 @@ class TableTargets(Targets):
     def _places_of(self, names: Sequence[str], owner: str, *, may_lack: bool = False) -> list[int]:
         """The column of each of `names`. One that the table `may_lack` gets a column after the last."""
         if len(names) == len(self.names) == 1 and not may_lack:
-            return [0]
+            if names[0] == self.names[0] or any(map(NAMELESS.fullmatch, (*names, *self.names))):
+                return [0]
+            raise UserError(
+                f"This data's column is {self.names[0]!r}, and that of {owner} is {names[0]!r}. If they mean the same, "
+                "give them one heading."
+            )
         if odd := set(self.names) - set(names) if may_lack else set(names) - set(self.names):
             raise UserError(f"The label {min(odd)!r} is not in both this data and {owner}. Rename or remove it.")
         places = {name: place for place, name in reversed(list(enumerate(self.names)))}

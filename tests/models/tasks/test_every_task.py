@@ -347,3 +347,13 @@ def test_check_data_counts_dense_targets_and_draws_them(tmp_path):
     assert "1 0.00%, 2 100.00%" in printed
     image, overlay, mask = np.hsplit(np.asarray(Image.open(tmp_path / "sheet.png")), 3)
     assert not image.any() and (mask == class_colours(3)[2]).all() and (overlay == mask // 2).all()
+
+
+def test_a_model_of_one_number_is_not_scored_on_another(scenes, tmp_path):
+    data = f"--root {scenes}/table.csv --num_workers 0 --output_dir {tmp_path}"
+    run(
+        "lincls",
+        f"--task regress {data}/run --label_column mean {NANO} --img_size 16 --pretrained random --max_epoch 1",
+    )
+    error = refused("lincls", f"--eval {data}/eval --label_column area --pretrained {tmp_path}/run/checkpoint_best.pth")
+    assert "is 'area', and that of the model is 'mean'" in error
