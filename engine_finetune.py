@@ -20,12 +20,12 @@ from selfsight.utils.log import log
 from selfsight.utils.settings.script_flags import FinetuneSettings
 from selfsight.utils.settings.sources import Sources
 from selfsight.utils.setup.checks import CheckedData, check_model
-from selfsight.utils.setup.few_label_rules import has_closed_form
 from selfsight.utils.setup.inputs import encoder_spec, normalisation, pooling, random_view
 from selfsight.utils.setup.partial import TrainingViews, freeze_trunk, plan_views
+from selfsight.utils.setup.rules.few_labels import has_closed_form
+from selfsight.utils.setup.rules.tasks import fine_tuning_rules
 from selfsight.utils.setup.run import Run, Script
 from selfsight.utils.setup.start import start_run
-from selfsight.utils.setup.task_rules import fine_tuning_rules
 from selfsight.utils.setup.training import Training, build_training, fit
 from selfsight.utils.supervised.cross_validation import CrossValidator
 from selfsight.utils.supervised.evaluation import evaluate, task_loader

@@ -25,8 +25,8 @@ from selfsight.utils.settings.sources import Sources
 from selfsight.utils.setup.batches import evaluation_loader
 from selfsight.utils.setup.checks import check_data, check_model
 from selfsight.utils.setup.inputs import centre_view, encoder_spec, normalisation, preparation, random_view
-from selfsight.utils.setup.method_rules import NO_DECODER, before_weights, pretraining_rules
 from selfsight.utils.setup.partial import freeze_trunk, plan_views
+from selfsight.utils.setup.rules.methods import NO_DECODER, before_weights, pretraining_rules
 from selfsight.utils.setup.run import Run, Script
 from selfsight.utils.setup.start import start_run
 from selfsight.utils.setup.teacher import load_teacher, require_same_teacher

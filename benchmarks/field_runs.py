@@ -27,7 +27,7 @@ from selfsight.utils.few_labels.picking import pick
 from selfsight.utils.few_labels.spreading import Spreader
 from selfsight.utils.settings.config_file import find_config
 from selfsight.utils.setup.inputs import centre_view
-from selfsight.utils.setup.view_rules import WHOLE
+from selfsight.utils.setup.rules.views import WHOLE
 from selfsight.utils.spreadsheet import write_csv
 from selfsight.utils.supervised.label_round import block_encoder
 from selfsight.utils.text import read_lines

@@ -13,8 +13,9 @@ from selfsight.utils.paths import ROOT
 from selfsight.utils.settings.cli import HELP_CACHE, Parser
 from selfsight.utils.settings.declaration import Flag
 from selfsight.utils.settings.sources import Source, show
-from selfsight.utils.setup import method_rules, task_rules
-from selfsight.utils.setup.recipe_rules import with_recipe
+from selfsight.utils.setup.rules import methods as method_rules
+from selfsight.utils.setup.rules import tasks as task_rules
+from selfsight.utils.setup.rules.recipes import with_recipe
 
 PAGE = ROOT / "docs" / "flags.md"
 MARK = "<!-- The rest is written by: python -m scripts.make_flags_page -->\n"

@@ -86,10 +86,10 @@ def check_data(sources: Sources) -> None:
     from selfsight.data.splits.leaks import relate
     from selfsight.data.splits.report import has_copies, report_relations, write_copies
     from selfsight.models.tasks import find_task
-    from selfsight.utils.setup.input_rules import with_bands
     from selfsight.utils.setup.inputs import pixel_format, table_options
+    from selfsight.utils.setup.rules.inputs import with_bands
+    from selfsight.utils.setup.rules.views import views_of_own_images
     from selfsight.utils.setup.sheet import draw_sheet
-    from selfsight.utils.setup.view_rules import views_of_own_images
 
     kind, data = find_task(sources["task"]), sources.resolve(SplitFlags)
     options = sources.resolve(kind.Options)

@@ -41,8 +41,8 @@ def resolve(command, images=1_281_167):
         raise Resolved(sources.values())
 
     script, *flags = command.replace("PACK", "STORED/pack").replace("STORED", str(STORED)).split()
-    as_if_large = mock.patch("selfsight.utils.setup.task_rules._count_images", return_value=images)
-    as_if_imagenet = mock.patch("selfsight.utils.setup.view_rules.count_images", return_value=images)
+    as_if_large = mock.patch("selfsight.utils.setup.rules.tasks._count_images", return_value=images)
+    as_if_imagenet = mock.patch("selfsight.utils.setup.rules.views.count_images", return_value=images)
     with (
         as_if_large,
         as_if_imagenet,

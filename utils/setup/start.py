@@ -26,17 +26,17 @@ from selfsight.utils.runs.tracking import require_wandb
 from selfsight.utils.runs.write_checks import inputs_of, require_writable
 from selfsight.utils.settings.sources import Sources, naming_origins
 from selfsight.utils.settings.training_flags import HardwareFlags, RankFlags, RunFlags
-from selfsight.utils.setup.input_rules import (
+from selfsight.utils.setup.inputs import read_weights
+from selfsight.utils.setup.opening import DataOpener
+from selfsight.utils.setup.resume import inherit
+from selfsight.utils.setup.rules.inputs import (
     chosen_dataset,
     with_dataset,
     with_final_input,
     with_input_of_weights,
     with_model,
 )
-from selfsight.utils.setup.inputs import read_weights
-from selfsight.utils.setup.opening import DataOpener
-from selfsight.utils.setup.range_rules import with_measured_range
-from selfsight.utils.setup.resume import inherit
+from selfsight.utils.setup.rules.value_range import with_measured_range
 from selfsight.utils.setup.run import Run, Script, Settings, StartingPoint
 from selfsight.utils.training.compiling import keep_compiled_code_in
 from selfsight.utils.training.job import Job

@@ -13,8 +13,8 @@ from selfsight.models.weights.weights import Weights
 from selfsight.utils.errors import UserError
 from selfsight.utils.settings.input_flags import ModelSettings
 from selfsight.utils.settings.sources import Sources, naming_origins
-from selfsight.utils.setup.input_rules import with_final_input, with_input_of_weights, with_model, with_pool
 from selfsight.utils.setup.inputs import encoder_spec, pooling, preparation, read_weights
+from selfsight.utils.setup.rules.inputs import with_final_input, with_input_of_weights, with_model, with_pool
 
 ToolSettings = TypeVar("ToolSettings", bound=ModelSettings)
 

@@ -31,7 +31,7 @@ from selfsight.utils.settings.sources import Sources
 from selfsight.utils.settings.tool_flags import ImageToolSettings, InferenceSettings
 from selfsight.utils.settings.training_flags import HardwareFlags
 from selfsight.utils.setup.inputs import centre_view, pixel_format
-from selfsight.utils.setup.range_rules import range_for_images
+from selfsight.utils.setup.rules.value_range import range_for_images
 from selfsight.utils.setup.trained import load_for_tool
 
 

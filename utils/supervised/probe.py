@@ -34,8 +34,8 @@ from selfsight.utils.settings.script_flags import ProbeSettings
 from selfsight.utils.setup.batches import build_sampler, evaluation_loader, training_batches
 from selfsight.utils.setup.checks import CheckedData
 from selfsight.utils.setup.inputs import centre_view, encoder_spec, normalisation, pooling, random_view
+from selfsight.utils.setup.rules.tasks import probing_rules
 from selfsight.utils.setup.run import Run, Script
-from selfsight.utils.setup.task_rules import probing_rules
 from selfsight.utils.setup.training import Training, build_training
 from selfsight.utils.supervised.cross_validation import CrossValidator
 from selfsight.utils.supervised.evaluation import task_loader

@@ -20,11 +20,11 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.settings.cli import HELP_CACHE
 from selfsight.utils.settings.input_flags import ModelSettings
 from selfsight.utils.settings.sources import Source
-from selfsight.utils.setup.input_rules import with_dataset, with_final_input, with_model
 from selfsight.utils.setup.inputs import encoder_spec
-from selfsight.utils.setup.method_rules import before_weights, pretraining_rules
+from selfsight.utils.setup.rules.inputs import with_dataset, with_final_input, with_model
+from selfsight.utils.setup.rules.methods import before_weights, pretraining_rules
+from selfsight.utils.setup.rules.tasks import fine_tuning_rules, probing_rules
 from selfsight.utils.setup.run import StartingPoint
-from selfsight.utils.setup.task_rules import fine_tuning_rules, probing_rules
 
 
 def parse(flags, script=main_pretrain):

@@ -12,12 +12,12 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.settings.declaration import Scope, declared_flags, field_names
 from selfsight.utils.settings.input_flags import ModelSettings
 from selfsight.utils.settings.sources import Source, Sources
-from selfsight.utils.setup.adaptation_rules import batch_that_fits, with_default_adaptation, with_size_of_small_images
-from selfsight.utils.setup.input_rules import chosen_dataset
 from selfsight.utils.setup.inputs import encoder_spec, read_weights
-from selfsight.utils.setup.recipe_rules import flags_of_others, with_defaults_of, with_min_lr_below_peak, with_recipe
+from selfsight.utils.setup.rules.adaptation import batch_that_fits, with_default_adaptation, with_size_of_small_images
+from selfsight.utils.setup.rules.inputs import chosen_dataset
+from selfsight.utils.setup.rules.recipes import flags_of_others, with_defaults_of, with_min_lr_below_peak, with_recipe
+from selfsight.utils.setup.rules.views import WHOLE
 from selfsight.utils.setup.run import StartingPoint
-from selfsight.utils.setup.view_rules import WHOLE
 
 RECIPE = {"batch_size": 256, "eval_epoch": 20}  # of every method, unless its own says otherwise
 LOSS_TYPES = {"mae": "mae", "sim_mae": "simmim"}

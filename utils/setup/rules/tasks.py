@@ -9,17 +9,17 @@ from selfsight.models.tasks.dense import DenseTask
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.settings.sources import Source, Sources
-from selfsight.utils.setup.few_label_rules import has_closed_form, with_few_labels
-from selfsight.utils.setup.input_rules import with_pool
-from selfsight.utils.setup.recipe_rules import (
+from selfsight.utils.setup.rules.few_labels import has_closed_form, with_few_labels
+from selfsight.utils.setup.rules.inputs import with_pool
+from selfsight.utils.setup.rules.recipes import (
     ACCUMULATED_BATCH,
     flags_of_others,
     with_defaults_of,
     with_min_lr_below_peak,
     with_recipe,
 )
+from selfsight.utils.setup.rules.views import with_views_of_task
 from selfsight.utils.setup.run import StartingPoint
-from selfsight.utils.setup.view_rules import with_views_of_task
 
 FINE_TUNING_RECIPE = {"batch_size": 256}  # of every model and task, unless its own says otherwise
 PROBING_RECIPE = {"batch_size": 1024, "eval_epoch": 1, "print_freq": 10}
