@@ -1,1 +1,1 @@
-"""selfsight beside what users would pick instead. See docs/performance.md."""
+"""selfsight beside what users would pick instead. See docs/benchmarks.md."""

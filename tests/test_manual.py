@@ -93,17 +93,30 @@ def test_a_model_a_task_and_an_optimiser_of_the_users_own(clothes, tiny, tmp_pat
     assert count.probing_recipe("vit_b", "linear") == TASKS["regress"].probing_recipe("vit_b", "linear")
 
 
-def test_an_encoder_reaches_torchvision_and_transformers(tmp_path, monkeypatch):
-    source = timm.create_model("resnet18", num_classes=0, zero_init_last=False).eval()
+@pytest.mark.parametrize(("model", "channels"), [("resnet18", 3), ("resnet10t", 1)])
+def test_a_fine_tuned_resnet_reaches_torchvisions_detector(model, channels, tmp_path, monkeypatch):
+    source = timm.create_model(model, in_chans=channels, num_classes=4, zero_init_last=False).eval()
     torch.save(source.state_dict(), tmp_path / "weights.pth")
-    run("export", f"--pretrained {tmp_path}/weights.pth -m resnet18 --output {tmp_path}/runs/own/encoder")
     monkeypatch.chdir(tmp_path)
-    images, routes = torch.randn(1, 3, 64, 64), {"FasterRCNN": {}, "TimmBackbone": {}}
-    for start, names in routes.items():
-        exec(example("python.md", start), names)
-    expected = source.forward_features(images)
-    torch.testing.assert_close(routes["FasterRCNN"]["backbone"].body(images)["3"], expected)
-    torch.testing.assert_close(routes["TimmBackbone"]["backbone"].eval()(images).feature_maps[-1], expected)
+    run("export", f"--pretrained weights.pth -m {model} --mean 0.3 --std 0.2 --output runs/resnet/encoder")
+    exec(example("weights.md", "FasterRCNN"), names := {})
+    detector, images = names["detector"].eval(), torch.rand(1, channels, 64, 64)
+    detector.transform.min_size, detector.transform.max_size = (64,), 64
+    found = detector.backbone.body(detector.transform(images)[0].tensors)["3"]
+    torch.testing.assert_close(found, source.forward_features((images - 0.3) / 0.2), atol=1e-3, rtol=1e-3)
+    assert "boxes" in detector(images)[0]
+
+
+@pytest.mark.parametrize("model", ["resnet18", "convnext_atto", "vit_tiny_patch16_224"])
+def test_an_encoder_reaches_timm_and_transformers(model, tmp_path, monkeypatch):
+    source, images = timm.create_model(model, num_classes=0).eval(), torch.randn(1, 3, 224, 224)
+    torch.save(source.state_dict(), tmp_path / "weights.pth")
+    monkeypatch.chdir(tmp_path)
+    run("export", f"--pretrained weights.pth -m {model} --mean 0.5 --std 0.5 --output runs/own/encoder")
+    exec(example("weights.md", "create_transform") + example("weights.md", "TimmBackbone"), names := {})
+    torch.testing.assert_close(names["model"].eval()(images), source(images))
+    expected = source.forward_intermediates(images, indices=4, intermediates_only=True)
+    torch.testing.assert_close(list(names["backbone"].eval()(images).feature_maps), expected)
 
 
 def test_every_link_leads_to_a_page_and_a_heading():

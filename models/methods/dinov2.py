@@ -56,7 +56,7 @@ def _init_linear_layers(module: nn.Module) -> None:
 
 @dataclass(frozen=True)
 class DINOv2Options(MethodOptions):
-    title = "DINOv2 (with --pretrained its defaults are gentler: see docs/dinov2.md)"
+    title = "DINOv2 (with --pretrained its defaults are gentler)"
 
     local_crops: int = flag(
         "small crops of each image, beside the two global ones",

@@ -1,4 +1,4 @@
-"""The reader that docs/data.md prints works as a plugin."""
+"""The reader that docs/extending.md prints works as a plugin."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from selfsight.utils.setup.plugins import import_plugin
 
 @pytest.fixture
 def plugin(tmp_path):
-    section = (ROOT / "docs" / "data.md").read_text().partition("## Your own format")[2]
+    section = (ROOT / "docs" / "extending.md").read_text().partition("## A reader")[2]
     (tmp_path / "json_labels.py").write_text(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1])
     yield tmp_path / "json_labels.py"
     READERS.pop("json", None)

@@ -48,7 +48,7 @@ def test_the_manuals_example(finetuned, paths, tmp_path, monkeypatch, capsys):
     (tmp_path / "runs" / "tuned").symlink_to(finetuned)
     for name in "ab":
         Image.open(paths[0]).save(f"{name}.jpg")
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)[1], {})
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "weights.md").read_text(), re.DOTALL)[1], {})
     assert re.search(r"\[('\w+'), \1\]\n", capsys.readouterr().out)
 
 
