@@ -103,17 +103,21 @@ class Classify(Task[ClassifyOptions]):
         return found | {"confidence": probabilities.amax(1), "of_second_class": probabilities[:, 1]}
 
     def metrics(self, records: Records) -> dict[str, float]:
-        from sklearn import metrics
-
+        """The same as scikit-learn's, whose checks of its input would take most of a jackknife's time."""
         truth, predicted = records["truth"], records["predicted"]
-        present = np.unique(truth)
-        found = {"acc1": 100 * int((truth == predicted).sum()) / len(truth)}
+        images, guesses, right = (
+            np.bincount(some, minlength=len(self.names)) for some in (truth, predicted, truth[truth == predicted])
+        )
+        found = {"acc1": 100 * int(right.sum()) / len(truth)}
         if len(self.names) >= 5:
             found["acc5"] = 100 * int(records["in_five"].sum()) / len(truth)
-        found["balanced_acc1"] = 100 * metrics.recall_score(truth, predicted, labels=present, average="macro")
-        found["f1"] = 100 * metrics.f1_score(truth, predicted, average="macro")
-        if len(self.names) == len(present) == 2:
-            found["auroc"] = 100 * metrics.roc_auc_score(truth, records["of_second_class"])
+        is_present, is_met = images > 0, images + guesses > 0
+        found["balanced_acc1"] = 100 * float(np.mean(right[is_present] / images[is_present]))
+        found["f1"] = 100 * float(np.mean(2 * right[is_met] / (images + guesses)[is_met]))
+        if len(self.names) == is_present.sum() == 2:
+            from sklearn.metrics import roc_auc_score
+
+            found["auroc"] = 100 * roc_auc_score(truth, records["of_second_class"])
         return found
 
     def image_scores(self, records: Records) -> Records:
