@@ -100,7 +100,7 @@ class Values:
             return tuple(end for band in ends for end in range_for(*band, is_integer))
         is_mixed = len({depth.dtype for depth in spans}) > 1
         if is_mixed or any(suits_badly(depth, span) for depth, span in spans.items()):
-            return range_for(whole.low, high, is_integer)
+            return range_for(whole.low, high, is_integer) if self.of_high_depth else (0, max(high, 15))  # 4 bits
         return None
 
 
