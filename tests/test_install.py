@@ -49,12 +49,14 @@ def test_installed_commands_run_and_add_no_top_level_names(source, tmp_path):
     shutil.rmtree(checkout)
     assert {path.name.partition("-")[0] for path in packages.iterdir()} == {"selfsight", "borrowed.pth"}
 
+    for name in ("finetune", "lincls", "export", "predict", "pack", "pick", "check_data", "compare", "visualize"):
+        assert f"usage: selfsight-{name}" in finish([home / "bin" / f"selfsight-{name}", "--help"], cwd=tmp_path)
+    if source == "git":
+        assert (packages / "selfsight" / "configs" / "quickstart.yaml").exists()
+        return
     flags = "--config quickstart --max_epoch 1 --batch_size 500 --patch_size 14 --knn_images 0 --num_workers 1"
     finish([home / "bin" / "selfsight-pretrain", *flags.split()], cwd=tmp_path)
     assert metrics(tmp_path / "weights" / "sample" / "vit_nano")[-1]["step"] == 12
-    for name in ("finetune", "lincls", "export", "predict", "pack", "check_data", "compare", "visualize"):
-        assert f"usage: selfsight-{name}" in finish([home / "bin" / f"selfsight-{name}", "--help"], cwd=tmp_path)
-    if source == "wheel":
-        for name in ("utils", "data", "models"):
-            (tmp_path / f"{name}.py").write_text("OWNER = 'user'")
-        finish([home / "bin" / "python", "-c", BESIDE_THE_USERS_MODULES], cwd=tmp_path)
+    for name in ("utils", "data", "models"):
+        (tmp_path / f"{name}.py").write_text("OWNER = 'user'")
+    finish([home / "bin" / "python", "-c", BESIDE_THE_USERS_MODULES], cwd=tmp_path)

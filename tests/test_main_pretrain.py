@@ -103,7 +103,7 @@ def test_a_run_resumed_in_mid_epoch_is_bit_identical_and_feeds_both_other_script
     assert (tmp_path / "whole" / "pictures" / "epoch_0002.png").exists()
     if "moco" in variant:
         assert metrics(tmp_path / "whole")[-1]["negatives"] == 15
-    if variant in METHODS:
+    if variant in METHODS and variant not in ("cross", "simmim", "fastmim"):  # whose encoder is MAE's
         data = " ".join(tiny.split()[:2]) + " --batch_size 32 -accu 1 --max_epoch 1 --num_workers 0"
         for script, source in (("finetune", "checkpoint_last.pth"), ("lincls", "encoder")):
             run(script, f"{data} --pretrained {tmp_path}/whole/{source} --output_dir {tmp_path}/{script}")
@@ -175,7 +175,8 @@ def test_without_labels_the_monitor_warns_of_collapse(tiny, clothes, tmp_path):
         ("--resume auto -m vit_t", ["--model vit_nano", "vit_t"]),
         ("--resume auto --img_size 64", ["32 32", "64 64"]),
         ("--resume auto --batch_size 8", ["effective batch of 16", "this command 8"]),
-        ("--resume auto --dataset sample", ["65 images", "6000 images"]),
+        ("--resume auto --dataset sample --root none", ["--dataset custom", "has sample"]),
+        ("--resume auto --dataset sample", ["would not be read"]),
         ("--resume auto -opt sgd", ["adamw", "sgd"]),
         ("--resume auto --max_epoch 1", ["past --max_epoch 1"]),
         ("--overwrite --mask_ratio 1", ["masks all"]),

@@ -33,7 +33,7 @@ def test_it_adapts_without_labels_scores_on_val_and_reuses_its_runs(clothes, pre
     assert "65 training and 0 validation images, no labels" in next(tmp_path.glob("runs/adapt_*.log")).read_text()
     assert "| adapted |" in printed.out and (tmp_path / "field.png").exists()
 
-    model = selfsight.load(pretrained / "encoder")
+    model = selfsight.load(pretrained / "encoder", crop_pct=1)
     train, val = (sorted(clothes.glob(f"{split}/*/*.png")) for split in ("train", "val"))
     centred = [model.embed(paths) - model.embed(train).mean(0) for paths in (train, val)]
     known, new = (features / np.linalg.norm(features, axis=1, keepdims=True) for features in centred)

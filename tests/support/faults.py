@@ -11,6 +11,8 @@ import time
 from pathlib import Path
 from unittest import mock
 
+CONFUSION_PICTURE = "selfsight.utils.evaluation.report_files.confusion_picture"
+
 
 def perform(script, argv, faults):
     """`faults` maps a kind to the steps at which it strikes, on `rank` alone if that is among them."""
@@ -25,6 +27,9 @@ def perform(script, argv, faults):
             _slow_down_saves(stack, faults["slow_save"])
         if "stall_data" in faults:  # after so many batches of each worker
             _stall_data(stack, faults["stall_data"])
+        if "torch" in sys.modules and not faults.get("draws_confusion"):  # matplotlib would take a sixth of a run
+            blank = sys.modules["numpy"].zeros((1, 1, 3), "u1")
+            stack.enter_context(mock.patch(CONFUSION_PICTURE, lambda *_: blank))
         importlib.import_module(name).main(argv)
 
 

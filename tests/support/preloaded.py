@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-LIBRARIES = ["timm", "cv2", "torch.distributed.run", "torch.distributed.fsdp"]
+LIBRARIES = ["timm", "cv2", "torch.distributed.run", "torch.distributed.fsdp", "scipy.stats", "sklearn.decomposition"]
 
 
 def _become(arguments, environment, output):

@@ -107,7 +107,8 @@ def test_the_last_line_has_the_cosine_of_the_saved_encoder_and_warns_of_a_low_on
     flags = f"--config adapt --root {clothes}/train/bag --pretrained {pretrained}/encoder --max_epoch 2 --num_workers 0"
     printed = run("pretrain", f"{flags} --base_lr 30 --lora_rank 2 --output_dir {tmp_path}")
     images = sorted((clothes / "train/bag").iterdir())
-    both = [torch.tensor(selfsight.load(folder / "encoder").embed(images)) for folder in (pretrained, tmp_path)]
+    models = (selfsight.load(folder / "encoder", crop_pct=1) for folder in (pretrained, tmp_path))
+    both = [torch.tensor(model.embed(images)) for model in models]
     cosine = torch.cosine_similarity(*(features - features.mean(0) for features in both)).mean().item()
     assert metrics(tmp_path)[-1]["cosine_to_start"] == pytest.approx(cosine, abs=0.01)
     assert "The result may be worse than the start" in printed

@@ -69,7 +69,11 @@ def flags_of(task, scenes):
 def trained(scenes, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     for task in TASKS:
-        run("finetune", f"{flags_of(task, scenes)} {NANO} --base_lr 0.03 --ema 0.5 --output_dir {folder}/{task}")
+        run(
+            "finetune",
+            f"{flags_of(task, scenes)} {NANO} --base_lr 0.03 --ema 0.5 --output_dir {folder}/{task}",
+            draws_confusion=True,
+        )
     return folder
 
 
@@ -151,8 +155,9 @@ def test_the_best_checkpoint_scores_what_a_second_computation_gives(task, traine
     if task in ("classify", "segment"):
         confusion = np.array([list(row.values())[1:] for row in read_csv(report / "confusion.csv")], int)
         accuracy = expected["acc1" if task == "classify" else "pixel_acc"]
-        assert 100 * confusion.trace() / confusion.sum() == pytest.approx(accuracy) and Image.open(
-            report / "confusion.png"
+        assert (
+            100 * confusion.trace() / confusion.sum() == pytest.approx(accuracy)
+            and Image.open(report / "confusion.png").width > 100
         )
 
 
@@ -357,3 +362,13 @@ def test_a_model_of_one_number_is_not_scored_on_another(scenes, tmp_path):
     )
     error = refused("lincls", f"--eval {data}/eval --label_column area --pretrained {tmp_path}/run/checkpoint_best.pth")
     assert "is 'area', and that of the model is 'mean'" in error
+
+
+@given(st.integers(0, 10**6), st.integers(3, 9), st.integers(2, 30))
+def test_the_metrics_of_classes_are_scikit_learns(seed, classes, count):
+    truth, predicted = np.random.default_rng(seed).integers(classes, size=(2, count))
+    task = TASKS["classify"](list(map(str, range(classes))))
+    found = task.metrics({"truth": truth, "predicted": predicted, "in_five": truth == predicted})
+    recall = reference.recall_score(truth, predicted, labels=np.unique(truth), average="macro")
+    f1 = reference.f1_score(truth, predicted, average="macro")
+    assert (found["balanced_acc1"], found["f1"]) == pytest.approx((100 * recall, 100 * f1))

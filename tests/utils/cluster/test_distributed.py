@@ -54,7 +54,9 @@ def test_ranks_passes_workers_and_sharding_give_the_same_losses(tiny, tmp_path):
 
 
 def test_every_method_and_script_resumes_exactly_on_two_ranks(tiny, tmp_path):
-    runs = {name: ("pretrain", f"{flags} --knn_images 10") for name, flags in METHODS.items() if name != "mae"}
+    runs = {name: ("pretrain", f"{flags} --knn_images 10") for name, flags in METHODS.items()}
+    for name in ("mae", "cross", "simmim", "fastmim"):  # Their ranks share only gradients, as in the test above.
+        del runs[name]
     runs["finetune"] = ("finetune", f"{NANO} --ema 0.8 --base_lr 0.02 --max_grad_norm 0.5")
     runs["sharded"] = ("finetune", f"{runs['finetune'][1]} --fsdp")
     for name in ("dinov2", "distill"):

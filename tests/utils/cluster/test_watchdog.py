@@ -32,7 +32,7 @@ def stall_at(monkeypatch, call):
     monkeypatch.setattr(ImageSet, "decode", slow_decode)
 
 
-@pytest.mark.parametrize(("call", "awaited"), [(230, "training data"), (270, "images for monitor")])
+@pytest.mark.parametrize(("call", "awaited"), [(278, "training data"), (318, "images for monitor")])
 def test_a_stalled_read_is_named_and_the_run_saves_and_resumes_exactly(
     call, awaited, tiny, pretrained, tmp_path, monkeypatch
 ):

@@ -127,7 +127,10 @@ def test_no_fit_sees_an_image_that_scores_it_nor_its_copy_nor_its_group(pool, fe
     shutil.copy(paths[0], tmp_path / "more/copy_of_val.png")
     fit, fits = Spreader.fit, []
     monkeypatch.setattr(Spreader, "fit", lambda self, *given: fits.append(given) or fit(self, *given))
-    printed = run("finetune", f"{few} --root {table} --unlabelled {tmp_path}/more --output_dir {tmp_path}/run")
+    flags = f"{few} --root {table} --output_dir {tmp_path}/run --unlabelled {tmp_path}/more"
+    assert "may hold the groups that are scored" in refused("finetune", flags)
+    (tmp_path / "more.csv").write_text("path,patient\nmore/copy_of_val.png,new\n")
+    printed = run("finetune", f"{flags}.csv")
     assert "Unlabelled: 81 images. Left out: 10 validation or test images" in printed
 
     in_pool = [row["path"] for row in rows_of(tmp_path / "run/unlabelled_predictions.csv")]

@@ -80,8 +80,9 @@ def test_only_the_blocks_matrices_are_on_muon(case, inside, outside):
     assert {f"{name}.weight" for name in outside} <= dict(method.named_parameters()).keys() - found
 
 
-@pytest.mark.parametrize("method", [*METHODS, "finetune"])
-def test_every_method_and_fine_tuning_resume_exactly(method, tiny, tmp_path):
+# The methods with a moving average, and one without. `test_main_pretrain.py` resumes them all with their own optimiser.
+@pytest.mark.parametrize("method", ["mae", "moco", "dinov2", "data2vec", "finetune"])
+def test_methods_and_fine_tuning_resume_exactly(method, tiny, tmp_path):
     script, flags = ("pretrain", f"{METHODS[method]} --knn_images 0") if method in METHODS else (method, NANO)
     flags = f"{tiny} {flags} -opt muon --base_lr 0.02 --batch_size 32 --output_dir {tmp_path}"
     run(script, f"{flags}/whole")

@@ -13,7 +13,6 @@ from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.encoders.lr_decay import lr_scales
 from selfsight.models.objective import Normalise, Objective
 from selfsight.models.tasks.classify import Classify, ClassifyOptions
-from selfsight.models.tasks.supervised import Classifier
 from selfsight.utils.cluster.device import Compute
 from selfsight.utils.cluster.distributed import World
 from selfsight.utils.optim import OptimizerOptions
@@ -157,11 +156,9 @@ def test_the_losses_are_timms(loss):
 
     torch.manual_seed(0)
     logits, targets = torch.randn(3, 1, 1, 7), torch.rand(3, 7).softmax(1)
-    ours = Classifier(torch.nn.Flatten(), Normalise([0], [1]), Classify("abcdefg", options=ClassifyOptions(loss=loss)))(
-        {"images": logits, "targets": targets}
-    )
+    ours = Classify("abcdefg", options=ClassifyOptions(loss=loss)).training_loss(logits[:, 0], {"targets": targets})
     theirs = BinaryCrossEntropy(smoothing=0) if loss == "bce" else SoftTargetCrossEntropy()
-    torch.testing.assert_close(ours["loss"], theirs(logits.flatten(1), targets))
+    torch.testing.assert_close(ours, theirs(logits.flatten(1), targets))
 
 
 @pytest.mark.parametrize("model", ["caformer_s18", "swinv2_tiny_window8_256", "xcit_nano_12_p16_224", "mixer_s32_224"])

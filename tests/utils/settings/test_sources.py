@@ -38,6 +38,7 @@ def test_a_typical_command_has_the_settings_that_it_had_in_the_release(command):
     found = resolve(command)
     released = RELEASED[command] | CORRECTED.get(found.get("config"), {})
     released.pop("num_classes", None)
+    released |= {"decoding": "plain"} if "--resume" in command else {}  # as that release read images
     assert {flag: found.get(flag) for flag in released} == released
     flags, added = PARSERS[f"main_{command.split()[0]}"].flags, found.keys() - released.keys()
     assert {flag: found[flag] for flag in added} == {flag: flags[flag].default for flag in added}

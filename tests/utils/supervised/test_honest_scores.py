@@ -76,12 +76,21 @@ def probed(clothes, pretrained, tmp_path_factory):
     return folder, run("lincls", f"{flags} --output_dir {folder}")
 
 
-def test_few_labels_all_train_and_the_default_probe_suits_them(probed):
+def test_few_labels_all_train_and_the_default_probe_suits_them(probed, sample):
     folder, printed = probed
     found = scores(folder)
     assert checkpoint(folder, "best")["data"]["images"] == found["cross_validation"]["images"] == 65
     assert found.keys() == {"cross_validation", "test"} and "Cross-validation in 10 folds, stratified" in printed
-    assert found["cross_validation"]["acc1"]["low"] < found["test"]["acc1"]["value"] > 60
+    model, names = (
+        selfsight.load(folder / "checkpoint_best.pth"),
+        {1: "trouser", 3: "dress", 5: "sandal", 8: "bag", 9: "boot"},
+    )
+    others = np.concatenate([np.flatnonzero(sample.val.labels == label)[:60] for label in names])  # 25 are too few
+    predicted = model.predict([sample.val.decode(item).pixels for item in others]).argmax(1)
+    accuracy = 100 * np.mean(
+        np.array(model.classes)[predicted] == [names[label] for label in sample.val.labels[others]]
+    )
+    assert found["cross_validation"]["acc1"]["low"] < accuracy > 60
     assert max(line["loss"] for line in metrics(folder)) < 2
     lines = rows_of(folder / "report" / "predictions.csv")
     assert len({line["path"] for line in lines}) == 65
