@@ -65,3 +65,13 @@ def test_a_run_that_began_on_a_guess_about_its_teacher_goes_on(tiny, tmp_path, m
         as_released.setattr("selfsight.utils.setup.teacher.undecided_flags", lambda *_: {})
         run("pretrain", flags, stop=2)
     run("pretrain", f"{flags} --resume auto")
+
+
+def test_a_wrappers_own_mean_must_not_contradict_ours(tmp_path):
+    state = {f"net.{name}": tensor for name, tensor in timm.create_model("resnet10t").state_dict().items()}
+    for name, mean in (("alike", [123.675, 116.28, 103.53]), ("other", [0.5] * 3)):
+        torch.save(state | {"pixel_mean": torch.tensor(mean).view(3, 1, 1)}, tmp_path / f"{name}.pth")
+    run("export", f"--pretrained {tmp_path}/alike.pth -m resnet10t --output {tmp_path}/a")
+    assert "holds pixel_mean" in refused(
+        "export", f"--pretrained {tmp_path}/other.pth -m resnet10t --output {tmp_path}/b"
+    )
