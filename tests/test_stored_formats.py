@@ -74,6 +74,7 @@ def test_a_released_run_of_every_method_and_task_resumes_to_its_end(name, tmp_pa
     for key, expected in ENDS[name].items():
         assert last_line[key] == (pytest.approx(expected, rel=1e-3) if isinstance(expected, float) else expected), key
     assert not list(tmp_path.glob("selfsight_*")) and not list(tmp_path.glob("features_*"))
+    assert not checkpoint(tmp_path).get("calibration")  # which would change the probabilities that it gives
 
 
 @pytest.mark.parametrize("name", ENDS)

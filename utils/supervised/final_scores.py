@@ -126,7 +126,8 @@ class _Finisher:
         train, val, folder = self.data.train, self.data.val, self.run.job.folder
         assert self._progress
         of_folds = self._progress.cross_validation
-        if self.calibration or not (val or of_folds):
+        # A run that began before there was calibration goes on predicting as it did.
+        if self.calibration or self.run.opener.is_first_edition or not (val or of_folds):
             return self.calibration.temperature if self.calibration else None
         some = train.select(train.spread(GAUSSIAN_IMAGES))
         known = self.records(some)
