@@ -70,6 +70,7 @@ class RunRecord:
     task: TaskRecord | None = None  # None in pre-training, and for plain classification
     teacher: str | None = None  # a digest of its weights
     recipe_edition: int
+    chosen: list[str] | None = None  # the flags that its latest whole command gave
 
     @property
     def method(self) -> str | None:

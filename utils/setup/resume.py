@@ -126,10 +126,27 @@ def require_scores_to_follow(sources: Sources, checkpoint: Checkpoint) -> None:
         for flag, value in storable(sources).items()
         if flag not in exempt and sources.is_given(flag) and value != saved.get(flag, False)
     ]
-    if changed and (progress.needs_no_training or progress.epoch == sources["max_epoch"]):
+    is_finished = progress.needs_no_training or progress.epoch == sources["max_epoch"]
+    if changed and is_finished:
         raise UserError(f"No step is left, and the run has {_contrast(changed, saved, sources)}. {NEW_EXPERIMENT}")
+    chosen = chosen_flags(sources) if is_finished and sources["resume"] == "auto" else []
+    if chosen and (left_out := [flag for flag in checkpoint.run.chosen or () if flag not in chosen]):
+        raise UserError(
+            f"No step is left, and the run was given --{left_out[0]} {show(saved.get(left_out[0]))}, which this "
+            f"command lacks. {NEW_EXPERIMENT} For that run's results, give only --resume auto and its --output_dir."
+        )
     if progress.cross_validation and (changed := [flag for flag in changed if flag not in LENGTH]):
         raise UserError(f"This run was cross-validated with {_contrast(changed, saved, sources)}. {NEW_EXPERIMENT}")
+
+
+def chosen_flags(sources: Sources) -> list[str]:
+    """Those of a command that could begin a run, and that its result depends on. None if it names no data."""
+    given = set(sources.layers.get(Source.COMMAND_LINE, ()))
+    if not given & {"root", "dataset", "config"}:
+        return []
+    if not bundled_recipe(sources["config"]):
+        given.update(sources.layers.get(Source.CONFIG, ()))
+    return sorted(given.difference(sources.in_scope(Scope.LAUNCH | Scope.MACHINE), BOOKKEEPING, MICRO_BATCHES))
 
 
 def check_data(

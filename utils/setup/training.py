@@ -227,6 +227,7 @@ def run_record(run: Run, data: CheckedData, description: Description) -> RunReco
         task=description.task,
         teacher=description.teacher,
         recipe_edition=before.recipe_edition if before else resume.RECIPE_EDITION,
+        chosen=resume.chosen_flags(run.sources) or (before.chosen if before else None),
     )
 
 

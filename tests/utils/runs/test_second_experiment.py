@@ -65,3 +65,11 @@ def test_a_held_out_tenth_is_not_drawn_anew(tiny, clothes, tmp_path):
     run("finetune", flags, stop=2)
     next(images.glob("bag/*")).unlink()
     assert "drawn anew" in refused("finetune", f"{flags} --accept_changed_data")
+
+
+def test_an_ablation_that_only_leaves_a_flag_out_does_not_get_the_first_score(tiny, tmp_path):
+    flags = f"{tiny} {NANO} --max_epoch 1 --resume auto --output_dir {tmp_path}"
+    for _ in range(2):
+        run("finetune", f"{flags} --balance_classes")
+        assert "--balance_classes on, which this command lacks" in refused("finetune", flags)
+        run("finetune", f"--resume auto --output_dir {tmp_path} --num_workers 0")
