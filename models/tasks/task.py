@@ -186,7 +186,7 @@ class Task(nn.Module, Generic[OwnOptions]):
         """Each image's prediction beside its truth."""
         header = [f"{name}_{part}" for name in self.names for part in ("truth", "predicted")]
         pairs = np.stack([records["truth"], records["predicted"]], axis=2).reshape(len(records["truth"]), -1)
-        return header, ([None if np.isnan(value) else float(f"{value:.6g}") for value in row] for row in pairs.tolist())
+        return header, ([None if np.isnan(value) else float(f"{value:.7g}") for value in row] for row in pairs.tolist())
 
     def confusion(self, records: Records) -> np.ndarray | None:
         """(truth, predicted)."""
