@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from selfsight.data.sets.image_set import ImageSet
     from selfsight.data.sets.survey import Findings
 
-CHUNK_IMAGES, SAMPLED_IMAGES = 64, 48
+CHUNK_IMAGES = 64
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ def check_data(sources: Sources) -> None:
     from selfsight.data.packing.dump import write_dump
     from selfsight.data.readers.layouts import open_splits
     from selfsight.data.readers.table_options import SeveralColumns
-    from selfsight.data.sets.survey import Surveyor, advise_range, guess_channels
+    from selfsight.data.sets.inspection import measure_values
+    from selfsight.data.sets.survey import advise_range, guess_channels
     from selfsight.data.sets.survey_report import report_set, training_flags
     from selfsight.data.splits.leaks import relate
     from selfsight.data.splits.report import has_copies, report_relations, write_copies
@@ -109,8 +110,7 @@ def check_data(sources: Sources) -> None:
 
     # Mean and std hold for one range. A sample mostly foretells it; if not, the images are read once more.
     if is_open := form.value_range is None:
-        sample = splits.train.select(splits.train.spread(SAMPLED_IMAGES))
-        form = replace(form, value_range=advise_range([Surveyor(sample, form)[range(len(sample))]]))
+        form = replace(form, value_range=measure_values(splits.train, form).range_to_store())
     findings = [_decode_all(title, images, form, settings.workers.count) for title, images in sets.items()]
     if is_open and (advised := advise_range(findings)) != form.value_range:
         form = replace(form, value_range=advised)

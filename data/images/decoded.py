@@ -18,7 +18,7 @@ class Header:
     """What a file says about its values, and what a bare array could not hold."""
 
     white: int | None = None  # the greatest value of its bits, if they are fewer than its type's
-    mirror: float | None = None  # DICOM's MONOCHROME1 is read as mirror - value, so that the highest is white
+    mirror: float | None = None  # a file whose lowest value is white is read as mirror - value
     doubt: str = ""  # why its bands may not be the channels of one picture
 
 

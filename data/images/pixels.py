@@ -10,6 +10,8 @@ import numpy as np
 from selfsight.data.errors import UnreadableImage, WrongFormat
 from selfsight.data.images.decoded import HUGE, Decoded
 
+SMALL_PART = 1 / 4  # of a range; values that fill no more look nearly blank
+
 
 def full_scale(image: np.ndarray) -> float:
     """White in a converted image: it is 8-bit, or else float32 from 0 to 1."""
@@ -86,7 +88,7 @@ class PixelFormat:
         return f"{doubt}; save each image as a file of its own, or if that is right, give {naming}"
 
     def inverts(self, decoded: Decoded) -> bool:
-        """DICOM inverts MONOCHROME1 last, so a window is about the values as they were."""
+        """A file whose lowest value is white is inverted last, so a window is about the values as they were."""
         return self.is_strict and decoded.header.mirror is not None
 
     def measurements(self, decoded: Decoded) -> Decoded:
@@ -138,6 +140,8 @@ class PixelFormat:
         if pixels.dtype.kind == "f" or self.value_range:
             for band, span in enumerate(self.spans(decoded)):
                 self._check_values(span, ranges[band], pixels.dtype)
+        elif self.is_strict and not decoded.header.white:
+            self._require_known_white(self.spans(decoded)[0], ranges[0], pixels.dtype)
         lows, widths = np.array([(low, high - low) for low, high in ranges], np.float32).T
         with np.errstate(over="ignore", invalid="ignore"):  # nodata may be the type's lowest value
             scaled = pixels.astype(np.float32, order="C")
@@ -153,6 +157,14 @@ class PixelFormat:
         if self.has_range_per_band:
             return list(zip(lows.tolist(), highs.tolist(), strict=True))
         return [(float(lows.min()), float(highs.max()))]
+
+    def _require_known_white(self, span: tuple[float, float], ends: tuple[float, float], dtype: np.dtype) -> None:
+        """A run whose images fill their type stores its range. Without one, a dark image may have fewer bits."""
+        if 0 < span[1] - span[0] <= (ends[1] - ends[0]) * SMALL_PART:
+            raise WrongFormat(
+                f"its {dtype} values run from {span[0]:g} to {span[1]:g}, and nothing says which is white; give "
+                f"{suggest_range(*span, True)}, or {range_flag(ends)} for all that the type holds"
+            )
 
     def _check_values(self, span: tuple[float, float], ends: tuple[float, float], dtype: np.dtype) -> None:
         (least, most), (low, high) = span, ends

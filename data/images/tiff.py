@@ -146,17 +146,18 @@ class Tiff:
             pixels = pixels.astype(np.uint8)
         if pixels.shape[2] == 3 and self._is_left_as_ycbcr():
             pixels = cv2.cvtColor(pixels[..., [0, 2, 1]], cv2.COLOR_YCrCb2RGB)
+        header = self._header(pixels.dtype)
         if self.is_white_at_zero and not self.keeps_palette:
             both_ends = 2**self.bits - 1 if pixels.dtype.kind == "u" else -1
             greys = 1 if page.extrasamples else pixels.shape[2]
             pixels = np.dstack([both_ends - pixels[..., :greys], pixels[..., greys:]])
             nodata = None if nodata is None else both_ends - nodata
+            header = replace(header, mirror=both_ends) if self.bits > 8 and not page.extrasamples else header
         if self.bits < 8 and not (self.keeps_palette and self.bits > 1):  # a mask's values are indices
             pixels = np.round(pixels * (255 / (2**self.bits - 1))).astype(np.uint8)
         extras = tuple(page.extrasamples)
         is_marked = pixels.shape[2] in (2, 4) and extras in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,))
         has_alpha = is_marked and looks_like_alpha(pixels[..., -1])
-        header = self._header(pixels.dtype)
         if has_alpha and is_mostly_translucent(pixels[..., -1]):
             has_alpha = not page.is_geotiff and MODEL_SCALE_TAG not in page.tags  # no map is half transparent
             header = replace(header, doubt=INFRARED_OR_ALPHA) if has_alpha else header

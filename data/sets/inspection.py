@@ -5,14 +5,15 @@ import contextlib
 import numpy as np
 
 from selfsight.data.errors import UnreadableImage, WrongFormat
-from selfsight.data.images.pixels import PixelFormat, range_flag, suggest_range
+from selfsight.data.images.pixels import SMALL_PART, PixelFormat, range_flag, suggest_range
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.data.sets.value_range import SMALL_PART, Depth, Span, Values, own_range, suits_badly
+from selfsight.data.sets.value_range import Depth, Span, Values
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 
 LOOKED_AT, MEASURED = 48, 256  # images
 ENOUGH_SIDE = 64
+FEW_IMAGES, BLANK_PART = 8, 1 / 15  # 12 bits fill a sixteenth of 16
 
 
 def measure_values(images: ImageSet, pixel_format: PixelFormat) -> Values:
@@ -29,8 +30,8 @@ def measure_values(images: ImageSet, pixel_format: PixelFormat) -> Values:
     return values
 
 
-def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
-    """Refuses images that the format does not fit. Returns whether they are plain 8-bit."""
+def inspect_images(images: ImageSet, pixel_format: PixelFormat, *, trusts_range: bool = False) -> bool:
+    """Refuses images that the format does not fit, unless the user has vouched for its range. True for 8-bit ones."""
     values, failure, composited, doubt, is_8_bit, has_read = Values(), "", "", "", True, False
     for item in images.spread(LOOKED_AT):
         log.debug("inspecting")
@@ -60,21 +61,24 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat) -> bool:
         log.info(composited)
     if doubt:
         log.warning(doubt)
-    if pixel_format.is_strict and not pixel_format.value_range:
-        _require_known_range(values)
+    if pixel_format.is_strict and not trusts_range:
+        _require_fitting_range(values, pixel_format, len(images))
     warn_about_range(values, pixel_format)
     return is_8_bit
 
 
-def _require_known_range(values: Values) -> None:
-    """For weights that have stored no range. A dark float image is as it should be, and so is one that has a header."""
-    for depth, span in values.of_high_depth.items():
-        is_open = span.is_far_outside(0, 1) if depth.dtype.kind == "f" else not depth.white
-        if is_open and suits_badly(depth, span):
+def _require_fitting_range(values: Values, pixel_format: PixelFormat, images: int) -> None:
+    """The range was made for other images. A window may clip much, and a few images may truly be dark."""
+    for depth, span in {} if pixel_format.has_range_per_band else values.of_high_depth.items():
+        low, high = pixel_format.range_of(depth.dtype, white=depth.white)
+        is_clipped = span.median > 2 * high - low if pixel_format.value_range else span.is_outside(low, high)
+        is_known = images >= FEW_IMAGES or bool(depth.white and depth.white < high)
+        if is_clipped or (is_known and span.fills_little_of(low, high, BLANK_PART)):
             raise UserError(
-                f"The {depth} images hold values from {span.low:.6g} to {span.high:.6g}, and nothing says which is "
-                f"white. Give {suggest_range(span.low, span.high, depth.dtype.kind != 'f')}, or "
-                f"{range_flag(own_range(depth))} if their type's range is the right one."
+                f"The {depth} images hold values from {span.low:.6g} to {span.high:.6g}, and the model takes "
+                f"{low:g} to {high:g}, so they would look nearly blank. Give "
+                f"{suggest_range(span.low, span.high, depth.dtype.kind != 'f')}, or {range_flag((low, high))} if that "
+                "is right."
             )
 
 
@@ -84,7 +88,7 @@ def warn_about_range(values: Values, pixel_format: PixelFormat) -> None:
     if not values.of_high_depth and (min(ends) < 0 or max(ends) > 255):
         log.info("These images have 8 bits, and --value_range reaches beyond those, so it is not applied.")
     for depth, span in values.spans.items():
-        for band in range(len(span.lows) if 2 * len(span.lows) == len(ends) else 1):
+        for band in range(len(ends) // 2 if span.ends.size == len(ends) else 1):
             own = span.band(band) if pixel_format.has_range_per_band else span
             if fault := _fault_of_range(depth, own, pixel_format, band):
                 log.warning(fault)
@@ -98,9 +102,9 @@ def _fault_of_range(depth: Depth, span: Span, pixel_format: PixelFormat, band: i
     better = suggest_range(span.low, span.high, depth.dtype.kind != "f")
     if pixel_format.has_range_per_band:
         found, better = f"{found} in channel {band + 1}", f"{better.partition(' ')[2]} for it in --value_range"
-    is_dark = max(abs(span.low), abs(span.bulk)) <= (high - low) * SMALL_PART  # else it is just a faint image
+    is_dark = max(abs(span.low), abs(span.high)) <= (high - low) * SMALL_PART  # else it is just a faint image
     if is_dark and span.fills_little_of(low, high) and (depth.dtype != np.uint8 or span.high <= 16):
         return f"{found}, a small part of the range {low:g} to {high:g}, so they look nearly blank. Consider {better}."
-    if span.is_far_outside(low, high) and not (span.has_hot_pixels and span.bulk <= high):
+    if span.is_outside(low, high):
         return f"{found}, far outside the range {low:g} to {high:g}. They are clipped; {better} would keep them."
     return ""

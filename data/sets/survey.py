@@ -102,4 +102,4 @@ def advise_range(findings: Sequence[Findings]) -> tuple[float, ...] | None:
     values = Values()
     for found in findings:
         values.add(found.values.spans.items())
-    return values.advised_range()
+    return values.range_to_store()

@@ -32,10 +32,10 @@ def report_set(title: str, images: ImageSet, pixel_format: PixelFormat, found: F
         log.info(f"  height × width: mostly {commonest}; short side {min(sides)} to {max(sides)}")
         log.info(f"  channels: {', '.join(f'{kind} ({count})' for kind, count in found.kinds.most_common())}")
     for depth, span in found.values.spans.items():
-        log.info(f"  {depth} values: {span.low:g} to {span.high:g}" + ", with hot pixels" * span.has_hot_pixels)
-        if depth.dtype != np.uint8 and 1 < len(span.lows) <= 32:
-            bands = zip(span.lows, span.highs, strict=True)
-            log.info(f"  by channel: {', '.join(f'{low:g} to {high:g}' for low, high in bands)}")
+        outliers = "" if np.array_equal(span.meant, span.ends) else ", apart from hot pixels or a fill value"
+        log.info(f"  {depth} values: {span.low:g} to {span.high:g}{outliers}")
+        if depth.dtype != np.uint8 and 1 < span.ends.shape[1] <= 32:
+            log.info(f"  by channel: {', '.join(f'{low:g} to {high:g}' for low, high in span.meant.T)}")
     warn_about_range(found.values, pixel_format)
     for name, reason in found.unreadable.items():
         log.info(f"  unreadable: {name}: {reason}")

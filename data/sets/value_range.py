@@ -1,5 +1,7 @@
 """Whether a value range suits some images, and one that does."""
 
+import functools
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from selfsight.data.images.decoded import HUGE, Decoded
-from selfsight.data.images.pixels import PixelFormat, range_for
+from selfsight.data.images.pixels import SMALL_PART, PixelFormat, range_for
 
-SMALL_PART = 1 / 4  # of a range; values that fill no more look nearly blank
 NARROW_BAND = 1 / 16  # of the range of all bands; such a band would look blank under it
-HOT_PIXELS = 8  # times as far from the least value as the 99.9th percentile
+OUTLYING = 8  # times the width of all other values; so far away lie hot pixels and fill values
+NO_VALUES = np.array([np.inf, -np.inf])
+MOST_SAMPLED = 2**16  # values of an image
 
 
 class Depth(NamedTuple):
@@ -28,36 +31,56 @@ class Depth(NamedTuple):
 class Span:
     """The values of some images."""
 
-    lows: np.ndarray  # (C,); inf for a band that is all nodata
-    highs: np.ndarray
-    bulk: float  # the greatest value that is no hot pixel
+    ends: np.ndarray  # (2, C): each band's least and greatest; inf and -inf if it is all nodata
+    bulk: np.ndarray  # (2, C): the same, without an image's two extreme values and its rarest ones
+    median: float  # the least of the images' medians
+
+    @classmethod
+    def of(cls, image: Decoded) -> "Span":
+        pixels, ends = image.pixels, image.band_spans()
+        if pixels.dtype == np.uint8:  # It has no room for outliers, and photos should cost no time.
+            return cls(ends, ends, float(ends.min()))
+        step, missing = pixels.size // MOST_SAMPLED | 1, image.missing()
+        bands = pixels.reshape(-1, pixels.shape[2])[::step].astype(float)
+        if missing is not None:
+            bands[missing.reshape(-1, pixels.shape[2])[::step]] = np.nan
+        inner = [band[(band > low) & (band < high)] for band, low, high in zip(bands.T, *ends, strict=True)]
+        bulk = [np.percentile(own, (0.01, 99.99), method="nearest") if len(own) else NO_VALUES for own in inner]
+        known = bands[~np.isnan(bands)]
+        return cls(ends, np.array(bulk).T, float(np.median(known)) if len(known) else np.inf)
+
+    def __or__(self, other: "Span") -> "Span":
+        return Span(_hull(self.ends, other.ends), _hull(self.bulk, other.bulk), min(self.median, other.median))
+
+    @property
+    def meant(self) -> np.ndarray:
+        """`ends`, without hot pixels, and without a fill value that no tag declares, such as -9999 or a border of 0."""
+        with np.errstate(invalid="ignore"):
+            width = self.bulk[1] - self.bulk[0]
+            return np.where((width > 0) & (np.abs(self.ends - self.bulk) > OUTLYING * width), self.bulk, self.ends)
 
     @property
     def low(self) -> float:
-        return float(self.lows.min())
+        return float(self.meant[0].min())
 
     @property
     def high(self) -> float:
-        return float(self.highs.max())
+        return float(self.meant[1].max())
 
-    @property
-    def has_hot_pixels(self) -> bool:
-        return 0 < HOT_PIXELS * (self.bulk - self.low) < self.high - self.low
+    def fills_little_of(self, low: float, high: float, part: float = SMALL_PART) -> bool:
+        return 0 < self.high - self.low <= (high - low) * part
 
-    def __or__(self, other: "Span") -> "Span":
-        bulk = max(self.bulk, other.bulk)
-        if len(self.lows) != len(other.lows):  # grey among colour
-            return Span(np.array([min(self.low, other.low)]), np.array([max(self.high, other.high)]), bulk)
-        return Span(np.minimum(self.lows, other.lows), np.maximum(self.highs, other.highs), bulk)
-
-    def fills_little_of(self, low: float, high: float) -> bool:
-        return 0 < (self.bulk if self.has_hot_pixels else self.high) - self.low <= (high - low) * SMALL_PART
-
-    def is_far_outside(self, low: float, high: float) -> bool:
-        return self.low < low - (high - low) / 4 or self.high > high + (high - low) / 4
+    def is_outside(self, low: float, high: float, by: float = 1 / 4) -> bool:
+        return self.low < low - (high - low) * by or self.high > high + (high - low) * by
 
     def band(self, number: int) -> "Span":
-        return Span(self.lows[[number]], self.highs[[number]], float(self.highs[number]))
+        return Span(self.ends[:, [number]], self.bulk[:, [number]], -np.inf)
+
+
+def _hull(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    if first.shape != second.shape:  # grey among colour
+        first, second = (np.array([[ends[0].min()], [ends[1].max()]]) for ends in (first, second))
+    return np.stack([np.minimum(first[0], second[0]), np.maximum(first[1], second[1])])
 
 
 @dataclass
@@ -68,15 +91,9 @@ class Values:
 
     def add_image(self, decoded: Decoded, pixel_format: PixelFormat) -> None:
         measured = pixel_format.measurements(decoded)
-        pixels, (lows, highs) = measured.pixels, measured.band_spans()
-        if not (np.abs([lows.min(), highs.max()]) < HUGE).all():  # all nodata, or unreadable
-            return
-        bulk = highs.max()
-        if pixels.dtype != np.uint8:
-            known = pixels.ravel() if (missing := measured.missing()) is None else pixels[~missing]
-            bulk = np.percentile(known[:: len(known) // 2**16 | 1].astype(float), 99.9, method="lower")
-        white = measured.header.white if pixel_format.is_strict else None
-        self.add([(Depth(pixels.dtype, white), Span(lows, highs, float(bulk)))])
+        span, white = Span.of(measured), measured.header.white if pixel_format.is_strict else None
+        if (np.abs([span.ends[0].min(), span.ends[1].max()]) < HUGE).all():  # else it is all nodata, or unreadable
+            self.add([(Depth(measured.pixels.dtype, white), span)])
 
     def add(self, spans: Iterable[tuple[Depth, Span]]) -> None:
         for depth, span in spans:
@@ -90,25 +107,31 @@ class Values:
         """One that holds the values of high bit depth, or one for each band. None if each depth's own serves."""
         if not (spans := self.of_high_depth or self.spans):
             return None
-        whole, *others = spans.values()
-        for span in others:
-            whole |= span
-        is_integer, widths = all(depth.dtype.kind != "f" for depth in spans), whole.highs - whole.lows
-        high = whole.bulk if whole.has_hot_pixels else whole.high
-        if self.of_high_depth and (widths > 0).all() and widths.min() < (high - whole.low) * NARROW_BAND:
-            ends = zip(whole.lows.tolist(), np.minimum(whole.highs, high).tolist(), strict=True)
-            return tuple(end for band in ends for end in range_for(*band, is_integer))
+        whole = functools.reduce(operator.or_, spans.values())
+        is_integer, widths = all(depth.dtype.kind != "f" for depth in spans), whole.meant[1] - whole.meant[0]
+        if self.of_high_depth and (widths > 0).all() and widths.min() < (whole.high - whole.low) * NARROW_BAND:
+            return tuple(end for band in whole.meant.T.tolist() for end in range_for(band[0], band[1], is_integer))
         is_mixed = len({depth.dtype for depth in spans}) > 1
-        if is_mixed or any(suits_badly(depth, span) for depth, span in spans.items()):
-            return range_for(whole.low, high, is_integer) if self.of_high_depth else (0, max(high, 15))  # 4 bits
-        return None
+        if not (is_mixed or any(_suits_badly(depth, span) for depth, span in spans.items())):
+            return None
+        return range_for(whole.low, whole.high, is_integer) if self.of_high_depth else (0, max(whole.high, 15))
+
+    def range_to_store(self) -> tuple[float, ...] | None:
+        return self.advised_range() or self.range_of_type()
+
+    def range_of_type(self) -> tuple[float, float] | None:
+        """For integers without a header. Once it is stored, it tells that a dark image is truly dark."""
+        depths = list(self.of_high_depth)
+        return (
+            own_range(depths[0]) if len(depths) == 1 and depths[0].dtype.kind != "f" and not depths[0].white else None
+        )
 
 
 def own_range(depth: Depth) -> tuple[float, float]:
     return PixelFormat().range_of(depth.dtype, white=depth.white)
 
 
-def suits_badly(depth: Depth, span: Span) -> bool:
-    """Of the depth's own range. An 8-bit photo may well be dark."""
+def _suits_badly(depth: Depth, span: Span) -> bool:
+    """Of the depth's own range. An 8-bit photo may well be dark, unless it has only four bits."""
     is_blank = span.fills_little_of(*own_range(depth)) and (depth.dtype != np.uint8 or span.high <= 16)
-    return is_blank or span.is_far_outside(*own_range(depth))
+    return is_blank or span.is_outside(*own_range(depth), by=0.02)

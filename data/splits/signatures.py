@@ -10,8 +10,10 @@ import numpy as np
 from PIL import Image
 
 from selfsight.data.errors import UnreadableImage
+from selfsight.data.images.decoded import Decoded
 from selfsight.data.loading.workers import map_in_workers
 from selfsight.data.sets.image_set import ImageSet
+from selfsight.data.sets.value_range import Span
 from selfsight.utils.cache import cached_array
 from selfsight.utils.log import log, progress_bar
 
@@ -59,7 +61,10 @@ def sign(pixels: np.ndarray) -> np.ndarray:
     digest.update(np.ascontiguousarray(pixels).data)
     found["digest"], found["side"] = int.from_bytes(digest.digest()), min(pixels.shape[:2])
     bands = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., :1]
-    small = cv2.resize(np.nan_to_num(bands.astype(np.float32)), (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+    if pixels.dtype != np.uint8:  # or a stuck pixel or a fill value that images share would be all that is seen
+        bands = np.nan_to_num(bands.astype(np.float32))
+        bands = bands.clip(*Span.of(Decoded(bands)).meant)
+    small = cv2.resize(bands.astype(np.float32), (SIDE, SIDE), interpolation=cv2.INTER_AREA)
     small = np.broadcast_to(small.reshape(SIDE, SIDE, -1), (SIDE, SIDE, 3))
     if pixels.dtype != np.uint8:  # a high bit depth has no range of its own
         small = _stretched(small)

@@ -84,10 +84,14 @@ class ViewFlags(Section):
         "one side, or height and width", (224,), type=types.up_to(16384), nargs="+", metavar="N", scope=MODEL_SHAPE
     )
     crop_pct: float = flag(
-        "of each side, what evaluation keeps", 0.875, type=types.positive_fraction, metavar="X", scope=Scope.MODEL_INPUT
+        "of each side, what evaluation keeps; your own labelled images get 1",
+        0.875,
+        type=types.positive_fraction,
+        metavar="X",
+        scope=Scope.MODEL_INPUT,
     )
     crop_mode: str = flag(
-        "fit an image to --img_size by cutting off its longer side, or by changing its aspect ratio",
+        "fit an image by cutting off its longer side, or by changing its aspect ratio, as for your own labelled images",
         "center",
         choices=["center", "squash"],
         scope=Scope.MODEL_INPUT,
@@ -126,7 +130,7 @@ class ImageFlags(ViewFlags):
 
 @dataclass(frozen=True)
 class CropFlags(Section):
-    title = "augmentation"
+    title = "augmentation (with your own labelled images, the defaults are --hflip 0, and --crop_min 0.6 or more)"
 
     crop_min: float = flag(
         "least fraction of the area in a random crop. At 1 no crop is random, and --crop_mode fits the image",

@@ -66,7 +66,10 @@ def check_data(run: Run, train: ImageSet, val: ImageSet | None, whole: ImageSet 
 def check_pixels(run: Run, *image_sets: ImageSet | None) -> bool:
     """Looks at some images of each set, on rank 0. Returns whether all are 8-bit."""
     world, pixels = run.job.world, pixel_format(run.settings.images)
-    found = [inspect_images(images, pixels) for images in image_sets if images and world.is_main]
+    is_trusted = run.resumed is not None or run.sources.is_given("value_range")
+    found = [
+        inspect_images(images, pixels, trusts_range=is_trusted) for images in image_sets if images and world.is_main
+    ]
     return world.from_main(all(found))
 
 

@@ -36,8 +36,9 @@ from selfsight.utils.setup.trained import load_for_tool
 
 
 class TrainedModel:
-    def __init__(self, trained: Trained, settings: InferenceSettings, compute: Compute) -> None:
+    def __init__(self, trained: Trained, settings: InferenceSettings, compute: Compute, sources: Sources) -> None:
         self.trained, self.settings, self.compute = trained, settings, compute
+        self.trusts_range = sources.is_given("value_range")
         self.unreadable = 0  # images that were left out
         self.objective = trained.objective().to(compute.device)
         # It takes normalised images, (B, C, H, W). timm's own, unless the head has no place in that.
@@ -129,7 +130,7 @@ class TrainedModel:
         self, images: ImageSet, view: Transform, workers: int, skips_unreadable: bool = True
     ) -> Iterator[Batch]:
         settings = self.settings
-        inspect_images(images, pixel_format(settings.images))
+        inspect_images(images, pixel_format(settings.images), trusts_range=self.trusts_range)
         maker, size = (
             BatchMaker(images, pixel_format(settings.images), view),
             1 if view.keeps_shape else settings.batch_size,
@@ -173,7 +174,7 @@ def load_on_device(sources: Sources) -> TrainedModel:
     """For a tool with ImageToolSettings."""
     trained, settings = load_for_tool(sources, ImageToolSettings)
     hardware = HardwareFlags(settings.hardware.device, settings.hardware.precision)
-    return TrainedModel(trained, settings, choose_compute(hardware, RankInfo()))
+    return TrainedModel(trained, settings, choose_compute(hardware, RankInfo()), sources)
 
 
 def load_model(source: str, device: str | torch.device | None, chosen: Mapping[str, Any]) -> TrainedModel:
@@ -188,8 +189,8 @@ def load_model(source: str, device: str | torch.device | None, chosen: Mapping[s
             values = [json.dumps(value)] if isinstance(value, Mapping) else np.ravel(value).tolist()
             words += [f"--{name}", *map(str, values)]
     with torch.random.fork_rng(devices=[]):
-        trained, settings = load_for_tool(parser.parse(words), InferenceSettings)
+        trained, settings = load_for_tool(sources := parser.parse(words), InferenceSettings)
     if device in (None, "auto"):
         require_usable_gpus()
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    return TrainedModel(trained, settings, Compute(torch.device(device)))
+    return TrainedModel(trained, settings, Compute(torch.device(device)), sources)

@@ -21,7 +21,7 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.runs.manifest import Role
 from selfsight.utils.runs.run_folder import RunFolder
-from selfsight.utils.setup.checks import CheckedData, check_data
+from selfsight.utils.setup.checks import CheckedData, check_data, check_pixels
 from selfsight.utils.supervised.labelled import SupervisedRun
 from selfsight.utils.supervised.scorable import require_scorable
 from selfsight.utils.text import read_lines
@@ -78,6 +78,7 @@ def open_labelled(run: SupervisedRun, default_folds: int = 5) -> CheckedData:
         require_scorable(run, train, train.select(folds >= 0), "cross-validated")
 
     data = check_data(run, train, val, whole)
+    check_pixels(run, scored.get("test"))
     digests = earlier.with_images(relations.select(items)).pack() if relations else None
     record = replace(data.record, digests=digests, inherited=inherited)
     return replace(data, record=record, test=scored.get("test"), folds=folds, left_out=left_out)
@@ -94,6 +95,8 @@ def open_to_evaluate(run: SupervisedRun, weights: Weights) -> tuple[Sets, dict[s
     if not weights.is_own or run.opener.keeps_protocol(run.sources):
         return scored, {}
     relations = run.opener.relate(run.sources, [*train, *scored.values()], run.workers)
+    if not (weights.trained_on or train):
+        log.warning("These weights do not know their training images. If any are among these, the score will flatter.")
     # Weights that do not know their images are likely to have seen those of this training set.
     seen = TrainedOn.unpack(weights.trained_on).seen_among(relations) if weights.trained_on else relations[: len(train)]
     scored, left_out = _without_leaks(scored, relations[len(train) :], seen, are_ordered=False)

@@ -9,7 +9,7 @@ import tifffile
 from image_files import texture, write_dicom
 from PIL import Image
 from pydicom.pixels import apply_modality_lut
-from running import NANO, ROOT, checkpoint, refused, run
+from running import NANO, ROOT, attempt, checkpoint, refused, run
 
 import selfsight
 from selfsight.data.errors import WrongFormat
@@ -46,6 +46,14 @@ def with_hot_pixel(path, values, number):
     tifffile.imwrite(f"{path}.tif", pixels)
 
 
+def with_border(fill, low, high, dtype):
+    def save(path, values, number):
+        pixels = (low + values * (high - low)).astype(dtype)
+        tifffile.imwrite(f"{path}.tif", pixels if number % 4 else np.pad(pixels, 2, constant_values=fill))
+
+    return save
+
+
 def of_mixed_depths(path, values, number):
     bits = (10, 12, 14)[number % 3]
     write_dicom(f"{path}.dcm", (values * (2**bits - 1)).astype(np.uint16), bits=bits)
@@ -62,6 +70,9 @@ def as_ct(path, values, _):
         as_tiff(29000, 31000, "u2"),
         as_tiff(0, 255, "f4"),
         as_tiff(0, 0.01, "f4"),
+        as_tiff(-0.2, 1, "f4"),
+        with_border(-9999, 0, 0.2, "f4"),
+        with_border(0, 29000, 29600, "u2"),
         with_hot_pixel,
         of_mixed_depths,
         as_ct,
@@ -93,7 +104,7 @@ def test_a_std_that_was_measured_in_the_types_range_keeps_that_range(tmp_path):
 def test_weights_without_a_range_refuse_to_guess_and_released_ones_read_as_they_did(finetuned, tmp_path):
     root = write_set(tmp_path / "data", as_tiff(0, 4095, "u2"))
     flags = f"--root {root} --num_workers 0 --output {tmp_path}/out.csv"
-    assert "Give --value_range 0 4095" in refused("predict", f"{flags} --pretrained {finetuned}/checkpoint_best.pth")
+    assert "give --value_range 0 4095" in refused("predict", f"{flags} --pretrained {finetuned}/checkpoint_best.pth")
     write_dicom(scan := tmp_path / "a.dcm", (4 * RAMP).astype(np.uint16), photometric="MONOCHROME1")
     for released in ("export", "finetune/checkpoint_last.pth"):
         model = selfsight.load(ROOT / "tests" / "format_1" / released, value_range=None)
@@ -153,3 +164,43 @@ def test_bands_in_doubt_are_refused_until_they_are_named(name, packing, tmp_path
         PixelFormat().convert(decoded)
     named = PixelFormat(bands=(1, 2, 3)).convert(decoded)
     assert named.shape[2] == 3 and (name == "stack.tif" or (named == 50).all())
+
+
+def test_images_that_a_stored_range_would_blank_are_refused_at_every_stage(tmp_path):
+    whole, twelve, ct = (
+        write_set(tmp_path / name, save)
+        for name, save in (
+            ("16", lambda path, values, _: as_tiff(0, 65535, "u2")(path, values.T, _)),
+            ("12", of_mixed_depths),
+            ("ct", as_ct),
+        )
+    )
+    probe = f"{QUICK} --pretrained random --output_dir {tmp_path}"
+    assert "nearly blank" in refused("lincls", f"--root {ct} --test_root {whole}/val {probe}/a")
+    run("lincls", f"--root {whole} {probe}/run")
+    (twelve / "train" / "a" / "2.dcm").unlink()
+    flags = f"--pretrained {tmp_path}/run/checkpoint_best.pth --root {twelve}/train/a --num_workers 0"
+    assert "nearly blank" in refused("predict", f"{flags} --output {tmp_path}/a.csv")
+    run("predict", f"{flags} --output {tmp_path}/a.csv --value_range 0 65535")
+
+
+def test_one_dark_file_among_many_gets_no_prediction(finetuned, clothes, tmp_path):
+    root = shutil.copytree(clothes, tmp_path / "data")
+    tifffile.imwrite(sorted(root.glob("train/bag/*"))[0].with_suffix(".tif"), (4 * RAMP).astype(np.uint16))
+    flags = f"--pretrained {finetuned}/checkpoint_best.pth --root {root} --num_workers 0 --output {tmp_path}/a.csv"
+    assert "nothing says which is white" in attempt("predict", flags)[1]
+    assert not (tmp_path / "a.csv").exists() or ".tif" not in (tmp_path / "a.csv").read_text()
+
+
+def test_frames_that_share_stuck_pixels_are_no_copies(tmp_path):
+    def save(path, values, _):
+        pixels = (29000 + 600 * np.kron(values, np.ones((4, 4)))).astype(np.uint16)
+        pixels[3, 3], pixels[9, 40] = 0, 65535
+        tifffile.imwrite(f"{path}.tif", pixels)
+
+    assert "a copy in train: 0" in run("check_data", f"--root {write_set(tmp_path / 'data', save)} --num_workers 0")
+
+
+def test_a_window_is_about_the_stored_values_of_a_tiff_whose_zero_is_white(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", (4 * RAMP).astype(np.uint16), photometric="miniswhite")
+    assert seen(tmp_path, value_range=(0, 4095)) == pytest.approx(1 - 4 * RAMP / 4095, abs=1e-6)

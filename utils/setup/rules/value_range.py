@@ -32,13 +32,12 @@ def with_measured_range(sources: Sources, start: StartingPoint) -> Sources:
 def range_for_images(images: ImageSet, flags: ImageFlags, world: World) -> tuple[float, ...] | None:
     """A collective. None where each file tells its own: in 8 bits, in floats up to 1, or by its header."""
     values = world.from_main(measure_values(images, pixel_format(flags)) if world.is_main else Values())
-    advised = values.advised_range()
+    if len((advised := values.advised_range()) or ()) not in (0, 2, 2 * flags.img_dim):
+        return None  # The images have other bands than the model, which their inspection will say.
     if advised and not _is_normalised(values, flags):
         log.info(f"The images' own range would serve badly, so they are read with {range_flag(advised)}.")
         return advised
-    # Once stored, the type's range tells that a dark image is truly dark.
-    open_depths = [depth for depth in values.of_high_depth if depth.dtype.kind != "f" and not depth.white]
-    return own_range(open_depths[0]) if len(open_depths) == len(values.of_high_depth) == 1 else None
+    return values.range_of_type()
 
 
 def _is_normalised(values: Values, flags: ImageFlags) -> bool:
@@ -47,5 +46,5 @@ def _is_normalised(values: Values, flags: ImageFlags) -> bool:
         return False
     ((depth, span),) = values.spans.items()
     low, high = own_range(depth)
-    contrast = (span.bulk - span.low) / (high - low) / np.mean(flags.std)
+    contrast = (span.high - span.low) / (high - low) / np.mean(flags.std)
     return span.fills_little_of(low, high) and bool(contrast >= LEAST_CONTRAST)
