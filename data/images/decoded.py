@@ -22,12 +22,15 @@ class Header:
     doubt: str = ""  # why its bands may not be the channels of one picture
 
 
+NO_HEADER = Header()
+
+
 @dataclass(frozen=True)
 class Decoded:
     pixels: np.ndarray  # (H, W, C), in the file's own type
     has_alpha: bool = False  # the last channel is transparency
     nodata: float | None = None  # the value that stands for no measurement
-    header: Header = Header()
+    header: Header = NO_HEADER
     orientation: int = 1  # the EXIF tag that has been undone
     palette: np.ndarray | None = None  # (indices, 3), if `pixels` are a palette's indices
     grid: tuple[float, ...] | None = None  # a GeoTIFF's: x and y of its corner, and a pixel's width and height

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from selfsight.data.errors import UnreadableImage, WrongFormat
-from selfsight.data.images.decoded import HUGE, Decoded
+from selfsight.data.images.decoded import HUGE, NO_HEADER, Decoded
 
 SMALL_PART = 1 / 4  # of a range; values that fill no more look nearly blank
 
@@ -103,6 +103,10 @@ class PixelFormat:
 
     def convert(self, decoded: Decoded) -> np.ndarray:
         """(H, W, channels). Plain 8-bit data stays 8-bit; all else becomes float32 from 0 to 1. Nodata becomes 0."""
+        pixels = decoded.pixels
+        is_photo = pixels.dtype == np.uint8 and decoded.nodata is None and decoded.header is NO_HEADER
+        if is_photo and pixels.shape[2] == self.channels and not (self.bands or self.value_range):
+            return pixels  # as below, without a dozen calls for each image
         if self.is_strict and (doubt := self.doubt_about(decoded)):
             raise WrongFormat(doubt)
         measured = self.measurements(decoded)

@@ -15,7 +15,7 @@ from PIL import Image
 
 from selfsight.data.errors import UnreadableImage, WrongFormat
 from selfsight.data.images.decode import TIFF_STARTS
-from selfsight.data.images.decoded import Decoded, Header
+from selfsight.data.images.decoded import NO_HEADER, Decoded
 from selfsight.data.images.extra_formats import is_dicom
 from selfsight.data.images.pixels import PixelFormat
 from selfsight.data.images.tiff import NODATA_TAG, OWN_METADATA
@@ -210,7 +210,7 @@ def _with_palette(mask: Decoded) -> bytes | None:
 def _exactly(decoded: Decoded, compressed: bool) -> dict[str, bytes]:
     """A bare array cannot mark transparency or nodata and has no header, so images with those get a TIFF."""
     stream, pixels, missing = io.BytesIO(), np.ascontiguousarray(decoded.pixels), decoded.missing()
-    has_nodata, has_header = missing is not None and bool(missing.any()), decoded.header != Header()
+    has_nodata, has_header = missing is not None and bool(missing.any()), decoded.header != NO_HEADER
     if pixels.dtype == np.uint8 and (compressed or decoded.has_alpha) and not (has_nodata or has_header):
         Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(stream, "PNG")
         return {"png": stream.getvalue()}

@@ -28,7 +28,7 @@ def resize(image: np.ndarray, size: Size, interpolation: str = "bicubic") -> np.
     # torch's AVX kernel works on RGBA, and OpenCV adds and drops that channel far faster than torch does.
     is_padded = image.shape[2] == 3 and image.dtype == np.uint8
     dense = cv2.cvtColor(image, cv2.COLOR_RGB2RGBA) if is_padded else image.copy()
-    batch = torch.from_numpy(dense).unsqueeze(0).permute(0, 3, 1, 2)  # (1, C, H, W), channels-last
+    batch = torch.from_numpy(dense.reshape(1, *dense.shape).transpose(0, 3, 1, 2))  # (1, C, H, W), channels-last
     if interpolation == "nearest":
         batch = F.interpolate(batch, size, mode="nearest-exact")
     else:

@@ -39,7 +39,7 @@ class InferenceSettings(ModelSettings):
     """Of whatever runs a trained model over images. These are the keywords of `selfsight.load` too."""
 
     encoder: PooledEncoderFlags = PooledEncoderFlags()
-    batch_size: int = flag("images at a time", 64, type=types.positive_count, metavar="N", title="hardware")
+    batch_size: int = flag("the most images at a time", 64, type=types.positive_count, metavar="N", title="hardware")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,6 +34,8 @@ from selfsight.utils.settings.training_flags import HardwareFlags
 from selfsight.utils.setup.inputs import centre_view, pixel_format
 from selfsight.utils.setup.rules.value_range import range_for_images
 from selfsight.utils.setup.trained import load_for_tool
+
+CPU_BATCH_PIXELS = 8 * 224 * 224  # The activations of a larger batch leave the CPU's cache, which is slower.
 
 
 class TrainedModel:
@@ -131,11 +134,11 @@ class TrainedModel:
     ) -> Iterator[Batch]:
         settings = self.settings
         inspect_images(images, pixel_format(settings.images), trusts_range=self.trusts_range)
-        maker, size = (
-            BatchMaker(images, pixel_format(settings.images), view),
-            1 if view.keeps_shape else settings.batch_size,
-        )
+        maker = BatchMaker(images, pixel_format(settings.images), view)
         device = next(self.model.parameters()).device  # its owner may have moved it
+        size = 1 if view.keeps_shape else settings.batch_size
+        if device.type == "cpu":
+            size = min(size, max(CPU_BATCH_PIXELS // math.prod(view.size), 1))
         self.objective.to(device)
         with (
             single_pass(maker, range(len(images)), batch_size=size, workers=workers, device=device) as batches,
