@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from selfsight.benchmarks import loaders, steps
+from selfsight.benchmarks import features, loaders, steps
 from selfsight.benchmarks.measure import Bench, Result, scratch_folder
 from selfsight.benchmarks.overheads import OVERHEADS
 from selfsight.benchmarks.probe import probe
@@ -42,15 +42,17 @@ BENCHMARKS: dict[str, tuple[Callable[[Bench], Result], float | None]] = {  # nam
     "spark": (partial(steps.compare_steps, name="spark"), 1.6),
     "moco": (partial(steps.compare_steps, name="moco"), 1.05),
     "fastmim": (partial(steps.compare_steps, name="fastmim"), 1.6),
-    "dinov2": (partial(steps.compare_steps, name="dinov2"), 1.05),
+    "dinov2": (partial(steps.compare_steps, name="dinov2"), 1.2),
     "distill": (partial(steps.compare_steps, name="distill"), None),
     "probe": (probe, 100),
+    "features": (features.features, 1.2),
 }
 EXTRAS: dict[str, Callable[[Bench], Result]] = {
     **{name: partial(steps.compare_steps, name=name) for name in ("data2vec", "lejepa", "infonce")},
     "frozen_trunk": steps.frozen_trunk,
     "loop": steps.loop_overhead,
     "help": time_to_help,
+    "features_by_default": features.features_by_default,
     **OVERHEADS,
     **{f"profile_{name}": partial(steps.profile_step, name=name) for name in steps.CONTESTS},
 }
