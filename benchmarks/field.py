@@ -128,7 +128,7 @@ def draw(results: dict[str, list[Curve]], file: Path) -> None:
         axes.set_title(name, parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("Accuracy (%)")
-    figure.axes[0].legend(loc="lower right", frameon=False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(file, dpi=100)
 
 
