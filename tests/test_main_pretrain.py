@@ -184,7 +184,7 @@ def test_without_labels_the_monitor_warns_of_collapse(tiny, clothes, tmp_path):
 )
 def test_an_occupied_folder_is_left_as_it_is(flags, words, tiny, pretrained):
     before = digest(pretrained)
-    message = refused("pretrain", f"{tiny} {NANO} --output_dir {pretrained} {flags}")
+    message = refused("pretrain", f"{tiny} {NANO} --eval_epoch 1 --output_dir {pretrained} {flags}")
     assert all(word in message for word in words), message
     assert digest(pretrained) == before
 

@@ -186,9 +186,10 @@ def test_random_work_in_a_folder_keeps_the_users_files_and_the_best_checkpoint(s
             f"--base_lr {draw.choice([0.003, 0.03, 0.1])}",
         )
         has_steps_left = source and torch.load(source, weights_only=True)["epoch"] < 4
+        again = f"--resume auto --output_dir {folder} --num_workers 0" if source else f"{train} --resume auto"
         program, flags = {
-            "train": (script, f"{train} --resume auto"),
-            "stop": (script, f"{train} --resume auto"),
+            "train": (script, again),
+            "stop": (script, again),
             "go back": (script, f"{train} --resume {source} {new_lr if has_steps_left else ''}"),
             "overwrite": (script, f"{train} --overwrite --seed {draw.randrange(99)} {new_lr}"),
             "evaluate": (script, f"{tiny} --eval --pretrained {source} --output_dir {folder}"),
