@@ -31,22 +31,21 @@ class LabelRound:
     labelled: ImageSet | None = None
     scored: tuple[ImageSet, ...] = ()  # the validation and test sets beside those
     skipped: ImageSet | None = None  # rows that someone has left blank
-    is_for_classes: bool = True
 
     @classmethod
     def open(cls, root: str, labelled: str | None, flags: RootFlags, task: str) -> "LabelRound":
-        table, is_for_classes = table_options(flags, "class"), task == "classify"
+        table = table_options(flags, "class")
         splits = open_unlabelled(root, table, "--root")
         images, scored = splits.train, tuple(filter(None, (splits.val, splits.test)))
         if scored:
             log.info(f"The {sum(map(len, scored))} images of the validation and test sets in {root} are not picked.")
         if not labelled:
-            return cls(images, None, scored, is_for_classes=is_for_classes)
+            return cls(images, None, scored)
         # The flags for the columns of paths and of groups are those of --root.
         own = TableOptions(label_column=table.label_column, group_column="none" if table.is_ungrouped else None)
         table = table if os.path.exists(labelled) and os.path.samefile(root, labelled) else own
-        if not is_for_classes:
-            return cls(images, open_unlabelled(labelled, table, "--labelled").train, scored, is_for_classes=False)
+        if task != "classify":
+            return cls(images, open_unlabelled(labelled, table, "--labelled").train, scored)
         splits = open_splits(labelled, table=for_reader_of(labelled, table, "--labelled"))
         if splits.train.labels is None:
             raise UserError(f"--labelled has no classes. {splits.train.why_unlabelled} For masks, give --task segment.")
