@@ -18,7 +18,7 @@ from selfsight.utils.setup.rules.recipes import (
     with_min_lr_below_peak,
     with_recipe,
 )
-from selfsight.utils.setup.rules.views import with_views_of_task
+from selfsight.utils.setup.rules.views import own_splits, with_views_of_task
 from selfsight.utils.setup.run import StartingPoint
 
 FINE_TUNING_RECIPE = {"batch_size": 256}  # of every model and task, unless its own says otherwise
@@ -68,9 +68,8 @@ def probing_rules(sources: Sources, start: StartingPoint) -> Sources:
 
 def _count_images(sources: Sources, start: StartingPoint) -> float:
     """The fewest that a training will get, where a recipe has to suit that; else infinity."""
-    if start.opener is None or start.is_resumed or sources["eval"] or sources["dataset"] != "custom":
+    if sources["eval"] or not (splits := own_splits(sources, start)):
         return math.inf
-    splits = start.opener.open(sources)
     return int(len(splits.train) * sources["label_fraction"] * (1 if splits.val else 0.8))
 
 

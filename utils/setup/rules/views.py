@@ -7,6 +7,7 @@ compare with their authors', crop and flip.
 import math
 from typing import Any
 
+from selfsight.data.sets.image_set import Splits
 from selfsight.models.tasks import find_task
 from selfsight.models.tasks.classify import Classify
 from selfsight.models.tasks.dense import DenseTask
@@ -53,7 +54,12 @@ def _keeps_protocol(sources: Sources, start: StartingPoint) -> bool:
 
 
 def count_images(sources: Sources, start: StartingPoint) -> float:
-    """Of the user's training set. Infinity where no recipe has to suit it."""
+    """Of the training set. Infinity where no recipe has to suit it."""
+    return len(splits.train) if (splits := own_splits(sources, start)) else math.inf
+
+
+def own_splits(sources: Sources, start: StartingPoint) -> Splits | None:
+    """The user's data, where defaults may follow from it: not for a built-in set, nor on a resume."""
     if start.opener is None or start.is_resumed or sources["dataset"] != "custom":
-        return math.inf
-    return len(start.opener.open(sources).train)
+        return None
+    return start.opener.open(sources)
