@@ -56,65 +56,113 @@ def _init_linear_layers(module: nn.Module) -> None:
 
 @dataclass(frozen=True)
 class DINOv2Options(MethodOptions):
-    title = "DINOv2 (with --pretrained its defaults are gentler)"
+    title = "DINOv2 (with --pretrained, the defaults change to a shorter run at a lower learning rate)"
 
     local_crops: int = flag(
-        "small crops of each image, beside the two global ones",
+        "number of small (local) crops of each image, in addition to the large (global) ones",
         8,
         type=types.up_to(64, least=0),
         metavar="N",
         scope=Scope.THIS_RUN,
     )
     local_size: int = flag(
-        "their side: 3/7 of --img_size, in whole patches", type=types.up_to(16384), metavar="N", scope=Scope.THIS_RUN
+        "side of a local crop in pixels. Unless given, it is 3/7 of --img_size, rounded to whole patches",
+        type=types.up_to(16384),
+        metavar="N",
+        scope=Scope.THIS_RUN,
     )
     targets: str = flag(
-        "how the teacher is kept from using only a few prototypes",
+        "how the teacher's outputs are balanced, so that they do not collapse onto a few prototypes",
         "centring",
         choices=["centring", "sinkhorn"],
         scope=Scope.THIS_RUN,
     )
-    prototypes: int = flag("outputs of the head", 65536, type=types.up_to(2**20), metavar="N", scope=Scope.FIXED)
-    head_dim: int = flag("hidden width of the head", 2048, type=types.up_to(32768), metavar="N", scope=Scope.FIXED)
-    bottleneck_dim: int = flag("width of a prototype", 256, type=types.up_to(8192), metavar="N", scope=Scope.FIXED)
-    separate_heads: bool = switch("give the patches a head of their own", scope=Scope.FIXED)
+    prototypes: int = flag(
+        "number of prototypes, which are the outputs of the projection head",
+        65536,
+        type=types.up_to(2**20),
+        metavar="N",
+        scope=Scope.FIXED,
+    )
+    head_dim: int = flag(
+        "hidden width of the projection head", 2048, type=types.up_to(32768), metavar="N", scope=Scope.FIXED
+    )
+    bottleneck_dim: int = flag(
+        "width of the projection head's bottleneck, and so of each prototype",
+        256,
+        type=types.up_to(8192),
+        metavar="N",
+        scope=Scope.FIXED,
+    )
+    separate_heads: bool = switch(
+        "use one projection head for the class token and another for the patches", scope=Scope.FIXED
+    )
     patch_prototypes: int | None = flag(
-        "outputs of that head (default: --prototypes)", type=types.up_to(2**20), metavar="N", scope=Scope.FIXED
+        "with --separate_heads, the number of prototypes of the patch head (default: --prototypes)",
+        type=types.up_to(2**20),
+        metavar="N",
+        scope=Scope.FIXED,
     )
     patch_head_dim: int | None = flag(
-        "its hidden width (default: --head_dim)", type=types.up_to(32768), metavar="N", scope=Scope.FIXED
+        "with --separate_heads, the hidden width of the patch head (default: --head_dim)",
+        type=types.up_to(32768),
+        metavar="N",
+        scope=Scope.FIXED,
     )
     patch_bottleneck_dim: int | None = flag(
-        "width of its prototypes (default: --bottleneck_dim)", type=types.up_to(8192), metavar="N", scope=Scope.FIXED
+        "with --separate_heads, the bottleneck width of the patch head (default: --bottleneck_dim)",
+        type=types.up_to(8192),
+        metavar="N",
+        scope=Scope.FIXED,
     )
     teacher_momentum: float = flag(
-        "the teacher's first momentum; it rises to 1. data2vec's starts at 0.9998, or less in a short run",
+        "EMA momentum of the teacher at the start. It rises to 1 in dinov2, and to --teacher_momentum_end in "
+        "data2vec, where it starts at 0.9998, or lower in a short run",
         0.992,
         type=types.fraction,
         metavar="X",
         scope=Scope.THIS_RUN,
     )
     teacher_temperature: float = flag(
-        "reached from 0.04",
+        "final temperature of the teacher's softmax, which warms up from 0.04",
         0.07,
         type=types.number(float, "a number of 0.02 or more", lambda value: value >= 0.02),
         metavar="X",
     )
-    temperature_warm_up: float = flag("fraction of the run that this takes", 0.3, type=types.fraction, metavar="X")
+    temperature_warm_up: float = flag(
+        "fraction of the run over which the teacher's temperature rises to --teacher_temperature",
+        0.3,
+        type=types.fraction,
+        metavar="X",
+    )
     freeze_prototypes: float = flag(
-        "fraction of the run before the prototypes learn", 0.01, type=types.fraction, metavar="X", scope=Scope.THIS_RUN
+        "keep the prototypes frozen for this fraction of the run",
+        0.01,
+        type=types.fraction,
+        metavar="X",
+        scope=Scope.THIS_RUN,
     )
     freeze_encoder: float = flag(
-        "fraction of the run in which only the heads learn", 0.0, type=types.fraction, metavar="X", scope=Scope.THIS_RUN
+        "keep the encoder frozen for this fraction of the run, so that only the heads learn",
+        0.0,
+        type=types.fraction,
+        metavar="X",
+        scope=Scope.THIS_RUN,
     )
     layer_decay: float = flag(
-        "each layer's learning rate, as a fraction of the next one's", 0.9, type=types.positive_fraction, metavar="X"
+        "layer-wise learning rate decay: each layer's learning rate is X times that of the layer after it",
+        0.9,
+        type=types.positive_fraction,
+        metavar="X",
     )
     drop_path: float = 0.3
 
     def warning(self, images_on_rank: int) -> str | None:
         if images_on_rank == 1:
-            return "KoLeo works within a rank's micro-batch, so with one image it is off. Raise --batch_size."
+            return (
+                "DINOv2's KoLeo loss compares the images of each process's micro-batch, so with one image it is off. "
+                "Raise --batch_size."
+            )
         return None
 
 
@@ -179,8 +227,8 @@ class DINOv2(Method):
         super().__init__(encoder, normalise)
         if not can_mask_patches(encoder) or encoder.cls_token is None:
             raise UserError(
-                f"DINOv2 needs a ViT with linear patches, a class token and a position embedding, which {spec.model} "
-                "is not. Use another --method; such a model can also learn from DINOv2 through --teacher."
+                f"DINOv2 needs a ViT with a linear patch embedding, a class token and a position embedding, which "
+                f"{spec.model} is not. Use another --method, or distil a DINOv2 into this model with --teacher."
             )
         patch, width = encoder.patch_embed.patch_size[0], encoder.embed_dim
         if options.local_size % patch:

@@ -50,21 +50,26 @@ class MAEOptions(MethodOptions):
     """The other masked methods take some of these flags too."""
 
     mask_ratio: float = flag("fraction of each image that is masked", 0.75, type=types.fraction, metavar="X")
-    norm_pix_loss: bool = switch("predict each patch with its mean and std removed")
+    norm_pix_loss: bool = switch("normalise each target patch by its own mean and standard deviation")
     decoder: str = flag(
-        "self-attention, or CrossMAE's cheaper decoder", "self", choices=["self", "cross"], scope=Scope.FIXED
+        "MAE's decoder: self uses self-attention, as in the paper; cross is CrossMAE's cheaper decoder",
+        "self",
+        choices=["self", "cross"],
+        scope=Scope.FIXED,
     )
-    decoder_dim: int = flag("the decoder's width", type=types.up_to(8192), metavar="N", scope=Scope.FIXED)
-    decoder_depth: int = flag("the decoder's blocks", type=types.up_to(128), metavar="N", scope=Scope.FIXED)
-    decoder_heads: int = flag("the decoder's attention heads", type=types.up_to(256), metavar="N", scope=Scope.FIXED)
+    decoder_dim: int = flag("width of the decoder", type=types.up_to(8192), metavar="N", scope=Scope.FIXED)
+    decoder_depth: int = flag("number of blocks in the decoder", type=types.up_to(128), metavar="N", scope=Scope.FIXED)
+    decoder_heads: int = flag(
+        "number of attention heads in the decoder", type=types.up_to(256), metavar="N", scope=Scope.FIXED
+    )
     predict_ratio: float | None = flag(
-        "MAE: predict only this fraction of the patches (default: all masked ones; 0.25 with --decoder cross)",
+        "MAE: predict only this fraction of all patches (default: every masked patch; 0.25 with --decoder cross)",
         type=types.positive_fraction,
         metavar="X",
     )
-    zero_init: bool = switch("MAE: start every block as the identity, which learns sooner")
+    zero_init: bool = switch("MAE: initialise every block as the identity, which speeds up early training")
     decorrelation: float | None = flag(
-        "MAE: weight of a loss that keeps the pooled features' channels from repeating each other",
+        "MAE: weight of an extra loss that penalises correlation between the channels of the pooled features",
         type=types.amount,
         metavar="X",
     )
@@ -77,7 +82,10 @@ class MAEOptions(MethodOptions):
 
     def warning(self, images_on_rank: int) -> str | None:
         if self.decorrelation and images_on_rank < 16:
-            return f"--decorrelation works within a rank's micro-batch, and {images_on_rank} images are too few for it."
+            return (
+                f"--decorrelation measures correlations within each process's micro-batch, and {images_on_rank} images "
+                "are too few for that. Raise --batch_size to give each process 16 or more."
+            )
         return None
 
 
@@ -113,7 +121,7 @@ class MAE(MaskedMethod):
         super().__init__(encoder, normalise)
         if not can_mask_patches(encoder):
             raise UserError(
-                f"MAE needs a plain ViT with linear patches, which {spec.model} is not. Use another --method."
+                f"MAE needs a plain ViT with a linear patch embedding, which {spec.model} is not. Use another --method."
             )
         if options.decoder_dim % options.decoder_heads or options.decoder_dim % 4:
             raise UserError(
@@ -139,7 +147,7 @@ class MAE(MaskedMethod):
             if options.predict_ratio > options.mask_ratio or int(patches * options.predict_ratio) < 1:
                 raise UserError(
                     f"--predict_ratio is {options.predict_ratio:g}, and must lie between {1 / patches:.3g} and "
-                    f"--mask_ratio {options.mask_ratio:g}. Give another; a recipe may have set this one."
+                    f"--mask_ratio {options.mask_ratio:g}. Give a --predict_ratio in that range."
                 )
             self.predicted = int(patches * options.predict_ratio)
         if options.decoder == "cross" and options.predict_ratio:
