@@ -1,4 +1,4 @@
-"""Decode every image of a data set and report on it. The status is 1 if any image is unreadable."""
+"""Decode every image of a data set and report on it. The exit status is 1 if any image is unreadable."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -36,29 +36,42 @@ CHUNK_IMAGES = 64
 class SheetFlags(ViewFlags):
     title = "images"
 
-    img_dim: int = flag("channels (default: as the images have them)", type=types.up_to(4096), metavar="N")
-    img_size: tuple[int, ...] = flag("one side, or both", (224,), type=types.up_to(2048), nargs="+", metavar="N")
+    img_dim: int = flag(
+        "number of channels to read (default: as many as the images have)", type=types.up_to(4096), metavar="N"
+    )
+    img_size: tuple[int, ...] = flag(
+        "size of the images on the sheet in pixels: one side, or height and width",
+        (224,),
+        type=types.up_to(2048),
+        nargs="+",
+        metavar="N",
+    )
 
 
 @dataclass(frozen=True)
 class CheckSettings(Section):
-    title = "a sheet of what a model will see"
+    title = "output"
 
     data: SplitFlags = SplitFlags()
     workers: WorkerFlags = WorkerFlags()
     images: SheetFlags = SheetFlags()
     labels: TaskFlags = TaskFlags()
-    sheet: str | None = flag("draw some images after decoding and augmentation", type=types.path, metavar="FILE.png")
+    sheet: str | None = flag(
+        "draw a sheet of sample images as a model will see them, after decoding and augmentation",
+        type=types.path,
+        metavar="FILE.png",
+    )
     copies: str | None = flag(
-        "list the images that are copies of each other, with their labels",
+        "write a table of the images that are copies of each other, with their labels",
         type=types.path,
         metavar="FILE.csv",
-        title="data",
     )
     dump: str | None = flag(
-        "write each image's target as a model will get it", type=types.path, metavar="FOLDER", title="data"
+        "write each image's label, mask or depth map into this folder, as a model will get it",
+        type=types.path,
+        metavar="FOLDER",
     )
-    overwrite: bool = switch("replace an earlier sheet, list or dump")
+    overwrite: bool = switch("replace the existing output of --sheet, --copies or --dump")
     crops: CropFlags = CropFlags()
     plugins: PluginFlags = PluginFlags()
 

@@ -40,12 +40,17 @@ BOOKKEEPING = ("tfboard", "wandb", "keep_checkpoints")
 class CompareSettings(Section):
     title = "output"
 
-    runs: tuple[str, ...] = flag("run folders", (), nargs="*", metavar="RUN", title="runs", is_positional=True)
-    output: str | None = output_flag("FILE.png, for the curves")
+    runs: tuple[str, ...] = flag(
+        "the run folders to compare", (), nargs="*", metavar="RUN", title="runs", is_positional=True
+    )
+    output: str | None = output_flag("also draw the training curves into this .png file")
     replacing: OverwriteFlags = OverwriteFlags()
-    format: str = flag("of the table, which is printed", "text", choices=["text", "csv", "markdown"])
+    format: str = flag("format of the printed table", "text", choices=["text", "csv", "markdown"])
     metric: tuple[str, ...] = flag(
-        "keys of metrics.jsonl (default: each run's deciding one)", (), nargs="+", metavar="NAME"
+        "the metrics to show, named as in metrics.jsonl (default: the one that chooses each run's best checkpoint)",
+        (),
+        nargs="+",
+        metavar="NAME",
     )
 
 

@@ -22,9 +22,9 @@ from selfsight.utils.setup.launch import run_tool
 class ExportSettings(ModelSettings):
     title = "output"
 
-    output: str = output_flag("a folder, or a file for onnx")
-    format: str = flag("for which library", "timm", choices=["timm", "transformers", "onnx"])
-    encoder_only: bool = switch("leave out the head")
+    output: str = output_flag("the folder to write, or the file with --format onnx")
+    format: str = flag("the format to export to", "timm", choices=["timm", "transformers", "onnx"])
+    encoder_only: bool = switch("export only the encoder, without the task's head")
     replacing: OverwriteFlags = OverwriteFlags()
 
 

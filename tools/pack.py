@@ -28,25 +28,40 @@ class PackSettings(Section):
 
     data: SplitFlags = SplitFlags()
     workers: WorkerFlags = WorkerFlags()
-    output: str = output_flag("a new folder")
+    output: str = output_flag("a new folder for the shards")
     replacing: OverwriteFlags = OverwriteFlags()
-    short_side: int | None = flag("shrink larger images to this short side", type=types.positive_count, metavar="N")
-    encoding: str = flag("raw needs no decoding, and most space", "keep", choices=["keep", "jpeg", "raw"])
-    img_dim: int | None = flag("channels, where an array's shape does not tell", type=types.up_to(4096), metavar="N")
+    short_side: int | None = flag(
+        "shrink larger images until their short side is N pixels", type=types.positive_count, metavar="N"
+    )
+    encoding: str = flag(
+        "how images are stored: keep leaves each file as it is; jpeg saves space; raw needs no decoding, but takes "
+        "the most space",
+        "keep",
+        choices=["keep", "jpeg", "raw"],
+    )
+    img_dim: int | None = flag(
+        "number of channels, for arrays whose shape is ambiguous", type=types.up_to(4096), metavar="N"
+    )
     tile: int | None = flag(
         "cut images and targets into N × N tiles", type=types.up_to(8192, least=8), metavar="N", title=SCENES
     )
-    skip_empty: bool = switch("leave out tiles of one colour, nodata, black or a slide's glass", title=SCENES)
+    skip_empty: bool = switch(
+        "with --tile, leave out tiles that are one colour, or nearly all nodata, black or a slide's glass", title=SCENES
+    )
     task: str | None = flag(
-        "whose targets to pack, from a table or annotation file in --root (default: what --root itself holds)",
+        "pack the targets of this task, from a table or annotation file in --root (default: the targets found in "
+        "--root)",
         choices=list(HOLDS),
         title="data",
     )
     target_name: str | None = flag(
-        "as in training: chooses among an image's target files", metavar="TEXT", title="data"
+        "if an image has several masks or depth maps, pack the one whose name contains TEXT",
+        metavar="TEXT",
+        title="data",
     )
     target_orientation: str | None = flag(
-        "as in training: how the targets of photos with an EXIF orientation lie",
+        "for photos with an EXIF orientation, whether the mask or depth map matches the photo as it is shown, or as "
+        "it is stored",
         choices=["shown", "stored"],
         title="data",
     )

@@ -28,19 +28,26 @@ HEADINGS = {"classify": "label", "multilabel": "label", "regress": "label", "seg
 class PickSettings(ImageToolSettings):
     title = "picking"
 
-    output: str = output_flag("FILE.csv; the contact sheet is FILE.png")
-    count: int = flag("images to label", type=types.up_to(10_000), metavar="N")
+    output: str = output_flag(
+        "the .csv table to write. A contact sheet of the images is written beside it, as a .png file"
+    )
+    count: int = flag("number of images to pick", type=types.up_to(10_000), metavar="N")
     labelled: str | None = flag(
-        "the labels so far, as for --root: pick the next images",
+        "the images that are labelled already, in any form that --root takes. The new picks complement them",
         type=types.path,
         metavar="PATH",
         scope=Scope.INPUT_PATH,
     )
-    task: str = flag("what the labels will be for", "classify", choices=list(HEADINGS))
+    task: str = flag("the task that the labels are for", "classify", choices=list(HEADINGS))
     copy_to: str | None = flag(
-        "also copy the images into this folder, for a labelling tool", type=types.path, metavar="DIR", title="output"
+        "also copy the picked images into this folder, for a labelling tool",
+        type=types.path,
+        metavar="DIR",
+        title="output",
     )
-    seed: int = flag("another gives other picks", 0, type=types.up_to(2**31, least=0), metavar="N")
+    seed: int = flag(
+        "the random seed. A different seed picks different images", 0, type=types.up_to(2**31, least=0), metavar="N"
+    )
 
 
 def build_parser() -> Parser:

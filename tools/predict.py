@@ -17,7 +17,8 @@ from selfsight.utils.setup.launch import run_tool
 @dataclass(frozen=True)
 class PredictSettings(ImageToolSettings):
     output: str = output_flag(
-        "FILE.npz for features, FILE.csv for classes, labels or numbers, a folder for masks or depth"
+        "what to write: FILE.npz for features, FILE.csv for classes, labels or numbers, or a folder for masks or "
+        "depth maps"
     )
 
 

@@ -18,10 +18,14 @@ from selfsight.utils.setup.launch import run_tool
 class VisualizeSettings(ImageToolSettings):
     title = "output"
 
-    output: str = output_flag("FILE.png")
-    rows: int = flag("images to show, evenly spaced over the set", 8, type=types.up_to(64), metavar="N")
-    neighbours: int = flag("for each of them", 5, type=types.up_to(16, least=0), metavar="N")
-    knn_images: int = flag("search at most so many images", 2000, type=types.positive_count, metavar="N")
+    output: str = output_flag("the .png file to write")
+    rows: int = flag("number of images to show, evenly spaced over the data set", 8, type=types.up_to(64), metavar="N")
+    neighbours: int = flag(
+        "number of nearest neighbours to show for each image", 5, type=types.up_to(16, least=0), metavar="N"
+    )
+    knn_images: int = flag(
+        "maximum number of images to search for neighbours", 2000, type=types.positive_count, metavar="N"
+    )
 
 
 def build_parser() -> Parser:

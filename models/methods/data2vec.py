@@ -93,33 +93,42 @@ class ConvDecoder(nn.Module):
 
 @dataclass(frozen=True)
 class Data2vecOptions(MethodOptions):
-    title = "data2vec (it also takes --mask_ratio, --decoder_dim, --decoder_depth and --teacher_momentum)"
+    title = "data2vec (this method also takes --mask_ratio, --decoder_dim, --decoder_depth and --teacher_momentum)"
 
     masks_per_image: int = flag(
-        "the student sees each image under this many masks", 16, type=types.up_to(256), metavar="N"
+        "number of different masks under which the student sees each image", 16, type=types.up_to(256), metavar="N"
     )
-    mask_block: int = flag("side of the blocks of patches that stay visible", 3, type=types.up_to(64), metavar="N")
+    mask_block: int = flag(
+        "side, in patches, of the square blocks that a mask leaves visible", 3, type=types.up_to(64), metavar="N"
+    )
     mask_adjust: float = flag(
-        "a further part of the image that the blocks are drawn for, since they overlap",
+        "extra fraction of the image for which visible blocks are drawn, to make up for their overlap",
         0.07,
         type=types.fraction,
         metavar="X",
     )
     target_blocks: int | None = flag(
-        "the teacher's last N blocks give the targets (default: 10 of 12; three quarters of a deeper model's)",
+        "the targets are the mean output of the teacher's last N blocks (default: 10 of 12 blocks, or three quarters "
+        "of a deeper model's)",
         type=types.positive_count,
         metavar="N",
     )
     cls_weight: float = flag("weight of the class token's loss", 2.56, type=types.amount, metavar="X")
     decoder_kernel: int = flag(
-        "side of the decoder's convolutions", 3, type=types.up_to(31), metavar="N", scope=Scope.FIXED
+        "kernel size of the decoder's convolutions", 3, type=types.up_to(31), metavar="N", scope=Scope.FIXED
     )
-    decoder_groups: int = flag("their groups of channels", 16, type=types.up_to(8192), metavar="N", scope=Scope.FIXED)
+    decoder_groups: int = flag(
+        "number of channel groups in the decoder's convolutions",
+        16,
+        type=types.up_to(8192),
+        metavar="N",
+        scope=Scope.FIXED,
+    )
     teacher_momentum_end: float = flag(
-        "the teacher's last momentum", 0.99999, type=types.fraction, metavar="X", scope=Scope.THIS_RUN
+        "final EMA momentum of the teacher", 0.99999, type=types.fraction, metavar="X", scope=Scope.THIS_RUN
     )
     momentum_steps: int = flag(
-        "steps in which the momentum rises to that",
+        "number of steps over which the teacher's momentum rises to --teacher_momentum_end",
         100_000,
         type=types.positive_count,
         metavar="N",

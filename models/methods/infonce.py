@@ -35,18 +35,25 @@ HELD_PATCHES = 4  # of each image in a step. A ViT's last block computes no othe
 
 @dataclass(frozen=True)
 class InfoNCEOptions(MethodOptions):
-    title = "InfoNCE, the method of --config adapt"
+    title = "InfoNCE (this is the method of --config adapt)"
 
-    temperature: float = flag("of the loss", 0.5, type=types.positive, metavar="X", scope=Scope.THIS_RUN)
+    temperature: float = flag(
+        "temperature of the InfoNCE loss", 0.5, type=types.positive, metavar="X", scope=Scope.THIS_RUN
+    )
     hold_features: float = flag(
-        "weight of the term that holds an image's features near the start's",
+        "weight of the loss that keeps an image's pooled features close to those of the starting weights",
         0.5,
         type=types.amount,
         metavar="X",
         scope=Scope.THIS_RUN,
     )
     hold_patches: float = flag(
-        "the same for its patches, which masks need", 1.0, type=types.amount, metavar="X", scope=Scope.THIS_RUN
+        "weight of the loss that keeps the patch features close to those of the starting weights. Segmentation "
+        "depends on these features",
+        1.0,
+        type=types.amount,
+        metavar="X",
+        scope=Scope.THIS_RUN,
     )
 
     def warning(self, images_on_rank: int) -> str | None:

@@ -47,11 +47,21 @@ def invariance(z: Tensor, global_views: int) -> Tensor:
 
 @dataclass(frozen=True)
 class LeJEPAOptions(MethodOptions):
-    title = "LeJEPA (it also takes --local_crops and --local_size)"
+    title = "LeJEPA (this method also takes --local_crops, --local_size and --head_dim)"
 
-    global_crops: int = flag("large crops of each image", 2, type=types.up_to(64), metavar="N", scope=Scope.THIS_RUN)
-    projection_dim: int = flag("outputs of the projector", 64, type=types.up_to(8192), metavar="N", scope=Scope.FIXED)
-    sigreg_weight: float = flag("the Gaussian term's share of the loss", 0.05, type=types.fraction, metavar="X")
+    global_crops: int = flag(
+        "number of large (global) crops of each image", 2, type=types.up_to(64), metavar="N", scope=Scope.THIS_RUN
+    )
+    projection_dim: int = flag(
+        "output width of the projector", 64, type=types.up_to(8192), metavar="N", scope=Scope.FIXED
+    )
+    sigreg_weight: float = flag(
+        "weight of the SIGReg loss, which pushes the embeddings towards a Gaussian. The invariance loss has the "
+        "weight 1 - X",
+        0.05,
+        type=types.fraction,
+        metavar="X",
+    )
     local_crops: int = 6
     local_size: int | None = None
     head_dim: int = 2048

@@ -44,12 +44,24 @@ class KeyEncoder(nn.Module):
 
 @dataclass(frozen=True)
 class MoCoOptions(MethodOptions):
-    moco_dim: int = flag("width of queries and keys", 256, type=types.up_to(32768), metavar="N", scope=Scope.FIXED)
-    moco_mlp_dim: int = flag(
-        "hidden width of the projector and the predictor", 4096, type=types.up_to(32768), metavar="N", scope=Scope.FIXED
+    moco_dim: int = flag(
+        "MoCo: output width of the projector and the predictor",
+        256,
+        type=types.up_to(32768),
+        metavar="N",
+        scope=Scope.FIXED,
     )
-    moco_m: float = flag("the key encoder's first momentum; it rises to 1", 0.99, type=types.fraction, metavar="X")
-    moco_t: float = flag("temperature of the contrastive loss", type=types.positive, metavar="X")
+    moco_mlp_dim: int = flag(
+        "MoCo: hidden width of the projector and the predictor",
+        4096,
+        type=types.up_to(32768),
+        metavar="N",
+        scope=Scope.FIXED,
+    )
+    moco_m: float = flag(
+        "MoCo: EMA momentum of the key encoder at the start. It rises to 1", 0.99, type=types.fraction, metavar="X"
+    )
+    moco_t: float = flag("MoCo: temperature of the contrastive loss", type=types.positive, metavar="X")
 
 
 class MoCo(Method):

@@ -44,17 +44,19 @@ class TeacherOptions(MethodOptions):
     title = "distillation"
 
     teacher: str = flag(
-        "any weights, as for --pretrained; this alone selects --method distill",
+        "the teacher's weights, in any form that --pretrained takes. Giving this flag selects --method distill",
         "hf-hub:timm/vit_base_patch14_reg4_dinov2.lvd142m",
         type=types.path,
         metavar="SOURCE",
         scope=Scope.INPUT_PATH,
     )
     teacher_model: str | None = flag(
-        "as --model, for a teacher's file that does not name it", metavar="NAME", scope=Scope.THIS_RUN
+        "the teacher's architecture, named as for --model, if its weights do not specify it",
+        metavar="NAME",
+        scope=Scope.THIS_RUN,
     )
     teacher_size: int | None = flag(
-        "the short side that it sees (default: its own; 224 for DINOv2)",
+        "short side of the teacher's input in pixels (default: the size stored with its weights; 224 for DINOv2)",
         type=types.up_to(16384),
         metavar="N",
         scope=Scope.FIXED | Scope.THIS_RUN,

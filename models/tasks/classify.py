@@ -23,20 +23,25 @@ TOP_CLASSES = 5
 @dataclass(frozen=True)
 class ClassifyOptions(BalancedOptions):
     mixup: float = flag(
-        "classify: blend pairs of images; 0 for off", 0.0, type=types.amount, metavar="ALPHA", scope=Scope.FINE_TUNING
+        "classify: strength of mixup, which blends pairs of images; 0 turns it off",
+        0.0,
+        type=types.amount,
+        metavar="ALPHA",
+        scope=Scope.FINE_TUNING,
     )
     cutmix: float = flag(
-        "classify: paste a box from another image; 0 for off",
+        "classify: strength of CutMix, which pastes in a box from another image; 0 turns it off",
         1.0,
         type=types.amount,
         metavar="ALPHA",
         scope=Scope.FINE_TUNING,
     )
     smoothing: float = flag(
-        "classify: label smoothing", 0.1, type=types.below_one, metavar="X", scope=Scope.FINE_TUNING
+        "classify: amount of label smoothing", 0.1, type=types.below_one, metavar="X", scope=Scope.FINE_TUNING
     )
     loss: str = flag(
-        "classify: soft or binary cross-entropy (default: bce with lamb, else ce)",
+        "classify: the loss, either cross-entropy (ce) or binary cross-entropy (bce) (default: bce with --optimizer "
+        "lamb, otherwise ce)",
         "ce",
         choices=["ce", "bce"],
         scope=Scope.FINE_TUNING,

@@ -23,16 +23,18 @@ from selfsight.utils.settings.declaration import flag
 @dataclass(frozen=True)
 class DenseOptions(TaskOptions):
     scale_to: str = flag(
-        "segment, depth: shrink an image to cover --img_size, or keep its pixels and work in windows (default: fit, "
-        "unless that would lose thin shapes)",
+        "segment, depth: fit resizes each image to cover --img_size; native keeps its resolution, and works on "
+        "windows of that size (default: fit, or native if resizing would lose thin shapes)",
         "fit",
         choices=["fit", "native"],
     )
     target_name: str | None = flag(
-        "segment, depth: where an image has several target files, a part of the name of the one to use", metavar="TEXT"
+        "segment, depth: if an image has several masks or depth maps, use the one whose name contains TEXT",
+        metavar="TEXT",
     )
     target_orientation: str | None = flag(
-        "segment, depth: whether the targets of photos with an EXIF orientation lie as those are shown, or as stored",
+        "segment, depth: for photos with an EXIF orientation, whether the mask or depth map matches the photo as it "
+        "is shown, or as it is stored",
         choices=["shown", "stored"],
     )
 

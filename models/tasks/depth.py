@@ -25,10 +25,16 @@ from selfsight.utils.settings.declaration import flag
 @dataclass(frozen=True)
 class DepthOptions(DenseOptions):
     depth_scale: float | None = flag(
-        "depth: stored units in a metre (default: 1000 for integers, 1 for floats)", type=types.positive, metavar="X"
+        "depth: the stored value that equals one metre (default: 1000 for integers, 1 for floats)",
+        type=types.positive,
+        metavar="X",
     )
     depth_range: Sequence[float] = flag(
-        "depth: what is valid, in metres", TargetOptions.depth_range, type=types.amount, nargs=2, metavar=("LO", "HI")
+        "depth: the range of valid depths in metres. Pixels outside it are ignored",
+        TargetOptions.depth_range,
+        type=types.amount,
+        nargs=2,
+        metavar=("LO", "HI"),
     )
 
     def for_reading(self) -> TargetOptions:

@@ -27,7 +27,8 @@ LABELS_AT_ONCE = 64
 @dataclass(frozen=True)
 class MultiLabelOptions(BalancedOptions):
     label_separator: str | None = flag(
-        "multilabel: between the labels in a cell (default: |, ; or a comma)", metavar="MARK"
+        "multilabel: the character that separates the labels in a table's cell (default: |, a semicolon or a comma)",
+        metavar="MARK",
     )
 
     def for_reading(self) -> TargetOptions:

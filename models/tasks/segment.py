@@ -25,15 +25,16 @@ from selfsight.utils.settings.declaration import flag, switch
 @dataclass(frozen=True)
 class SegmentOptions(DenseOptions):
     ignore_index: int | None = flag(
-        "segment: a mask's value for no class (default: nodata, and 255 among class indices)",
+        "segment: the mask value of pixels to ignore (default: the nodata value, and 255 in masks of class indices)",
         type=types.integer,
         metavar="N",
     )
     mask_values: str | None = flag(
-        "segment: what a mask's values stand for (default: what all masks together show)",
+        "segment: how the values in a mask map to classes, as docs/tasks.md describes (default: detected from all "
+        "masks)",
         choices=["indices", "levels", "colours", "binary", "soft"],
     )
-    missing_is_background: bool = switch("segment: an image without a mask shows only background")
+    missing_is_background: bool = switch("segment: treat an image that has no mask as all background")
 
     def for_reading(self) -> TargetOptions:
         own = {name: getattr(self, name) for name in ("ignore_index", "mask_values", "missing_is_background")}

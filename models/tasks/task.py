@@ -36,7 +36,7 @@ class TaskOptions(Section):
 @dataclass(frozen=True)
 class BalancedOptions(TaskOptions):
     balance_classes: bool = switch(
-        "classify, multilabel: weigh the loss so that rare classes or labels count as much as others",
+        "classify, multilabel: weight the loss so that rare classes or labels count as much as common ones",
         scope=Scope.THIS_RUN,
     )
 

@@ -2,7 +2,7 @@
 
 @dataclass(frozen=True)
 class JigsawOptions(Section):
-    pieces: int = flag("along each side", 3, type=types.positive_count)
+    pieces: int = flag("number of pieces along each side", 3, type=types.positive_count)
 """
 
 import enum

@@ -7,8 +7,8 @@ from selfsight.utils.settings.declaration import Scope, Section, flag, switch
 from selfsight.utils.settings.input_flags import PooledEncoderFlags, TaskFlags
 from selfsight.utils.settings.training_flags import RankFlags, TrainingSettings
 
-BASE_LR = "peak learning rate at an effective batch of 256"
-METHOD = "method (a flag of another method is an error; defaults are for vit_b, SparK's for resnet50)"
+BASE_LR = "peak learning rate for an effective batch of 256 images, which is then scaled to the actual batch"
+METHOD = "method (another method's flag is an error; the defaults shown are for vit_b, or resnet50 with spark)"
 
 
 @dataclass(frozen=True)
@@ -16,24 +16,26 @@ class PartialFlags(Section):
     title = "partial training"
 
     train_blocks: int | str | None = flag(
-        "train only the encoder's last N blocks, over a frozen trunk; without it, or with all, every block",
+        "train only the encoder's last N blocks, and freeze the rest; all trains every block (default: all)",
         type=types.count_or_all,
         metavar="N",
         scope=Scope.FIXED,
     )
     lora_rank: int | None = flag(
-        "give the frozen blocks LoRA adapters of this rank, and train their LayerNorms; it needs peft",
+        "add LoRA adapters of this rank to the frozen blocks, and train their LayerNorms too. Needs the peft package",
         type=types.up_to(4096, least=0),
         metavar="R",
         scope=Scope.FIXED,
     )
     fixed_views: int | None = flag(
-        "repeat N random views of each image, so that the frozen trunk's outputs can be cached; 0 for fresh views",
+        "reuse N random augmentations of each image, so that the outputs of the frozen blocks can be cached; 0 draws "
+        "new ones in every epoch",
         type=types.up_to(1000, least=0),
         metavar="N",
     )
     cache_gb: float | None = flag(
-        "the most disk for that cache; a larger one is not made (default: 20, and 0 on a GPU)",
+        "disk limit in GB for the cached outputs of the frozen blocks. If they need more, nothing is cached (default: "
+        "20 on a CPU, and 0 on a GPU)",
         type=types.amount,
         metavar="X",
         scope=Scope.MACHINE,
@@ -42,38 +44,53 @@ class PartialFlags(Section):
 
 @dataclass(frozen=True)
 class PretrainSettings(TrainingSettings):
-    title = "monitor"
+    title = "evaluation during pre-training"
 
     partial: PartialFlags = PartialFlags()
-    base_lr: float = flag(f"{BASE_LR} (dinov2, distill: 1,024)", type=types.amount, metavar="X", title="optimisation")
-    knn_images: int = flag("size of the k-NN bank; 0 for off", 10000, type=types.count, metavar="N")
-    show: bool = switch("with --eval, also open the pictures in a window", scope=Scope.LAUNCH)
+    base_lr: float = flag(
+        f"{BASE_LR}. For dinov2 and distill, the reference batch is 1,024",
+        type=types.amount,
+        metavar="X",
+        title="optimisation",
+    )
+    knn_images: int = flag(
+        "maximum number of training images that the k-NN evaluation searches; 0 turns it off",
+        10000,
+        type=types.count,
+        metavar="N",
+    )
+    show: bool = switch("with --eval, also show the reconstructed images in a window", scope=Scope.LAUNCH)
     method: str = flag(
-        "infonce, mae, data2vec, dinov2, distill, lejepa, spark, moco, simmim or fastmim",
+        "the pre-training method: infonce, mae, data2vec, dinov2, distill, lejepa, spark, moco, simmim or fastmim",
         type=str.lower,
         scope=Scope.FIXED,
         title=METHOD,
     )
     loss_type: str | None = flag(
-        "another spelling of --method mae and --method simmim", choices=["mae", "sim_mae"], title=METHOD
+        "another way to choose the method: mae means --method mae, and sim_mae means --method simmim",
+        choices=["mae", "sim_mae"],
+        title=METHOD,
     )
 
 
 @dataclass(frozen=True)
 class LabelFlags(TaskFlags):
     metric: str = flag(
-        "which one chooses the best checkpoint; each task has its own first", "acc1", type=str.lower, metavar="NAME"
+        "the validation metric that chooses the best checkpoint (default: the task's first, such as acc1 for classify)",
+        "acc1",
+        type=str.lower,
+        metavar="NAME",
     )
     test_root: str | None = flag(
-        "test data kept elsewhere. It chooses nothing, and is scored at the end",
+        "test data that is kept outside --root. It is scored at the end, and never used to choose a checkpoint",
         type=types.path,
         metavar="PATH",
         scope=Scope.INPUT_PATH,
         title="data",
     )
     folds: int | None = flag(
-        "also cross-validate, in K folds; 0 to hold out a tenth instead (default: 5, or 10 on cached features, for "
-        "under 1,000 labels without a validation set)",
+        "score by K-fold cross-validation; 0 holds out a tenth of the images instead (default: 5 if there are under "
+        "1,000 labels and no validation set, or 10 on cached features)",
         type=types.number(int, "0, or a whole number from 2 to 100", lambda value: value == 0 or 2 <= value <= 100),
         metavar="K",
         scope=Scope.FIXED,
@@ -96,23 +113,25 @@ class SupervisedSettings(TrainingSettings):
 
 @dataclass(frozen=True)
 class FinetuneSettings(SupervisedSettings):
-    title = "fine-tuning (defaults are for vit_b, resnet50 and convnext_small)"
+    title = "fine-tuning (the defaults shown are for classifying with vit_b, resnet50 and convnext_small)"
 
     partial: PartialFlags = PartialFlags()
     base_lr: float = flag(BASE_LR, type=types.amount, metavar="X", title="optimisation")
     unlabelled: str | None = flag(
-        "classify, segment: images without labels to learn from too, in any form that --root takes",
+        "classify, segment: unlabelled images to learn from as well, in any form that --root takes",
         type=types.path,
         metavar="PATH",
         scope=Scope.INPUT_PATH,
         title="data",
     )
     closed_form: bool = switch(
-        "classify: a head on four blocks' features, fitted in closed form. Training must then beat that fit",
+        "classify: first fit a linear head on the features of four blocks, by ridge regression. The result of further "
+        "training is kept only if it scores better",
         scope=Scope.FIXED,
     )
     layer_decay: float = flag(
-        "each layer's learning rate, as a fraction of the next one's; 1 without --pretrained",
+        "layer-wise learning rate decay: each layer's learning rate is X times that of the layer after it. Without "
+        "--pretrained it defaults to 1",
         aliases=["--lr_scale"],
         type=types.positive_fraction,
         metavar="X",
@@ -121,20 +140,32 @@ class FinetuneSettings(SupervisedSettings):
         "the encoder's learning rate, as a fraction of the head's", 1.0, type=types.fraction, metavar="X"
     )
     freeze_encoder: float = flag(
-        "fraction of the run in which only the head learns", 0.0, type=types.fraction, metavar="X"
+        "keep the encoder frozen for this fraction of the run, so that only the head learns",
+        0.0,
+        type=types.fraction,
+        metavar="X",
     )
-    freeze_norm: bool = switch("keep the BatchNorm statistics of --pretrained, as few images need")
+    freeze_norm: bool = switch(
+        "keep the BatchNorm statistics of --pretrained fixed, which helps when there are few images"
+    )
     aa: str | None = flag(
-        "automatic augmentation: rand-m9-mstd0.5-inc1 and the like, trivial, or none", metavar="POLICY"
+        "automatic augmentation: a timm policy such as rand-m9-mstd0.5-inc1, trivial for TrivialAugment, or none",
+        metavar="POLICY",
     )
-    reprob: float = flag("chance of random erasing", 0.25, type=types.fraction, metavar="X")
-    rep_aug: int = flag("augmented copies of an image in a batch", 1, type=types.up_to(1000, least=0), metavar="N")
+    reprob: float = flag("probability of random erasing", 0.25, type=types.fraction, metavar="X")
+    rep_aug: int = flag(
+        "repeated augmentation: the number of differently augmented copies of each image in a batch",
+        1,
+        type=types.up_to(1000, least=0),
+        metavar="N",
+    )
 
 
 @dataclass(frozen=True)
 class SpawningRankFlags(RankFlags):
     multiprocessing_distributed: bool = switch(
-        "start one process per GPU; --world_size and --rank then count nodes, and -j a node's workers",
+        "start one process per GPU without a launcher. --world_size and --rank then count nodes, and -j counts the "
+        "workers of a whole node",
         scope=Scope.LAUNCH,
     )
 
@@ -145,13 +176,20 @@ class ProbeSettings(SupervisedSettings):
 
     ranks: SpawningRankFlags = SpawningRankFlags()
     base_lr: tuple[float, ...] = flag(
-        f"{BASE_LR}; each trains a head", type=types.positive, nargs="+", metavar="X", title="optimisation"
+        f"{BASE_LR}. Several values train one head each",
+        type=types.positive,
+        nargs="+",
+        metavar="X",
+        title="optimisation",
     )
     head: str = flag(
-        "a linear layer (MoCo v3's protocol), BatchNorm before it (MAE's), or attention over the patches",
+        "the probe's head: linear is one linear layer, as in MoCo v3; bn_linear puts BatchNorm before it, as in MAE; "
+        "attentive pools the patches by attention",
         "linear",
         choices=["linear", "bn_linear", "attentive"],
         scope=Scope.FIXED,
     )
-    cache_features: bool = switch("encode each image once, without augmentation, and train on the features")
-    knn: bool = switch("report k-NN accuracy before the probe; with --eval, in place of it")
+    cache_features: bool = switch(
+        "encode each image once, without augmentation, and train the head on the cached features"
+    )
+    knn: bool = switch("also report k-NN accuracy, before the probe trains. With --eval, report only k-NN accuracy")

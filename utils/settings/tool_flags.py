@@ -16,7 +16,7 @@ def output_flag(what: str) -> Any:
 class OverwriteFlags(Section):
     title = "output"
 
-    overwrite: bool = switch("replace an earlier result")
+    overwrite: bool = switch("replace an existing output")
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,11 @@ class WorkerFlags(Section):
     title = "data"
 
     num_workers: int = flag(
-        "decoding processes, capped by the cores", 4, type=types.count, metavar="N", scope=Scope.MACHINE
+        "number of processes that decode images, at most one per core",
+        4,
+        type=types.count,
+        metavar="N",
+        scope=Scope.MACHINE,
     )
 
     @property
@@ -39,7 +43,9 @@ class InferenceSettings(ModelSettings):
     """Of whatever runs a trained model over images. These are the keywords of `selfsight.load` too."""
 
     encoder: PooledEncoderFlags = PooledEncoderFlags()
-    batch_size: int = flag("the most images at a time", 64, type=types.positive_count, metavar="N", title="hardware")
+    batch_size: int = flag(
+        "maximum number of images in a batch", 64, type=types.positive_count, metavar="N", title="hardware"
+    )
 
 
 @dataclass(frozen=True)

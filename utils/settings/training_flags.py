@@ -14,56 +14,90 @@ class RunFlags(Section):
     title = "run"
 
     config: str | None = flag(
-        "YAML of flag values, or a recipe's name; flags override it",
+        "a YAML file of flag values, or the name of a recipe in configs/. Flags on the command line override it",
         type=types.path,
         metavar="FILE",
         scope=LAUNCH | Scope.INPUT_PATH,
     )
     resume: str | None = flag(
-        "continue this checkpoint's run; auto: the run folder's", type=types.path, metavar="FILE", scope=LAUNCH
+        "continue a run from this checkpoint; auto continues the run in the run folder, if there is one",
+        type=types.path,
+        metavar="FILE",
+        scope=LAUNCH,
     )
-    overwrite: bool = switch("replace the run that the folder holds", scope=LAUNCH)
-    accept_changed_data: bool = switch(
-        "let a resumed run go on, though images have been added, removed or relabelled", scope=LAUNCH
-    )
-    eval: bool = switch("only evaluate --pretrained or --resume", scope=LAUNCH)
+    overwrite: bool = switch("replace an existing run in the run folder", scope=LAUNCH)
+    accept_changed_data: bool = switch("resume even though images have been added, removed or relabelled", scope=LAUNCH)
+    eval: bool = switch("evaluate the weights of --pretrained or --resume, without training", scope=LAUNCH)
     dry_run: bool = switch(
-        "check everything, take a few steps, print what the run will need, and write nothing", scope=LAUNCH
+        "check the settings and the data, time a few steps, and estimate the run's time, memory and disk. Nothing is "
+        "written",
+        scope=LAUNCH,
     )
     stop_file: str | None = flag(
-        "save and stop once FILE exists, then write FILE.saved", type=types.path, metavar="FILE", scope=LAUNCH
+        "save a checkpoint and stop as soon as FILE exists, then create FILE.saved",
+        type=types.path,
+        metavar="FILE",
+        scope=LAUNCH,
     )
     output_dir: str | None = flag(
-        "the run folder (default: PATH_TO_SAVE/DATASET/MODEL)", type=types.path, metavar="DIR", scope=MACHINE
+        "the run folder, for checkpoints and logs (default: PATH_TO_SAVE/DATASET/MODEL)",
+        type=types.path,
+        metavar="DIR",
+        scope=MACHINE,
     )
-    path_to_save: str = flag("where run folders are made", "weights", type=types.path, metavar="DIR", scope=MACHINE)
-    save_steps: int = flag("also save every N steps; 0 for never", 0, type=types.count, metavar="N", scope=MACHINE)
-    save_minutes: float = flag("also save this often; 0 for never", 15.0, type=types.amount, metavar="X", scope=MACHINE)
+    path_to_save: str = flag(
+        "the folder in which run folders are made, if --output_dir is not given",
+        "weights",
+        type=types.path,
+        metavar="DIR",
+        scope=MACHINE,
+    )
+    save_steps: int = flag(
+        "save an extra checkpoint every N steps; 0 for never", 0, type=types.count, metavar="N", scope=MACHINE
+    )
+    save_minutes: float = flag(
+        "save an extra checkpoint every X minutes; 0 for never", 15.0, type=types.amount, metavar="X", scope=MACHINE
+    )
     stall_minutes: float = flag(
-        "end a job that gets no further for this long; 0 for never", 30.0, type=types.amount, metavar="X", scope=MACHINE
+        "end the job if it makes no progress for X minutes; 0 for never",
+        30.0,
+        type=types.amount,
+        metavar="X",
+        scope=MACHINE,
     )
-    max_hours: float | None = flag("save and stop after this long", type=types.positive, metavar="X", scope=MACHINE)
-    print_freq: int = flag("steps between printed lines", 20, type=types.positive_count, metavar="N", scope=MACHINE)
+    max_hours: float | None = flag(
+        "save a checkpoint and stop after X hours", type=types.positive, metavar="X", scope=MACHINE
+    )
+    print_freq: int = flag(
+        "print a progress line every N steps", 20, type=types.positive_count, metavar="N", scope=MACHINE
+    )
     timezone: str | None = flag(
-        "zone of the time stamps (default: local)", type=types.time_zone, metavar="ZONE", scope=MACHINE
+        "time zone of the log's time stamps, such as Europe/Paris (default: local)",
+        type=types.time_zone,
+        metavar="ZONE",
+        scope=MACHINE,
     )
     keep_checkpoints: int | None = flag(
         "keep only the newest N numbered checkpoints (default: all)", type=types.count, metavar="N"
     )
-    seed: int = flag("source of all randomness", 42, type=types.up_to(2**64 - 1, least=0), metavar="N")
-    eval_epoch: int = flag("evaluate every N epochs, and after the last", type=types.positive_count, metavar="N")
+    seed: int = flag("the seed of all random numbers", 42, type=types.up_to(2**64 - 1, least=0), metavar="N")
+    eval_epoch: int = flag("evaluate every N epochs, and after the last epoch", type=types.positive_count, metavar="N")
     tfboard: bool = switch("write TensorBoard events")
-    wandb: bool = switch("also log to Weights & Biases, in $WANDB_PROJECT or else selfsight")
+    wandb: bool = switch("also log to Weights & Biases. The project is $WANDB_PROJECT, or selfsight if that is not set")
 
 
 @dataclass(frozen=True)
 class DataFlags(SplitFlags):
     dataset: str = flag(
-        "a built-in set downloads into --root (default: custom with --root, else cifar10)",
+        "a built-in data set, or custom for your own data. Downloads go into --root (default: custom with --root, "
+        "otherwise cifar10)",
         choices=["sample", "cifar10", "cifar100", "fashion_mnist", "imagenet_1k", "custom"],
     )
     num_classes: int | None = flag(
-        "size of the head (default: counted)", type=types.up_to(1_000_000), metavar="N", scope=Scope.FIXED
+        "number of classes that the head predicts (default: counted in the data)",
+        type=types.up_to(1_000_000),
+        metavar="N",
+        scope=Scope.FIXED,
     )
 
 
@@ -71,12 +105,20 @@ class DataFlags(SplitFlags):
 class BatchFlags(Section):
     title = "optimisation"
 
-    batch_size: int = flag("images in a micro-batch, over all ranks", type=types.up_to(10_000_000), metavar="N")
+    batch_size: int = flag(
+        "number of images in one forward pass (a micro-batch), summed over all processes",
+        type=types.up_to(10_000_000),
+        metavar="N",
+    )
     grad_accumulate: int = flag(
-        "micro-batches in an optimiser step", aliases=["-accu"], type=types.up_to(100_000), metavar="N"
+        "number of micro-batches in each optimiser step. The effective batch is --batch_size times N",
+        aliases=["-accu"],
+        type=types.up_to(100_000),
+        metavar="N",
     )
     max_batch_per_gpu: int | None = flag(
-        "split the effective batch into the fewest equal micro-batches of at most N images on a rank",
+        "limit each process to N images at a time. The effective batch stays the same, and is split into more "
+        "micro-batches as needed",
         type=types.positive_count,
         metavar="N",
     )
@@ -90,31 +132,40 @@ class BatchFlags(Section):
 class ScheduleFlags(Section):
     title = "optimisation"
 
-    max_epoch: int = flag("epochs to train", type=types.up_to(1_000_000), metavar="N")
+    max_epoch: int = flag("number of epochs to train", type=types.up_to(1_000_000), metavar="N")
     wp_epoch: float = flag(
-        "epochs of warm-up; a default shrinks to a tenth of a shorter run", type=types.amount, metavar="X"
+        "epochs of learning rate warm-up. In a shortened run, the default is at most a tenth of --max_epoch",
+        type=types.amount,
+        metavar="X",
     )
-    start_epoch: int = flag("begin the schedule at this epoch", 0, type=types.count, metavar="N")
-    min_lr: float = flag("final learning rate", 0.0, type=types.amount, metavar="X")
+    start_epoch: int = flag("start the learning rate schedule at this epoch", 0, type=types.count, metavar="N")
+    min_lr: float = flag("learning rate at the end of the schedule", 0.0, type=types.amount, metavar="X")
     lr_scheduler: str = flag(
-        "how the learning rate moves after warm-up",
+        "the learning rate schedule after warm-up",
         "cosine",
         aliases=["-lrs"],
         choices=["cosine", "step", "onecycle", "constant"],
     )
     lr_milestones: tuple[float, ...] = flag(
-        "fractions of the run at which -lrs step divides the learning rate by 10 (default: a third, two thirds)",
+        "with --lr_scheduler step, the fractions of the run at which the learning rate is divided by 10 (default: one "
+        "third and two thirds)",
         (),
         type=types.positive_fraction,
         nargs="+",
         metavar="X",
     )
-    lr_update: str = flag("how often the learning rate changes", "step", choices=["step", "epoch"])
+    lr_update: str = flag(
+        "whether the learning rate changes at every step, or once per epoch", "step", choices=["step", "epoch"]
+    )
     weight_decay: float = flag(
-        "spares biases, norms, tokens and positions", aliases=["-wd"], type=types.amount, metavar="X"
+        "strength of the weight decay. By default, biases, norm layers, learned tokens and position embeddings are "
+        "not decayed",
+        aliases=["-wd"],
+        type=types.amount,
+        metavar="X",
     )
     weight_decay_end: float | None = flag(
-        "move the weight decay to this value on a cosine", type=types.amount, metavar="X"
+        "final weight decay, reached from --weight_decay on a cosine schedule", type=types.amount, metavar="X"
     )
 
 
@@ -123,54 +174,96 @@ class UpdateFlags(Section):
     title = "optimisation"
 
     optimizer: str = flag(
-        "the update rule: adamw, sgd, lamb, lars or muon",
+        "the optimiser: adamw, sgd, lamb, lars or muon",
         aliases=["-opt"],
         type=types.optimizer_name,
         metavar="NAME",
         scope=Scope.FIXED,
     )
     momentum: float | None = flag(
-        "of sgd, lars and muon (default: 0.9; 0.95 for muon)", type=types.below_one, metavar="X"
+        "momentum of the optimisers sgd, lars and muon (default: 0.9; 0.95 for muon)", type=types.below_one, metavar="X"
     )
     betas: tuple[float, float] | None = flag(
-        "Adam's two decay rates, in adamw, lamb and muon", type=types.below_one, nargs=2, metavar=("B1", "B2")
+        "Adam's beta1 and beta2, for the optimisers adamw, lamb and muon",
+        type=types.below_one,
+        nargs=2,
+        metavar=("B1", "B2"),
     )
-    decay_all: bool = switch("let weight decay spare no parameter, as MoCo v3's AdamW does")
-    max_grad_norm: float = flag("clip the gradient's norm; 0 for off", 0.0, type=types.amount, metavar="X")
-    max_grad_value: float = flag("clip each gradient value; 0 for off", 0.0, type=types.amount, metavar="X")
-    ema: float = flag("also keep EMA weights; 0 for off", 0.0, type=types.below_one, metavar="DECAY")
-    sbn: bool = switch("SyncBatchNorm: statistics over all ranks")
+    decay_all: bool = switch(
+        "apply weight decay to every parameter, including biases and norm layers, as MoCo v3's AdamW does"
+    )
+    max_grad_norm: float = flag(
+        "clip the gradient's norm to X; 0 turns clipping off", 0.0, type=types.amount, metavar="X"
+    )
+    max_grad_value: float = flag(
+        "clip each gradient value to between -X and X; 0 turns clipping off", 0.0, type=types.amount, metavar="X"
+    )
+    ema: float = flag(
+        "also keep an exponential moving average (EMA) of the weights, with this decay; 0 turns it off",
+        0.0,
+        type=types.below_one,
+        metavar="DECAY",
+    )
+    sbn: bool = switch("use SyncBatchNorm, which computes BatchNorm's statistics over all processes")
 
 
 @dataclass(frozen=True)
 class HardwareFlags(DeviceFlags):
     num_workers: int | None = flag(
-        "loader processes for each rank (default: its cores but one, within shared memory)",
+        "number of data loader workers for each training process (default: one fewer than its cores, or as many as "
+        "shared memory allows)",
         type=types.count,
         metavar="N",
         scope=MACHINE,
     )
-    cuda: bool = switch("use a GPU; without one, warn and use the CPU", scope=MACHINE)
-    gpu: tuple[int, ...] = flag("GPU ids, by local rank", (), type=types.count, nargs="+", metavar="ID", scope=MACHINE)
-    compile: bool = switch("run the step through torch.compile", scope=MACHINE)
-    grad_checkpoint: bool = switch("recompute activations to save memory", scope=MACHINE)
-    fsdp: bool = switch("shard weights and optimiser state over the ranks", scope=MACHINE)
-    deterministic: bool = switch("deterministic GPU kernels", scope=MACHINE)
+    cuda: bool = switch("use a GPU if there is one; otherwise warn and use the CPU", scope=MACHINE)
+    gpu: tuple[int, ...] = flag(
+        "ids of the GPUs to use, one for each process on a node",
+        (),
+        type=types.count,
+        nargs="+",
+        metavar="ID",
+        scope=MACHINE,
+    )
+    compile: bool = switch("compile the model with torch.compile", scope=MACHINE)
+    grad_checkpoint: bool = switch(
+        "gradient checkpointing: save memory by recomputing activations in the backward pass", scope=MACHINE
+    )
+    fsdp: bool = switch(
+        "save memory by sharding the weights and the optimiser's state over the processes (FSDP)", scope=MACHINE
+    )
+    deterministic: bool = switch("use only deterministic GPU kernels", scope=MACHINE)
 
 
 @dataclass(frozen=True)
 class RankFlags(Section):
-    title = "ranks (torchrun and srun are detected without these)"
+    title = "distributed training (under torchrun or srun, none of these flags is needed)"
 
-    distributed: bool = switch("expect several ranks", aliases=["-dist"], scope=LAUNCH)
-    dist_url: str = flag("address of the ranks' rendezvous", "env://", metavar="URL", scope=LAUNCH)
-    dist_backend: str | None = flag(
-        "library for collectives (default: nccl on GPUs, else gloo)", choices=["nccl", "gloo"], scope=LAUNCH
+    distributed: bool = switch(
+        "warn if the script was not started by a launcher such as torchrun or srun", aliases=["-dist"], scope=LAUNCH
     )
-    world_size: int | None = flag("number of ranks, without a launcher", type=types.integer, metavar="N", scope=LAUNCH)
-    rank: int | None = flag("this rank, without a launcher", type=types.integer, metavar="N", scope=LAUNCH)
+    dist_url: str = flag(
+        "address at which the processes meet (torch.distributed's init_method)", "env://", metavar="URL", scope=LAUNCH
+    )
+    dist_backend: str | None = flag(
+        "the backend of torch.distributed (default: nccl on GPUs, otherwise gloo)",
+        choices=["nccl", "gloo"],
+        scope=LAUNCH,
+    )
+    world_size: int | None = flag(
+        "total number of processes, if you start them without a launcher", type=types.integer, metavar="N", scope=LAUNCH
+    )
+    rank: int | None = flag(
+        "number of this process, from 0, if you start it without a launcher",
+        type=types.integer,
+        metavar="N",
+        scope=LAUNCH,
+    )
     local_rank: int | None = flag(
-        "this rank on its node, without a launcher", type=types.integer, metavar="N", scope=LAUNCH
+        "number of this process on its node, from 0, if you start it without a launcher",
+        type=types.integer,
+        metavar="N",
+        scope=LAUNCH,
     )
     multiprocessing_distributed: bool = False  # only main_lincls.py declares it
 
@@ -186,5 +279,9 @@ class TrainingSettings(ModelSettings):
     hardware: HardwareFlags = HardwareFlags()
     ranks: RankFlags = RankFlags()
     drop_path: float = flag(
-        "chance that a block is skipped in training", 0.0, type=types.below_one, metavar="X", title="model"
+        "stochastic depth: the probability that a block is skipped in training",
+        0.0,
+        type=types.below_one,
+        metavar="X",
+        title="model",
     )
