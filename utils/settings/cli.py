@@ -23,6 +23,7 @@ from selfsight.utils.settings.types import is_number
 HELP_CACHE = Path(__file__).with_name("help_cache.json")
 NEEDS_PLUGIN = " If it is a plugin's, give that --plugin."
 FLAG = re.compile(r"--?[A-Za-z][\w-]*(=|$)")
+WRITTEN_DEFAULT = re.compile(r"(.*) \(default: (.*)\)")
 
 
 class Parser(argparse.ArgumentParser):
@@ -116,15 +117,23 @@ class Parser(argparse.ArgumentParser):
                 raise UserError(f"{section.__name__}.{plain[0]} names no flag. Declare one: = flag(HELP, DEFAULT).")
         return added
 
+    def meaning_and_default(self, name: str, flag: Flag) -> tuple[str, str]:
+        """The two parts of a help line. The default may come from the recipes, the help text or the declaration."""
+        written = WRITTEN_DEFAULT.fullmatch(flag.help)
+        meaning, default = (written[1], written[2]) if written else (flag.help, "")
+        if by_recipe := self._cached["defaults"].get(name):
+            return meaning, f"{by_recipe}; otherwise {default}" if default else by_recipe
+        if "(default" not in flag.help and flag.default not in (None, ()) and flag.default is not False:
+            return meaning, show(flag.default)
+        return meaning, default
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
 
     def _add(self, name: str, flag: Flag) -> None:
-        help, arguments, hidden = flag.help, dict(flag.arguments), argparse.SUPPRESS
-        if by_recipe := self._cached["defaults"].get(name):
-            help += f" (default: {by_recipe})"
-        elif "(default" not in help and flag.default not in (None, ()) and flag.default is not False:
-            help += f" (default: {show(flag.default)})"
+        arguments, hidden = dict(flag.arguments), argparse.SUPPRESS
+        meaning, default = self.meaning_and_default(name, flag)
+        help = f"{meaning} (default: {default})" if default else meaning
         if arguments.pop("is_positional", False):
             self.flags[name], self.usage = flag, f"%(prog)s {arguments['metavar']}... [flags]"
             self.add_argument(name, help=help, **arguments)

@@ -182,3 +182,19 @@ def test_a_config_may_come_through_a_pipe():
     parser, words = main_pretrain.build_parser(), ["--config", f"/dev/fd/{reading}"]
     assert (parser.parse_early(words)["seed"], parser.parse(words)["mask_ratio"]) == (7, 0.5)
     os.close(reading)
+
+
+def test_a_help_line_gives_its_default_once():
+    programs = parsers()
+    for parser in programs.values():
+        assert [name for name, action in parser.actions.items() if action.help.count("(default") > 1] == []
+    assert (
+        programs["main_pretrain"].actions["keep_checkpoints"].help.endswith("(default: 0 for infonce; otherwise all)")
+    )
+
+
+def test_the_flags_page_lists_a_shared_flag_once_with_each_default():
+    page = flags_page()
+    assert page.count("| `--root` PATH |") == 1
+    (row,) = (line for line in page.splitlines() if line.startswith("| `--print_freq`"))
+    assert row.endswith("| *pretrain, finetune:* 20<br>*lincls:* 10 | scripts |")
