@@ -103,7 +103,7 @@ def build_model(
         with_head = weights.with_classes(task.names, spec.model) if may_reuse else None
         load_encoder(encoder, spec, with_head or weights, keep_head=with_head is not None).print(weights)
         if not (with_head or head) and outputs == len(task.names):
-            log.info("  Its classifier has the right size, but does not name the data's classes, so it starts fresh.")
+            log.info("  The stored head has the right size, but does not name the data's classes, so it starts fresh.")
     model: Supervised
     if head:
         kind = BlocksClassifier if head == "blocks" else UniMatch if has_pool else HeadedModel

@@ -129,4 +129,4 @@ def show(path: Path) -> None:
             return
     except cv2.error:
         pass
-    log.warning(f"--show needs a screen and opencv-python, which the headless build is not. Open {path} instead.")
+    log.warning(f"--show needs a screen, and opencv-python rather than its headless build. Open {path} instead.")

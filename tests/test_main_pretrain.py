@@ -227,11 +227,11 @@ def test_overwrite_replaces_a_run_and_resume_never_replaces_another(tiny, pretra
         ("--num_classes 3", "too small"),
         ("--wp_epoch 3", "longer than"),
         ("--eval", "needs weights"),
-        ("--fsdp", "lone process"),
+        ("--fsdp", "there is only one"),
         ("--fsdp -opt lamb", "norms lamb needs"),
         (f"--fsdp {SMALL_MOCO}", "momentum encoder"),
         ("--device mps", "no such device"),
-        ("--timezone Mars/Olympus", "no time zone"),
+        ("--timezone Mars/Olympus", "not a time zone"),
     ],
 )
 def test_a_mistake_ends_in_one_message_and_writes_nothing(flags, words, tiny, tmp_path):

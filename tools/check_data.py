@@ -88,7 +88,7 @@ def check_data(sources: Sources) -> None:
     table_of_copies = ToolOutput.of(sources, "copies") if sources["copies"] else None
     dump = ToolOutput.of(sources, "dump") if sources["dump"] else None
     if dump and dump.path.resolve().is_relative_to(Path(sources.require("root")).resolve()):
-        raise UserError(f"--dump {dump.path} lies in --root, whose data it would join. Choose a folder elsewhere.")
+        raise UserError(f"--dump {dump.path} is inside --root, where it would be read as data. Choose another folder.")
     import numpy as np
 
     from selfsight.data.packing.dump import write_dump
@@ -138,7 +138,7 @@ def check_data(sources: Sources) -> None:
             write_copies(file, sets, relations)
         log.info(f"Copies and their labels: {table_of_copies.path}")
     elif has_copies(relations):
-        log.info("--copies FILE.csv lists them all.")
+        log.info("To list every copy, add --copies FILE.csv.")
     if (scored := splits.val or splits.train).targets:
         try:
             kind(scored.classes).require_scorable(
@@ -163,7 +163,7 @@ def check_data(sources: Sources) -> None:
     if is_any_readable:
         log.info(f"Flags for training: {training_flags(form, findings[0])}")
     if not is_any_readable:
-        raise UserError(f"Unreadable images: {unreadable}, and none is left. The reasons above may name a flag.")
+        raise UserError(f"Unreadable images: {unreadable}, and none is left. See the reasons above.")
     if unreadable:
         raise UserError(f"Unreadable images: {unreadable}, named above. Restore or remove them.")
 

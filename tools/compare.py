@@ -105,7 +105,7 @@ def paired_verdicts(groups: Groups, metrics: Sequence[str]) -> Iterator[str]:
             break
         else:
             if group[0].final_scores and groups[0][0].final_scores:
-                yield f"{name_of(group)} cannot be paired with {name_of(groups[0])}: its images or groups are others."
+                yield f"{name_of(group)} cannot be paired with {name_of(groups[0])}: their images or groups differ."
 
 
 def _without_effect() -> list[str]:

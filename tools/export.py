@@ -49,13 +49,14 @@ def export(sources: Sources) -> None:
     is_file = settings.format == "onnx"
     if output.exists() and output.is_dir() == is_file:
         raise UserError(
-            f"--format {settings.format} writes a {'file' if is_file else 'folder'}, which {output} is not."
+            f"--format {settings.format} writes a {'file' if is_file else 'folder'}, which {output} is not. "
+            "Choose another --output."
         )
     if settings.encoder_only:
         model = model.without_head()
     elif model.head and not is_file:
         other = " Or train with --no_closed_form, for timm's own classifier." * isinstance(model.head, BlocksHead)
-        raise UserError(f"{settings.format} has no place for this head. Use --format onnx, or --encoder_only.{other}")
+        raise UserError(f"{settings.format} cannot represent this head. Use --format onnx, or --encoder_only.{other}")
     if settings.format == "transformers" and processor_must_squash(model.io):
         raise UserError(
             "transformers' image processor cannot crop to a size that is not square, as this model does. Give "
@@ -67,15 +68,19 @@ def export(sources: Sources) -> None:
     if model.task and model.build_task().kind != ClassLabels.kind:
         what = f"for --task {model.task['name']}"
     log.info(
-        f"Wrote the {model.spec.model} {what} to {output}. Read back, it is within {difference:.1e} of its source."
+        f"Wrote the {model.spec.model} {what} to {output}. Its outputs match the original's to within "
+        f"{difference:.1e} (relative)."
     )
     if settings.images.bands:
-        log.info(f"It takes the bands {show(settings.images.bands)} of a file, counted from 1. Choose those yourself.")
+        log.info(
+            f"The model takes the bands {show(settings.images.bands)} of a file, counted from 1. Your code must "
+            "select them."
+        )
     if settings.images.value_range:
         _explain_range(settings.format, settings.images.value_range)
     if is_file:
         log.info(
-            f"Its input is (batch, {model.spec.img_dim}, {model.spec.img_size[0]}, {model.spec.img_size[1]}): "
+            f"The model's input is (batch, {model.spec.img_dim}, {model.spec.img_size[0]}, {model.spec.img_size[1]}): "
             f"values from 0 to 1, minus {list(settings.images.mean)}, divided by {list(settings.images.std)}."
         )
     elif settings.format == "timm" and ignores_pretrained(model.encoder):
@@ -94,13 +99,13 @@ def export(sources: Sources) -> None:
 
 
 def _explain_range(library: str, value_range: Sequence[float]) -> None:
-    scaled = f"It takes the values {show(value_range)} of a file as 0 to 1"
+    scaled = f"The model takes the values {show(value_range)} of a file as 0 to 1"
     if min(value_range) < 0 or max(value_range) > 255:
         scaled += ", but 0 to 255 of an 8-bit one"
     if library == "timm":
         log.warning(f"{scaled}. timm's transform knows no such range, so scale and clip the images yourself.")
     elif library == "transformers":
-        log.warning(f"{scaled}. Its image processor scales every image by that range, and clips none.")
+        log.warning(f"{scaled}. The image processor scales every image by that range, and does not clip.")
     else:
         log.info(f"{scaled}.")
 

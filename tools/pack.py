@@ -91,7 +91,7 @@ def pack(sources: Sources) -> None:
                 f"--output {output} and the data {source} lie inside each other. Choose a folder elsewhere."
             )
     if settings.skip_empty and not settings.tile:
-        raise UserError("--skip_empty leaves out tiles. Add --tile N, or leave it out.")
+        raise UserError("--skip_empty applies only to tiles. Add --tile N, or leave out --skip_empty.")
     table = replace(table_options(settings.data, HOLDS[settings.task or "classify"]), needs_targets=bool(settings.task))
     try:
         splits = open_for_packing(sources["root"], settings.data.val_root, table)

@@ -64,7 +64,7 @@ def pick(sources: Sources) -> None:
     sheet = ToolOutput(str(table.path.with_suffix(".png")), overwrite=settings.replacing.overwrite, inputs={})
     for name, path in (("--output", sheet.path), ("--copy_to", copies)):
         if path and path.resolve().is_relative_to(Path(sources.require("root")).resolve()):
-            raise UserError(f"{path} would lie in --root, and be taken for data there. Choose another {name}.")
+            raise UserError(f"{path} is inside --root, where it would be read as data. Choose another {name}.")
     if copies:
         require_writable(copies, "--copy_to")
     from selfsight.data.readers.entries import group_name
@@ -95,9 +95,9 @@ def pick(sources: Sources) -> None:
     with table.writing_file() as staged:
         write_csv(staged, list(columns), zip(*columns.values(), strict=True))
     sheet.write_picture(draw_contact_sheet(images, items, list(map(str, numbers)), pixel_format(model.settings.images)))
-    then = f"add its rows to {settings.labelled}" if settings.labelled else "give it as --root"
+    then = f"add its rows to {settings.labelled}" if settings.labelled else "give the table as --root"
     log.info(
-        f"Wrote {len(items)} images to {table.path}, and their picture to {sheet.path}. Fill in the column "
+        f"Wrote {len(items)} images to {table.path}, and their contact sheet to {sheet.path}. Fill in the column "
         f"{HEADINGS[settings.task]}, and {then}."
     )
 
@@ -109,7 +109,7 @@ def _copy(images: "ImageSet", items: Sequence[int], files: Sequence[Path]) -> No
         with images.index.open(int(images.rows[item])) as source:
             content = source.read()
         if os.path.lexists(file) and file.read_bytes() != content:
-            raise UserError(f"{file} is another image than the one that needs its name. Choose another --copy_to.")
+            raise UserError(f"{file} exists already, and holds a different image. Choose another --copy_to.")
         with atomic_file(file) as partial:
             partial.write_bytes(content)
 

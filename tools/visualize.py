@@ -59,7 +59,7 @@ def visualize(sources: Sources) -> None:
         BatchMaker(images, pixel_format(model.settings.images), centre_view(model.settings.images)), shown.numpy()
     )
     if grid is None:
-        raise UserError(f"Some images of {settings.data.root} have changed meanwhile. Run this again.")
+        raise UserError(f"Some images of {settings.data.root} changed while they were being read. Run this again.")
     output.write_picture(draw_features(model.trained.encoder, model.objective.normalise, grid, len(images)))
     for row in shown.tolist():
         log.info(f"{images.shown_name(row[0])}: {', '.join(map(images.shown_name, row[1:]))}".rstrip(": "))

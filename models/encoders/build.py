@@ -75,7 +75,7 @@ def family(model: str) -> str:
     if not timm.is_model(model):
         nearest = difflib.get_close_matches(model, [*VITS, *timm.list_models()], n=3)
         advice = f"Did you mean {' or '.join(nearest)}?" if nearest else f"Use {', '.join(VITS)} or a timm name."
-        raise UserError(f"There is no model {model!r}. {advice} One of your own needs its --plugin.")
+        raise UserError(f"There is no model {model!r}. {advice} For your own model, add its --plugin.")
     modules = {"vision_transformer": "vit", "post_norm": "vit", "resnet": "resnet", "convnext": "convnext"}
     return next((name for module, name in modules.items() if is_model_in_modules(model, [module])), "other")
 
@@ -91,7 +91,7 @@ def timm_tag_config(model: str) -> dict[str, Any]:
         return timm.get_pretrained_cfg(model).to_dict()
     except (RuntimeError, AttributeError):
         architecture = split_model_name_tag(model)[0]
-        raise UserError(f"timm knows no weights {model}. Check the tag, or use --model {architecture}.") from None
+        raise UserError(f"timm has no weights named {model}. Check the tag, or use --model {architecture}.") from None
 
 
 def published_means(model: str) -> set[tuple[float, ...]]:
@@ -151,7 +151,8 @@ def build_encoder(spec: EncoderSpec, drop_path: float = 0.0) -> Encoder:
         require_divisible(spec.img_size, arguments["patch_size"], "--patch_size")
         if (patches := spec.img_size[0] * spec.img_size[1] // arguments["patch_size"] ** 2) > MAX_PATCHES:
             raise UserError(
-                f"--img_size and --patch_size give {patches:,} patches, above the limit of {MAX_PATCHES:,}."
+                f"--img_size and --patch_size give {patches:,} patches, above the limit of {MAX_PATCHES:,}. "
+                "Lower --img_size, or raise --patch_size."
             )
     has_our_start = spec.model in VITS and architecture != "post_norm_vit"
     if has_our_start:

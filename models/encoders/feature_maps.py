@@ -21,6 +21,6 @@ def summary_and_map(encoder: Encoder, images: Tensor) -> tuple[Tensor, Tensor]:
     patches = last.shape[1] - prefix
     rows = round(math.sqrt(patches * images.shape[2] / images.shape[3]))
     if last.ndim != 3 or not rows or patches % rows:
-        raise UserError(f"The output of this {type(encoder).__name__} is no grid of patches. Use another model.")
+        raise UserError(f"The output of this {type(encoder).__name__} is not a grid of patches. Use another model.")
     maps = last[:, prefix:].mT.unflatten(2, (rows, -1))
     return last[:, 0] if has_class_token else maps.mean((2, 3)), maps

@@ -34,7 +34,7 @@ def _layer_rule(model: nn.Module) -> Callable[[str], int]:
         middle = [4, 4] if depths[1] >= 8 else [2, 3]  # ResNet-152 and -200 have the long second stage
         return _staged(r"layer(\d)\.(\d+)", 1, depths, [depths[0], *middle, depths[3]])
     if not hasattr(model, "group_matcher"):
-        log.warning("timm knows no layers for this model, so --layer_decay has no effect.")
+        log.warning("timm does not group this model into layers, so --layer_decay has no effect.")
         return lambda name: 0
     return group_parameters(model, model.group_matcher(coarse=False), reverse=True).__getitem__  # type: ignore[operator]
 

@@ -15,7 +15,7 @@ from selfsight.utils.errors import UserError
 
 def frozen_blocks(encoder: Encoder, train_blocks: int) -> list[nn.Module]:
     if not (blocks := find_blocks(encoder)):
-        raise UserError(f"This {type(encoder).__name__} has no blocks to count. Use --train_blocks all.")
+        raise UserError(f"No blocks were found in this {type(encoder).__name__}. Use --train_blocks all.")
     return blocks[: max(len(blocks) - train_blocks, 0)]
 
 

@@ -63,7 +63,7 @@ def zero_residual_branches(blocks: Any) -> None:
     for block in blocks:
         attention = getattr(block, "attn", block)  # a cross-attention block holds its projection itself
         if not (hasattr(attention, "proj") and hasattr(block, "mlp")):
-            raise UserError(f"--zero_init does not know the branches of a {type(block).__name__}. Leave it out.")
+            raise UserError(f"--zero_init does not support blocks of the type {type(block).__name__}. Leave it out.")
         for layer in (attention.proj, block.mlp.fc2):
             nn.init.zeros_(layer.weight)
 

@@ -164,8 +164,8 @@ class Data2vec(Method):
         is_known = can_mask_patches(encoder) and (is_post_norm(encoder) or all(map(is_ordinary, encoder.blocks)))
         if not is_known or encoder.cls_token is None:
             raise UserError(
-                f"data2vec needs a ViT with linear patches, a class token and ordinary blocks, which {spec.model} is "
-                "not. Use another --method, or a --model such as data2vec_vit_b."
+                f"data2vec needs a ViT with a linear patch embedding, a class token and standard blocks, which "
+                f"{spec.model} is not. Use another --method, or a --model such as data2vec_vit_b."
             )
         width, depth = encoder.embed_dim, len(encoder.blocks)
         self.options, self.grid = options, encoder.patch_embed.grid_size

@@ -71,7 +71,8 @@ class Distill(Method):
             _, teacher_width, *teacher_grid = teacher(blank_image(teacher.spec))[1].shape
         except (RuntimeError, AssertionError) as error:
             raise UserError(
-                f"The student or the teacher cannot take its size: {error}. See --img_size and --teacher_size."
+                f"The student or the teacher cannot take images of the chosen size: {error}. Change --img_size for "
+                "the student, or --teacher_size for the teacher."
             ) from None
         self.summary_head, self.map_head = head(width, teacher_width), head(width, teacher_width)
         self.register_buffer("target_mean", torch.zeros(2, teacher_width))

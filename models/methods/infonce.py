@@ -57,7 +57,9 @@ class InfoNCEOptions(MethodOptions):
     )
 
     def warning(self, images_on_rank: int) -> str | None:
-        return None if images_on_rank > 1 else "InfoNCE tells a micro-batch's images apart. Raise --batch_size."
+        if images_on_rank == 1:
+            return "InfoNCE contrasts the images of a micro-batch, and each process has only one. Raise --batch_size."
+        return None
 
 
 class InfoNCE(Method):

@@ -67,7 +67,9 @@ class LeJEPAOptions(MethodOptions):
     head_dim: int = 2048
 
     def warning(self, images_on_rank: int) -> str | None:
-        return "BatchNorm sees a rank's micro-batch. Raise --batch_size." if images_on_rank == 1 else None
+        if images_on_rank == 1:
+            return "LeJEPA's projector uses BatchNorm, and each process has only one image. Raise --batch_size."
+        return None
 
 
 class LeJEPA(Method):

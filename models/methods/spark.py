@@ -62,7 +62,7 @@ class SparK(MaskedMethod):
         super().__init__(encoder, normalise)
         if not SUPPORTED.fullmatch(spec.model.partition(".")[0]):
             raise UserError(
-                f"SparK serves resnet18 to resnet200 and convnext_atto to convnext_xlarge, not {spec.model}. "
+                f"SparK supports resnet18 to resnet200 and convnext_atto to convnext_xlarge, not {spec.model}. "
                 "Use --method simmim for another ConvNet, and --method mae for a ViT."
             )
         if options.decoder_dim % 32:

@@ -76,7 +76,7 @@ class DenseTask(Task[OwnOptions]):
     @classmethod
     def probing_head(cls, head: str) -> str:
         if head != "linear":
-            raise UserError("A task with a target for each pixel has a linear head of its own. Leave out --head.")
+            raise UserError("A probe for masks or depth always uses its own linear head. Leave out --head.")
         return "linear_map"
 
     def training_view(self, view: RandomView, channels: int) -> Transform:

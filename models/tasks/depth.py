@@ -54,7 +54,7 @@ class Depth(DenseTask[DepthOptions]):
     @classmethod
     def study(cls, targets: np.ndarray, names: Sequence[str], options: DepthOptions) -> State:
         if not (targets > 0).any():
-            raise UserError("No depth lies within --depth_range. Check it, and --depth_scale.")
+            raise UserError("No depth lies within --depth_range. Check --depth_range and --depth_scale.")
         return {"mean_log": float(np.log(targets[targets > 0]).mean()), "range": list(options.depth_range)}
 
     def is_known(self, targets: Tensor) -> Tensor:
@@ -86,7 +86,7 @@ class Depth(DenseTask[DepthOptions]):
                 if targets.read(item).any():
                     return
         raise UserError(
-            f"No depth of the {count} {title} images lies within --depth_range. Check it, and --depth_scale."
+            f"No depth of the {count} {title} images lies within --depth_range. Check --depth_range and --depth_scale."
         )
 
     def _by_image(self, records: Records) -> dict[str, np.ndarray]:

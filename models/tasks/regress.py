@@ -41,7 +41,7 @@ class Regress(Task[TaskOptions]):
         if (is_lost := (np.nanmax(targets, 0) > np.nanmin(targets, 0)) & (std < 1e-5 * np.abs(mean))).any():
             raise UserError(
                 f"The numbers of the column {names[is_lost.argmax()]!r}, near {np.extract(is_lost, mean)[0]:.0f}, "
-                "differ too little for a model's seven digits. Subtract an offset from them."
+                "differ too little for float32, which has seven digits. Subtract an offset from them."
             )
         return {"mean": mean.tolist(), "std": np.where(std > 0, std, 1).tolist()}
 

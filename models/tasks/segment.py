@@ -84,7 +84,7 @@ class Segment(DenseTask[SegmentOptions]):
         lacking = [name for number, name in enumerate(self.names) if number not in present]
         raise UserError(
             f"The {title} masks have no pixel of {', '.join(lacking[:5])}, so a model that has learnt nothing would "
-            "score 100. Add images that show those."
+            "score 100. Add images that show those classes."
         )
 
     def metrics(self, records: Records) -> dict[str, float]:

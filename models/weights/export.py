@@ -274,7 +274,8 @@ def export_checked(model: Trained, kind: str, path: Path) -> float:
     difference = float((run(model, path, images) - expected).abs().max() / expected.abs().max().clamp(min=1e-12))
     if not difference <= TOLERANCE:
         raise UserError(
-            f"Read back, the {kind} export is off by {difference:.2g}, so it was not kept. Try another --format."
+            f"The outputs of the {kind} export differ from the model's by {difference:.2g} (relative), so it was not "
+            "kept. Try another --format."
         )
     return difference
 

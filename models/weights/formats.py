@@ -55,7 +55,7 @@ def interpret(source: str, content: Any, config: Mapping[str, Any]) -> Weights:
     whole = named_tensors(source, content)
     if any("flat_param" in name for name in whole):
         raise UserError(
-            f"{source} holds one rank's FSDP shards. Give whole weights, as in eval/*/teacher_checkpoint.pth."
+            f"{source} holds one process's FSDP shards. Give the full weights, as in eval/*/teacher_checkpoint.pth."
         )
     if timm.is_model(model := str(config.get("architecture"))):
         prefix = prefix_by_model(source, whole, model)

@@ -67,7 +67,7 @@ def load_encoder(encoder: Encoder, spec: EncoderSpec, weights: Weights, *, keep_
             problem = f"has {name} as {tuple(stored[name].shape)}, not {tuple(encoder.state_dict()[name].shape)}"
         more = f" ({len(missing)} tensors in all)" if len(missing) > 1 else ""
         advice = (
-            "It holds only part of that model, or names it otherwise."
+            "The file holds only part of that model, or uses other tensor names."
             if model == spec.model and name not in stored
             else advice
         )

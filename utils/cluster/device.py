@@ -59,7 +59,7 @@ def require_usable_gpus() -> None:
         return
     raise UserError(
         f"This machine has {count} GPUs, and PyTorch cannot use them. The usual cause is a driver that is older than "
-        f"this wheel's CUDA {torch.version.cuda}; nvidia-smi shows the driver's. Update the driver, or install torch "
+        f"this wheel's CUDA {torch.version.cuda}; nvidia-smi shows the driver's version. Update it, or install torch "
         "and torchvision from PyTorch's cu126 wheels, which run on any driver for CUDA 12. Or give --device cpu."
     )
 
@@ -89,5 +89,7 @@ def _choose_device(options: HardwareFlags, rank_info: RankInfo) -> torch.device:
     if max(ids) >= visible:
         raise UserError(f"--gpu {max(ids)} does not exist: this node shows GPUs 0 to {visible - 1}.")
     if rank_info.local_rank >= len(ids):
-        raise UserError(f"This node has more ranks than its {len(ids)} usable GPUs. Use --nproc_per_node={len(ids)}.")
+        raise UserError(
+            f"This node has more processes than its {len(ids)} usable GPUs. Use --nproc_per_node={len(ids)}."
+        )
     return torch.device("cuda", ids[rank_info.local_rank])

@@ -86,7 +86,9 @@ def join(rank_info: RankInfo, device: torch.device, *, url: str, backend: str | 
             store = dist.PrefixStore(_agree_on_attempt(store, rank_info), store)
     except (ValueError, RuntimeError) as error:
         reason = str(error).splitlines()[0]
-        raise UserError(f"The ranks' rendezvous failed at {url}: {reason}. Check the address and the port.") from None
+        raise UserError(
+            f"The processes' rendezvous failed at {url}: {reason}. Check the address and the port."
+        ) from None
     try:
         dist.init_process_group(
             backend,
@@ -99,7 +101,7 @@ def join(rank_info: RankInfo, device: torch.device, *, url: str, backend: str | 
     except (ValueError, RuntimeError) as error:
         reason = " ".join(str(error).split())  # NCCL gives its own cause in the last line
         cure = "NCCL_DEBUG=INFO shows more" if backend == "nccl" else "GLOO_SOCKET_IFNAME names the network to use"
-        raise UserError(f"The ranks have met, but {backend} failed to start: {reason} ({cure}.)") from None
+        raise UserError(f"The processes have connected, but {backend} failed to start: {reason} ({cure}.)") from None
     rendezvous.enter(rendezvous.Rendezvous(store, rank_info.size, _wait_for_all, dist.destroy_process_group))
     return World(**vars(rank_info))
 

@@ -88,7 +88,8 @@ class StopRequest:
         """Tell the user, and a job script, that nothing is lost and the run can go on."""
         remove = f"remove {self._file} and " if self._file and self._file.exists() else ""
         log.info(
-            f"Stopped by {self.reason or 'another rank'}. To continue, {remove}run the same command with --resume auto"
+            f"Stopped by {self.reason or 'another process'}. "
+            f"To continue, {remove}run the same command with --resume auto"
         )
         if self._file and self._rank == 0:
             Path(f"{self._file}.saved").write_text("advanced\n" if self.has_advanced else "")

@@ -95,7 +95,7 @@ class Watchdog:
         self._stop.mark_stalled()
         finish_writes()
         if self._speaks():
-            message = f"{self._stop.failure} It cannot save now. Go on from its last checkpoint with --resume auto."
+            message = f"{self._stop.failure} It cannot save now. Resume from its last checkpoint with --resume auto."
             _in_background(_say, logging.ERROR, message).join(5)
         if self._size > 1:
             _in_background(rendezvous.await_write).join(0 if self._rank == 0 or self._speaks() else LAST_WRITE_S)

@@ -21,7 +21,7 @@ from selfsight.utils.settings.types import is_number
 # What --help needs from modules that import torch: the flags of the methods and tasks, and the recipes' defaults.
 # scripts.make_flags_page writes it.
 HELP_CACHE = Path(__file__).with_name("help_cache.json")
-NEEDS_PLUGIN = " If it is a plugin's, give that --plugin."
+NEEDS_PLUGIN = " If a plugin declares this flag, add --plugin FILE.py."
 FLAG = re.compile(r"--?[A-Za-z][\w-]*(=|$)")
 WRITTEN_DEFAULT = re.compile(r"(.*) \(default: (.*)\)")
 
@@ -105,7 +105,7 @@ class Parser(argparse.ArgumentParser):
             for name, flag in declared_flags(section).items():
                 if name in self.flags and self.flags[name].help != flag.help:
                     raise UserError(
-                        f"{section.__name__} declares --{name}, which exists. Rename it, or drop its flag()."
+                        f"{section.__name__} declares --{name}, which exists already. Rename it, or drop its flag()."
                     )
                 if not flag.scope & self._leaves_out:
                     added.setdefault(name, flag)
@@ -206,7 +206,7 @@ class Parser(argparse.ArgumentParser):
         if ours := self._our_name(name):
             return f"{self.prog} has no flag {name}. Here it is --{ours}: {self.actions[ours].help}."
         if others := [script for script, cached in self._cache.items() if name[2:] in cached["defaults"]]:
-            return f"{self.prog} has no flag {name}, which is one of main_{others[0]}.py. See --help."
+            return f"{self.prog} has no flag {name}, which belongs to main_{others[0]}.py. See --help."
         nearest = difflib.get_close_matches(name, list(self._spellings()), n=1)
         advice = f"Did you mean {nearest[0]}?" if nearest else "See --help."
         is_slip = difflib.get_close_matches(name, nearest, cutoff=0.8)
@@ -227,7 +227,9 @@ class Parser(argparse.ArgumentParser):
             raise UserError("\n".join(faults))
         for entry in entries:
             if not entry.words and (action := self._action_of(entry)) and action.dest in self._cached["defaults"]:
-                log.warning(f"{entry.place}: {entry.key} has no value, so its default holds. For off, write 0 or none.")
+                log.warning(
+                    f"{entry.place}: {entry.key} has no value, so its default is used. To turn it off, write 0 or none."
+                )
         return self._convert(entries)
 
     def _convert(self, entries: Iterable[Entry]) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def read_config(path: Path) -> list[Entry]:
         place = f"{path}, line {key.start_mark.line + 1}"
         items = value.value if isinstance(value, yaml.SequenceNode) else [value]
         if not all(isinstance(node, yaml.ScalarNode) for node in (key, *items)):
-            raise UserError(f"{place}: nested lists, mappings or aliases. A flag takes one value or a flat list.")
+            raise UserError(f"{place} has nested lists, mappings or aliases. A flag takes one value or a flat list.")
         is_null = isinstance(value, yaml.ScalarNode) and not value.style and value.value.lower() in ("", "~", "null")
         entries.append(Entry(key.value, [] if is_null else [item.value.strip() for item in items], place))
     return entries
@@ -80,7 +80,7 @@ def _compose(path: Path) -> yaml.Node | None:
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
-        raise UserError(f"{path} is larger than {MAX_BYTES // 1024} KB, so it is no config file. Check --config.")
+        raise UserError(f"{path} is larger than {MAX_BYTES // 1024} KB, so it cannot be a config file. Check --config.")
     try:
         return yaml.compose(content, Loader=yaml.BaseLoader)
     except RecursionError:

@@ -63,7 +63,7 @@ def json_object(text: str) -> str:
     try:
         return json.dumps(dict(json.loads(text)), sort_keys=True)
     except (ValueError, TypeError):
-        raise argparse.ArgumentTypeError(f'{text!r} is no JSON object, such as {{"act_layer": "silu"}}') from None
+        raise argparse.ArgumentTypeError(f'{text!r} is not a JSON object, such as {{"act_layer": "silu"}}') from None
 
 
 def model_name(text: str) -> str:
@@ -81,4 +81,6 @@ def time_zone(text: str) -> str:
     try:
         return str(pytz.timezone(text))
     except pytz.UnknownTimeZoneError:
-        raise argparse.ArgumentTypeError(f"{text!r} is no time zone; write one such as Europe/Paris or UTC") from None
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a time zone; write one such as Europe/Paris or UTC"
+        ) from None

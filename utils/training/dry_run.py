@@ -105,12 +105,12 @@ class DryRun:
 
         log.info("Dry run: every check has passed, and nothing was written.")
         log.info(
-            f"  Effective batch: {effective} = {world.size} ranks × {options.grad_accumulate} micro-batches × "
+            f"  Effective batch: {effective} = {world.size} processes × {options.grad_accumulate} micro-batches × "
             f"{options.batch_size // world.size} images"
         )
-        log.info(f"  Peak memory: {format_bytes(memory)} {'on a GPU' if device.type == 'cuda' else 'in a rank'}")
+        log.info(f"  Peak memory: {format_bytes(memory)} {'on a GPU' if device.type == 'cuda' else 'per process'}")
         log.info(f"  Speed: {effective / step_seconds:.0f} images/s, measured over {TIMED_STEPS} steps")
-        unit = "GPU-hours" if device.type == "cuda" else f"rank-hours on the {device.type.upper()}"
+        unit = "GPU-hours" if device.type == "cuda" else f"process-hours on the {device.type.upper()}"
         log.info(
             f"  Whole run: about {timedelta(seconds=math.ceil(seconds))} for {steps} steps and {evaluations} "
             f"evaluations, or {seconds * world.size / 3600:.3g} {unit}"
@@ -123,7 +123,7 @@ class DryRun:
             log.info(f"  This run has finished its {schedule.max_epoch} epochs. A larger --max_epoch continues it.")
         if loader_seconds > 1.2 * model_seconds:
             possible = effective / model_seconds
-            log.warning(f"The loader sets this speed; the model could take {possible:.0f} images/s. {STARVING_CURE}")
+            log.warning(f"Data loading limits the speed; the model could take {possible:.0f} images/s. {STARVING_CURE}")
 
 
 def _bytes_in(state: Any) -> int:

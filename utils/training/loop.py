@@ -31,7 +31,7 @@ FOLD_PRINT_S = 30
 MOST_UNSAVED_S = 60  # of training, when an evaluation begins
 MAX_UNREADABLE_FRACTION = 0.01
 DIVERGENCE_CURE = (
-    "Resume from a checkpoint before them with a lower --base_lr, a longer --wp_epoch, --max_grad_norm 1, or "
+    "Resume from a checkpoint before those steps with a lower --base_lr, a longer --wp_epoch, --max_grad_norm 1, or "
     "--precision bf16 or fp32; tools.check_data finds bad images."
 )
 
@@ -317,7 +317,7 @@ class Loop:
         if verdict is Verdict.WORSE:
             return names
         if verdict is Verdict.NOT_COMPARABLE and folder.writes and (folder.path / BEST).exists():
-            log.info(f"The earlier best is backed up in {folder.back_up([folder.path / BEST])}")
+            log.info(f"The earlier best checkpoint is backed up in {folder.back_up([folder.path / BEST])}")
         evaluation.report()
         progress.best = progress.latest
         return [*names, BEST]
@@ -364,7 +364,7 @@ class Loop:
         else:
             self._skips_in_a_row += 1
             log.warning(
-                f"Step {step} skipped on all ranks: the loss ({result.scalars['loss']:.4g}) or the gradient norm "
+                f"Step {step} skipped in every process: the loss ({result.scalars['loss']:.4g}) or the gradient norm "
                 f"({result.grad_norm:.4g}) is not finite."
             )
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:

@@ -15,7 +15,7 @@ from selfsight.utils.runs.progress import Meter
 START_UP_STEPS = 2  # these wait for the workers to start
 WINDOW_STEPS, WINDOW_SECONDS, STARVED_FRACTION = 10, 5.0, 0.2
 STARVING_CURE = (
-    "Give each rank more cores (--cpus-per-task) and leave out --num_workers, or make the images quicker to read: "
+    "Give each process more cores (--cpus-per-task) and leave out --num_workers, or make the images quicker to read: "
     "python -m tools.pack --short_side 256, and --encoding raw if that is not enough."
 )
 

@@ -97,7 +97,7 @@ class Trainer:
         if self._syncs_on_cpu or self.compute.device.type == "cuda":
             synchronise_batch_norms(objective, self.world.size)
         else:
-            log.info("This run began without SyncBatchNorm on the CPU, so each rank still normalises its own images.")
+            log.info("This run began without SyncBatchNorm on the CPU, so BatchNorm's statistics stay per process.")
 
     def _place(self, module: Objective) -> Objective:
         if self.options.fsdp:
@@ -279,10 +279,14 @@ def _whole_state(module: nn.Module) -> dict[str, Tensor]:
 
 def _require_shardable(objective: Objective, optimizer: OptimizerOptions, world: World, compute: Compute) -> None:
     if reason := objective.fsdp_obstacle:
-        raise UserError(f"--fsdp cannot serve this run: {reason}. Leave it out; --grad_checkpoint also saves memory.")
+        raise UserError(
+            f"--fsdp does not support this run: {reason}. Leave it out; --grad_checkpoint also saves memory."
+        )
     if needed := OPTIMIZERS[optimizer.optimizer].fsdp_obstacle:
-        raise UserError(f"--fsdp splits the tensors whose {needed} {optimizer.optimizer} needs. Use -opt adamw or sgd.")
+        raise UserError(
+            f"{optimizer.optimizer} needs the {needed} of whole tensors, which --fsdp splits. Use -opt adamw or sgd."
+        )
     if compute.precision == "fp16":
-        raise UserError("--fsdp cannot keep fp16's loss scale in step across shards. Use --precision bf16 or fp32.")
+        raise UserError("--fsdp cannot synchronise fp16's loss scale across shards. Use --precision bf16 or fp32.")
     if world.launcher is None:
-        raise UserError("--fsdp shards over ranks, and this is a lone process. Start it with torchrun.")
+        raise UserError("--fsdp shards over several processes, and there is only one. Start the run with torchrun.")

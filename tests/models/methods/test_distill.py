@@ -139,7 +139,7 @@ def test_other_families_give_a_summary_and_a_map(model, grid):
     with torch.device("meta"):
         encoder, images = build_encoder(EncoderSpec(model)).eval(), torch.zeros(2, 3, 224, 224)
     if grid is None:
-        with pytest.raises(Exception, match="no grid of patches"):
+        with pytest.raises(Exception, match="not a grid of patches"):
             summary_and_map(encoder, images)
     else:
         summary, maps = summary_and_map(encoder, images)

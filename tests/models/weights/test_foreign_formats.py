@@ -81,7 +81,7 @@ def test_a_bare_file_takes_its_statistics_from_a_timm_tag(tmp_path):
     flags = f"--pretrained {tmp_path}/bare.pth -m vit_tiny_patch16_224"
     tagged, expected = load(f"{flags}.augreg_in21k").io, timm.get_pretrained_cfg("vit_tiny_patch16_224.augreg_in21k")
     assert (tuple(tagged.mean), tagged.crop_pct, tuple(tagged.img_size)) == (expected.mean, expected.crop_pct, (32, 32))
-    assert "knows no weights" in refused("export", f"{flags}.nonsense --output {tmp_path}/c")
+    assert "has no weights named" in refused("export", f"{flags}.nonsense --output {tmp_path}/c")
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,7 @@ def test_a_mistake_is_named_once_for_all_ranks(tiny, tmp_path):
 
 def test_a_step_that_is_not_finite_on_one_rank_is_skipped_on_all(tiny, tmp_path):
     printed = torchrun(2, ("finetune", f"{tiny} -m test_resnet --output_dir {tmp_path}", {"nan": 2, "rank": 1}))
-    assert printed.count("Step 3 skipped on all ranks") == 1
+    assert printed.count("Step 3 skipped in every process") == 1
     assert [line.get("skipped_steps") for line in metrics(tmp_path)] == [1, None]
     assert checkpoint(tmp_path)["model"]["encoder.bn1.num_batches_tracked"] == 7
 

@@ -94,7 +94,7 @@ def test_from_picking_through_a_spreadsheet_to_an_onnx_file(pool, pretrained, fe
         f"{picking} --count 10 --labelled {table} --output {tmp_path}/more.csv --copy_to {tmp_path}/copies --overwrite",
     )
     assert len(list((tmp_path / "copies").glob("*.png"))) == 25
-    assert "lie in --root" in refused("pick", f"{picking} --count 1 --output {pool}/inside.csv")
+    assert "is inside --root" in refused("pick", f"{picking} --count 1 --output {pool}/inside.csv")
     more = rows_of(tmp_path / "more.csv")
     assert table.read_bytes() == typed and not {row["path"] for row in more} & {row["path"] for row in rows}
     assert [row["split"] for row in more] == ["train_only"] * 8 + ["train"] * 2 and more[0]["no"] == "16"

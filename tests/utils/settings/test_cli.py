@@ -188,9 +188,8 @@ def test_a_help_line_gives_its_default_once():
     programs = parsers()
     for parser in programs.values():
         assert [name for name, action in parser.actions.items() if action.help.count("(default") > 1] == []
-    assert (
-        programs["main_pretrain"].actions["keep_checkpoints"].help.endswith("(default: 0 for infonce; otherwise all)")
-    )
+    line = programs["main_pretrain"].actions["keep_checkpoints"].help
+    assert line.endswith("(default: 0 for infonce; otherwise all)")
 
 
 def test_the_flags_page_lists_a_shared_flag_once_with_each_default():

@@ -68,7 +68,7 @@ def test_a_flag_gets_its_type_from_its_annotation_and_keeps_its_help(plugin):
     sources = main_pretrain.build_parser().parse(["--noise", "1", "--steps", "2", "--no_use_l1"])
     assert repr([sources[name] for name in ("noise", "steps", "use_l1")]) == "[1.0, 2, False]"
     METHODS.pop("mine")
-    assert "give that --plugin" in refused("pretrain", "--method mine --noise 1")
+    assert "add --plugin FILE.py" in refused("pretrain", "--method mine --noise 1")
 
 
 @pytest.mark.parametrize(

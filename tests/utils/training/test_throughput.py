@@ -160,7 +160,8 @@ def test_a_dry_run_writes_nothing_and_foretells_the_disk(script, flags, tiny, tm
     printed = run(script, f"{flags} --dry_run")
     assert not files_in(tmp_path)
     assert (
-        f"16 = 1 ranks × {'4 micro-batches × 4' if script == 'finetune' else '1 micro-batches × 16'} images" in printed
+        f"16 = 1 processes × {'4 micro-batches × 4' if script == 'finetune' else '1 micro-batches × 16'} images"
+        in printed
     )
     assert re.search(
         r"Peak memory: \d.*\n.*Speed: \d+ images/s.*\n.*about 0:\S+ for 8 steps and 2 evaluations", printed
