@@ -13,10 +13,10 @@ from selfsight.data.views.dense import CentreWindow, DenseTransform, DenseView, 
 from selfsight.data.views.transforms import CentreView, RandomView, Transform
 from selfsight.models.tasks import recipes
 from selfsight.models.tasks.heads import enlarged
-from selfsight.models.tasks.task import Task, TaskOptions
+from selfsight.models.tasks.task import Task, TaskOptions, finite_outputs
 from selfsight.models.tasks.windows import Tile, in_tiles, stitched
 from selfsight.utils.batch import Batch
-from selfsight.utils.errors import NOT_FINITE, UserError
+from selfsight.utils.errors import UserError
 from selfsight.utils.settings.declaration import flag
 
 
@@ -106,9 +106,7 @@ class DenseTask(Task[OwnOptions]):
         """(1, H, W) on the CPU, by the first head."""
 
         def predicted(tile: Tile) -> Tile:
-            if not tile.values.isfinite().all():
-                raise UserError(NOT_FINITE)
-            return tile._replace(values=self.predict(tile.values[:, 0]))
+            return tile._replace(values=self.predict(finite_outputs(tile.values)[:, 0]))
 
         return stitched(map(predicted, self.tiles(logits_of, batch, window)), _file_size(batch))
 

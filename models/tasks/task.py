@@ -14,6 +14,7 @@ from selfsight.models.objective import sum_over_ranks
 from selfsight.models.tasks import recipes
 from selfsight.models.tasks.mixup import Mixer
 from selfsight.utils.batch import Batch
+from selfsight.utils.errors import NOT_FINITE, UserError
 from selfsight.utils.settings.declaration import Scope, Section, switch
 from selfsight.utils.settings.input_flags import TaskFlags
 
@@ -197,3 +198,10 @@ def mean_percent(values: Iterable[float]) -> float:
     """Over the classes that have a value."""
     defined = [value for value in values if not np.isnan(value)]
     return 100 * float(np.mean(defined)) if defined else float("nan")
+
+
+def finite_outputs(outputs: Tensor) -> Tensor:
+    """Returns them unchanged, or refuses: a prediction from NaN would look like any other."""
+    if not outputs.isfinite().all():
+        raise UserError(NOT_FINITE)
+    return outputs
