@@ -34,8 +34,7 @@ def predict(sources: Sources) -> None:
     if output.is_dir() and not result.is_empty():
         if not (earlier := result.earlier_files(Role.TOOL_MAPS)):
             raise UserError(
-                f"{output} holds no predictions of selfsight's, so --overwrite does not replace it. "
-                "Choose another --output."
+                f"{output} holds no predictions of selfsight's, so --overwrite leaves it. Choose another --output."
             )
         result.require_own(earlier)
     from selfsight.data.readers.layouts import open_everything

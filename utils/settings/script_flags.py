@@ -172,7 +172,7 @@ class SpawningRankFlags(RankFlags):
 
 @dataclass(frozen=True)
 class ProbeSettings(SupervisedSettings):
-    title = "probe"
+    title = "probe (on under 100,000 of your own images, a classifier defaults to bn_linear with --cache_features)"
 
     ranks: SpawningRankFlags = SpawningRankFlags()
     base_lr: tuple[float, ...] = flag(

@@ -158,8 +158,8 @@ class ScheduleFlags(Section):
         "whether the learning rate changes at every step, or once per epoch", "step", choices=["step", "epoch"]
     )
     weight_decay: float = flag(
-        "strength of the weight decay. By default, biases, norm layers, learned tokens and position embeddings are "
-        "not decayed",
+        "strength of the weight decay. Biases and norm layers are not decayed. Nor are learned tokens and position "
+        "embeddings, except in dinov2",
         aliases=["-wd"],
         type=types.amount,
         metavar="X",

@@ -44,7 +44,7 @@ def test_a_corrected_mask_or_table_stays(name, has_manifest, predict, tmp_path):
     if not has_manifest:
         (tmp_path / "out" / MANIFEST).unlink()
     before = digest(tmp_path / "out")
-    assert "--overwrite does not replace it" in refused("predict", predict)
+    assert "--overwrite leaves it" in refused("predict", predict)
     assert digest(tmp_path / "out") == before
 
 
@@ -54,7 +54,7 @@ def test_a_strangers_table_and_the_files_that_it_names_stay(output, table, tmp_p
     (tmp_path / "out" / "theirs.png").write_text("theirs")
     write_csv(tmp_path / table, ["path", "file_predicted"], [["a.png", "theirs.png"]])
     before, flags = digest(tmp_path), f"{SEGMENTER} --root {STORED}/scenes/val/images --overwrite"
-    assert "--overwrite does not replace it" in refused("predict", f"{flags} --output {tmp_path}/{output}")
+    assert "--overwrite leaves it" in refused("predict", f"{flags} --output {tmp_path}/{output}")
     assert digest(tmp_path) == before
 
 
