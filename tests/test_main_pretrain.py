@@ -228,7 +228,7 @@ def test_overwrite_replaces_a_run_and_resume_never_replaces_another(tiny, pretra
         ("--wp_epoch 3", "longer than"),
         ("--eval", "needs weights"),
         ("--fsdp", "there is only one"),
-        ("--fsdp -opt lamb", "norms lamb needs"),
+        ("--fsdp -opt lamb", "lamb needs the norms"),
         (f"--fsdp {SMALL_MOCO}", "momentum encoder"),
         ("--device mps", "no such device"),
         ("--timezone Mars/Olympus", "not a time zone"),

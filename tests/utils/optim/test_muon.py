@@ -110,7 +110,7 @@ def test_ranks_that_divide_the_matrices_train_as_one_does(tiny, tmp_path):
 def test_where_muon_cannot_serve_it_says_why(tiny, tmp_path):
     flags = f"{tiny} {NANO} -opt muon --output_dir {tmp_path}/run"
     assert "trains none" in refused("lincls", f"{flags} --pretrained random")
-    assert "singular vectors muon needs" in refused("pretrain", f"{flags} --fsdp")
+    assert "muon needs the singular vectors" in refused("pretrain", f"{flags} --fsdp")
 
 
 def test_optimiser_state_may_hold_plain_values():

@@ -142,7 +142,7 @@ BOMB = "seed: &a0 1\n" + "".join(f"k{n}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]
         ("decoder: big", "line 1: .* invalid choice: .*cross"),
         ("seed:1", "not a YAML mapping"),
         ("", "is empty"),
-        (BOMB, "line 3: nested"),
+        (BOMB, "line 3 has nested"),
         ("seed: " + "[" * 5000, "nested too deeply"),
         ("#" * 70_000, "larger than 64 KB"),
     ],
