@@ -7,13 +7,15 @@ import numpy as np
 from selfsight.data.errors import UnreadableImage, WrongFormat
 from selfsight.data.images.pixels import SMALL_PART, PixelFormat, range_flag, suggest_range
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.data.sets.value_range import Depth, Span, Values
+from selfsight.data.sets.value_range import Depth, Span, Values, looks_blank
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 
 LOOKED_AT, MEASURED = 48, 256  # images
 ENOUGH_SIDE = 64
-FEW_IMAGES, BLANK_PART = 8, 1 / 15  # 12 bits fill a sixteenth of 16
+FEW_IMAGES = 8
+# A refusal needs more evidence than the warning at SMALL_PART. It still catches 12 bits, which fill a sixteenth of 16.
+BLANK_PART = 1 / 15
 
 
 def measure_values(images: ImageSet, pixel_format: PixelFormat) -> Values:
@@ -103,7 +105,7 @@ def _fault_of_range(depth: Depth, span: Span, pixel_format: PixelFormat, band: i
     if pixel_format.has_range_per_band:
         found, better = f"{found} in channel {band + 1}", f"{better.partition(' ')[2]} for it in --value_range"
     is_dark = max(abs(span.low), abs(span.high)) <= (high - low) * SMALL_PART  # else it is just a faint image
-    if is_dark and span.fills_little_of(low, high) and (depth.dtype != np.uint8 or span.high <= 16):
+    if is_dark and looks_blank(depth, span, low, high):
         return f"{found}, a small part of the range {low:g} to {high:g}, so they look nearly blank. Consider {better}."
     if span.is_outside(low, high):
         return f"{found}, far outside the range {low:g} to {high:g}. They are clipped; {better} would keep them."

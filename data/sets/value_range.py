@@ -14,6 +14,7 @@ from selfsight.data.images.pixels import SMALL_PART, PixelFormat, range_for
 NARROW_BAND = 1 / 16  # of the range of all bands; such a band would look blank under it
 OUTLYING = 8  # times the width of all other values; so far away lie hot pixels and fill values
 NO_VALUES = np.array([np.inf, -np.inf])
+FOUR_BITS = 16  # 8-bit images with no higher value hold data of four bits, and are not just dark photos
 MOST_SAMPLED = 2**16  # values of an image
 
 
@@ -131,7 +132,11 @@ def own_range(depth: Depth) -> tuple[float, float]:
     return PixelFormat().range_of(depth.dtype, white=depth.white)
 
 
+def looks_blank(depth: Depth, span: Span, low: float, high: float) -> bool:
+    """Whether the values fill little of the range from `low` to `high`. An 8-bit photo may just be dark."""
+    return span.fills_little_of(low, high) and (depth.dtype != np.uint8 or span.high <= FOUR_BITS)
+
+
 def _suits_badly(depth: Depth, span: Span) -> bool:
-    """Of the depth's own range. An 8-bit photo may well be dark, unless it has only four bits."""
-    is_blank = span.fills_little_of(*own_range(depth)) and (depth.dtype != np.uint8 or span.high <= 16)
-    return is_blank or span.is_outside(*own_range(depth), by=0.02)
+    """Of the depth's own range."""
+    return looks_blank(depth, span, *own_range(depth)) or span.is_outside(*own_range(depth), by=0.02)
