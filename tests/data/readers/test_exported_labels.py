@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from image_files import texture
-from label_cases import CASES, save, scenes, write_pairs
+from label_cases import CASES
+from label_files import save, scenes, write_pairs
 from PIL import Image
 from running import NANO, checkpoint, refused, run
 

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import tifffile
-from label_cases import encoded, runs, save, save_palette
+from label_files import encoded, runs, save, save_palette
 from PIL import Image
 
 from selfsight.data.readers.layouts import open_splits
