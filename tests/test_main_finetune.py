@@ -154,7 +154,7 @@ def test_spare_outputs_take_no_name_of_a_class(tiny, clothes, tmp_path):
         for number, name in enumerate(("bag", "boot", "trouser"), 1):
             shutil.copytree(clothes / split / name, tmp_path / "data" / split / str(number))
     flags = f"{tiny} --root {tmp_path}/data --output_dir {tmp_path}/run"
-    assert "Some stay unused" in run("finetune", f"{flags} {NANO} --num_classes 4 --base_lr 0.02")
+    assert "outputs stay unused" in run("finetune", f"{flags} {NANO} --num_classes 4 --base_lr 0.02")
     saved = checkpoint(tmp_path / "run", "best")
     assert saved["classes"] == ["1", "2", "3", "unused_3"]
     saved["model"]["encoder.head.bias"][2] = 1e4  # always the class "3"

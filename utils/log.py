@@ -66,7 +66,9 @@ class _Printer(logging.Handler):
             # What is left in the stream's buffer would fail again at every fork, and at the exit.
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), stream.fileno())
-            self.unwritten.append(f"{prefix}{stream.name} is lost ({error.strerror}). The log goes on here.\n")
+            self.unwritten.append(
+                f"{prefix}{stream.name} can no longer be written ({error.strerror}). The log goes on here.\n"
+            )
 
     def write_file(self) -> None:
         if self.file:

@@ -32,6 +32,7 @@ def memory_advice(batch_size: int, grad_accumulate: int, ranks: int) -> str:
     if factor is None:
         return savers
     return (
-        f"--max_batch_per_gpu {per_rank // factor} keeps the effective batch of {batch_size * grad_accumulate}, as "
-        f"--batch_size {batch_size // factor} --grad_accumulate {grad_accumulate * factor}; {savers}"
+        f"Try --max_batch_per_gpu {per_rank // factor}, which keeps the effective batch of "
+        f"{batch_size * grad_accumulate}. That is the same as --batch_size {batch_size // factor} --grad_accumulate "
+        f"{grad_accumulate * factor}. {savers}"
     )

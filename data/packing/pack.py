@@ -54,7 +54,8 @@ def write_pack(splits: Splits, output: Path, options: PackOptions) -> None:
     for path in (path for name in parts for path in (output / name).glob(SHARD_NAMES)):
         if path not in earlier:
             raise UserError(
-                f"{path} is no part of a pack in {output}, and the new one needs its name. Choose another --output."
+                f"{path} does not belong to an earlier pack in {output}, and the new pack needs its name. Move it, or "
+                "choose another --output."
             )
 
     def begin() -> None:
@@ -115,23 +116,24 @@ def _class_list(images: ImageSet, options: PackOptions) -> dict[str, str]:
 
 def _describe_targets(splits: Splits, options: PackOptions) -> None:
     if kinds := list(options.maps_of(splits.train)):
-        log.info(f"The pack gets each image's {' and '.join(kinds)}.")
+        log.info(f"The pack stores each image's {' and '.join(kinds)}.")
     elif has_rows(splits.train):
         log.info(
-            f"The pack gets {', '.join(splits.train.index.tables.label_columns[:8])}, for --task multilabel or regress."
+            f"The pack stores the columns {', '.join(splits.train.index.tables.label_columns[:8])}, for --task "
+            "multilabel or regress."
         )
     elif splits.train.labels is None:
-        log.info(f"The pack gets no classes. {splits.train.why_unlabelled}")
+        log.info(f"The pack stores no classes. {splits.train.why_unlabelled}")
     if splits.train.groups is not None:
-        log.info(f"The pack gets each image's group, by {splits.train.grouped_by}.")
+        log.info(f"The pack stores each image's group, taken from {splits.train.grouped_by}.")
     if splits.val and splits.val.labels is None and splits.train.labels is not None:
-        log.warning(f"The pack's validation images get no classes. {splits.val.why_unlabelled}")
+        log.warning(f"The pack's validation images are stored without classes. {splits.val.why_unlabelled}")
     for images in filter(None, (splits.train, splits.val)):
         for kind in kinds:
             if (lacking := (options.maps_of(images).get(kind, np.full(len(images), -1)) < 0).nonzero()[0]).size:
                 log.warning(
-                    f"{len(lacking)} images, such as {images.shown_name(lacking[0])}, have no {kind}. "
-                    "The pack will do for pre-training, or with --missing_is_background."
+                    f"{len(lacking)} images, such as {images.shown_name(lacking[0])}, have no {kind}. The pack can be "
+                    "used for pre-training, or for segmentation with --missing_is_background."
                 )
 
 

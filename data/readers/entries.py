@@ -68,7 +68,9 @@ class Entries:
             values["split"] = numbers = [names.get(cell.lower(), -1) for cell in splits]
             if -1 in numbers:
                 row = numbers.index(-1)
-                raise self._error(lines[row], f"{splits[row]!r} is no split. Write {', '.join(names)}.")
+                raise self._error(
+                    lines[row], f"{splits[row]!r} is not the name of a split. Write one of {', '.join(names)}."
+                )
         if groups is not None:
             if "" in groups:
                 raise self._error(lines[groups.index("")], f"its group is empty. Give each {self.unit} one.")
@@ -91,7 +93,7 @@ class Entries:
         if len(np.unique(hashes := np.frombuffer(self._path_hashes, np.int64))) < len(hashes):
             order = np.argsort(hashes)
             name = self.index.finish().name(int(order[np.argmin(np.diff(hashes[order]) != 0)]))
-            cure = "Put all labels of an image on one, as in a|b."
+            cure = "Put all labels of an image on one line, as in a|b."
             if self.holds == "mask":
                 cure = "Give each image one mask with all its classes, or export the annotations as COCO."
             raise UserError(f"{self.file} has {name} on several lines. {cure}")
@@ -123,7 +125,10 @@ class Entries:
                     self._label_lines.append(line)
             if len(numbers) > MAX_CLASSES:
                 raise self._error(
-                    line, f"more than {MAX_CLASSES:,} different labels. Is it --task regress?", LabelError
+                    line,
+                    f"more than {MAX_CLASSES:,} different labels. If they are amounts and not classes, give --task "
+                    "regress.",
+                    LabelError,
                 )
         return np.fromiter(map(numbers.__getitem__, labels), np.int32, len(labels))
 

@@ -84,7 +84,7 @@ def _list_folder(root: Path) -> Index:
     if MANIFEST in manifests:  # a pack, whatever else has been put into its folder
         manifests, own = [MANIFEST], manifest_shards(root / MANIFEST)
         if strangers := [name for name in shards if name not in own]:
-            index.tables.notes.append(f"{strangers[0]} is no part of the pack {root}, and is not read.")
+            index.tables.notes.append(f"{strangers[0]} is not part of the pack {root}, and is not read.")
         shards = [name for name in shards if name in own]
     if manifests or (shards and not len(index)):
         listed, index = index.tables, IndexBuilder(root)

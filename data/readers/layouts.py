@@ -171,7 +171,10 @@ def _find_readers(paths: Mapping[str, str], table: TableOptions, *, is_packing: 
     given = [name for name, value in vars(named).items() if value and name.endswith(("column", "root"))]
     if given and not any(reader.has_columns for reader in readers.values()):
         flag, path = next(iter(paths.items()))
-        raise UserError(f"--{given[0]} is for a table, which {path} is not. Give {flag} the table, or leave it out.")
+        raise UserError(
+            f"--{given[0]} applies only to a table, and {path} is not one. Give a table as {flag}, or leave out "
+            f"--{given[0]}."
+        )
     return readers
 
 

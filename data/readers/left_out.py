@@ -9,8 +9,8 @@ from selfsight.data.sets.index import IMAGE_SUFFIXES
 UNSUPPORTED_IMAGES = {".nii", ".nii.gz", ".jxl", ".exr", ".dng", ".cr2", ".nef", ".fits", ".svg", ".npz"}
 SIDE_FILES = {"", ".txt", ".csv", ".tsv", ".json", ".jsonl", ".md", ".xml", ".yaml", ".yml", ".db", ".ini", ".tfw"}
 NEEDS_PACKING = (
-    "{root} holds {format} data, which is not read in place. "
-    "Pack it: python -m tools.pack --root {root} --output SHARDS"
+    "{root} holds {format} data, which must be converted to shards first. "
+    "Run: python -m tools.pack --root {root} --output SHARDS"
 )
 
 

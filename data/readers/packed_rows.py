@@ -19,7 +19,7 @@ def as_table(index: Index, options: TableOptions) -> Index:
     if options.holds not in ("labels", "numbers"):
         if not tables.label_columns:
             return index
-        why = f"The pack holds {', '.join(tables.label_columns[:5])}, for --task multilabel or regress."
+        why = f"The pack holds the columns {', '.join(tables.label_columns[:5])}, for --task multilabel or regress."
         return Index(Path(index.base), replace(tables, labels=[], label_columns=[], why_unlabelled=why), columns)
     texts, headings = tables.labels, tables.label_columns or ["label"]
     if not tables.label_columns:

@@ -116,7 +116,7 @@ def with_targets_paired(index: Index, expected: str | None) -> Index:
     if pairs.is_target.any():
         example = index.name(int(pairs.is_target.argmax()))
         index.tables.remarks.append(
-            f"{pairs.is_target.sum()} files are masks or depth maps, and no images, such as {example}"
+            f"{pairs.is_target.sum()} files are masks or depth maps and are not used as images, such as {example}"
         )
         index.columns |= {"image_row": pairs.owners, "is_depth": pairs.is_depth}
     return index

@@ -74,7 +74,7 @@ class ParquetIndex(Index):
 
     def open(self, row: int) -> BinaryIO:
         if not (content := self._cell(row).get("bytes")):
-            raise UnreadableImage("the row holds no bytes of an image")
+            raise UnreadableImage("the row holds no image data")
         return io.BytesIO(content)
 
 
@@ -85,7 +85,7 @@ def recognises(path: Path, options: TableOptions) -> bool:
 def read(path: Path, options: TableOptions) -> list[Listing]:
     """The splits are told by the names of the files or their folders, or by a column."""
     if options.image_root:
-        raise UserError("Parquet holds its images. Leave out --image_root.")
+        raise UserError("Parquet files contain the images themselves. Leave out --image_root.")
     parts = _by_split(path)
     used = sorted(parts)[: 3 if TRAIN in parts else 1]
     if len(used) < len(parts):
@@ -116,7 +116,7 @@ def _read(file: Path, reader: Any) -> Any:
         with pyarrow.parquet.ParquetFile(file) as table:
             return reader(table)
     except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{file} is half-copied, or a git-lfs pointer ({error}). Download it again.") from None
+        raise UserError(f"{file} is incomplete, or is only a Git LFS pointer ({error}). Download it again.") from None
 
 
 def _image_columns(schema: Any) -> list[str]:
@@ -140,7 +140,10 @@ def _by_split(root: Path) -> dict[int, list[Path]]:
                 "to pack only these, rename them."
             )
         if len(folders := sorted({file.parent for file in files})) > 1:
-            raise UserError(f"{root} holds several data sets, in {folders[0]} and {folders[1]}. Give --root one.")
+            raise UserError(
+                f"{root} holds several data sets, in {folders[0]} and {folders[1]}. Give one of these folders as "
+                "--root."
+            )
     return parts
 
 
@@ -157,7 +160,7 @@ def _read_files(files: list[Path], options: TableOptions) -> ParquetIndex:
     tables, targets = entries.index.tables, []
     if label is None:
         others = ", ".join(name for name in names if name != image) or "no other"
-        tables.why_unlabelled = f"To take a column of {files[0].name} ({others}), give --label_column."
+        tables.why_unlabelled = f"To take the labels from a column of {files[0].name} ({others}), give --label_column."
     elif has_maps:
         targets, tables.why_unlabelled = [rows], f"The column {label} is packed as each image's {kind}."
     else:
@@ -166,7 +169,8 @@ def _read_files(files: list[Path], options: TableOptions) -> ParquetIndex:
         tables.classes = _class_names(schema, label) if indices else []
         if tables.classes and max(indices) >= len(tables.classes):
             raise UserError(
-                f"{place} runs from {min(indices)} to {max(indices)}, past its classes. See --label_column."
+                f"{place} runs from {min(indices)} to {max(indices)}, which goes beyond its list of class names. "
+                "Choose another column with --label_column."
             )
         if options.holds == "labels":
             headings = [names[find_column(name, "label_column", names, len(names))] for name in options.label_column]
@@ -177,7 +181,10 @@ def _read_files(files: list[Path], options: TableOptions) -> ParquetIndex:
         elif all(cell is None or isinstance(cell, int | str) for cell in cells):
             targets = [_as_text(cells)]
         else:
-            raise SeveralColumns(f"{place} holds neither class indices nor names. See --task and --label_column.")
+            raise SeveralColumns(
+                f"{place} holds neither class indices nor names. Choose another column with --label_column, or give "
+                "the --task that this one is for."
+            )
     split, group = split_and_group_columns(names, len(names), options)
     entries.split_heading = "" if split is None else names[split]
     likely = next((at for at in likely_group_columns(names) if group is None and names[at] != label), None)
@@ -192,7 +199,7 @@ def _row_groups(files: list[Path], schema: Any, label: str | None) -> list[RowGr
     for file in files:
         own_schema, metadata = _read(file, lambda found: (found.schema_arrow, found.metadata))
         if own_schema.names != schema.names or _class_names(own_schema, label) != _class_names(schema, label):
-            raise UserError(f"{file} and {files[0]} have other columns or classes. Pack each by itself.")
+            raise UserError(f"{file} and {files[0]} differ in their columns or classes. Pack them separately.")
         rows = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
         groups += [RowGroup(file, number, sum(rows[:number]), count) for number, count in enumerate(rows)]
     return groups

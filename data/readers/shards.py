@@ -71,7 +71,7 @@ def _list_tar(path: Path) -> Index:
 def add_shards(index: IndexBuilder, shards: list[str], manifests: list[str]) -> None:
     if len(manifests) > 1:
         raise UserError(
-            f"{index.base} holds several packs. Give --root one, such as {posixpath.dirname(manifests[0])}."
+            f"{index.base} holds several packs. Give one of them as --root, such as {posixpath.dirname(manifests[0])}."
         )
     # A pack's manifest also vouches for its train/ or val/ when that is given alone.
     above = (
@@ -235,7 +235,7 @@ def _scan(path: Path) -> _Contents:
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a cut for the end
                 raise tarfile.ReadError("no end marker")
     except tarfile.TarError as error:
-        raise UserError(f"{path} is half-copied or not a tar file ({error}). Copy it again.") from None
+        raise UserError(f"{path} is incomplete or is not a tar file ({error}). Copy it again.") from None
     keys = set(map(_key_of, images)) if others else set()
     kinds = {"KEY." + posixpath.basename(name).partition(".")[2] for name in others[:100]}
     left_out = Counter(suffix_of(name) for name in others if _key_of(name) not in keys and not name.endswith(".cls"))

@@ -147,7 +147,10 @@ def _by_lists(images: ImageSet, has_val_root: bool) -> Splits:
         listed = {own for name in names for own in (name.name, name.stem)}
         parts[split] = images.select(np.array([stem in listed for stem in stems]))
         if not parts[split]:
-            raise UserError(f"{file} names none of the images beside it. Write a stem on each line, or remove it.")
+            raise UserError(
+                f"{file} names none of the images beside it. Write an image's file name on each line, or remove the "
+                "file."
+            )
     log.info(f"The splits are those of {', '.join(file.name for file in files.values())}.")
     return Splits(parts[TRAIN], None if has_val_root else parts.get(VAL), parts.get(TEST))
 
@@ -245,9 +248,8 @@ def _from_labels(index: Index, rows: np.ndarray, place: str, table: TableOptions
     if ambiguous := find_ambiguous(known):
         return ImageSet(index, rows, why_unlabelled=f"In {place}, {ambiguous[1]}")
     if is_unlabelled.any() and set(map(as_index, texts)) == {1, -1}:
-        return ImageSet(
-            index, rows, why_unlabelled=f"{place} has the labels 1 and -1, and -1 means none. Write 0 for it."
-        )
+        note = f"{place} has the labels 1 and -1, but -1 marks an image without a label."
+        return ImageSet(index, rows, why_unlabelled=f"{note} If it is a class, write 0 instead.")
     images = _without_unlabelled(ImageSet(index, rows), is_unlabelled, place)
     return replace(images, targets=_classes(index, written[~is_unlabelled], known))
 

@@ -42,7 +42,9 @@ class NumberColumn:
         if text in UNKNOWN:
             return np.nan
         if not NUMBER.fullmatch(text) or not np.isfinite(np.float32(value := float(text.replace(",", ".")))):
-            raise LabelError(f"{self.place} {line}: {cell!r} is no plain number. Write it without units or grouping.")
+            raise LabelError(
+                f"{self.place} {line}: {cell!r} is not a plain number. Write it without a unit or thousands separators."
+            )
         for mark in filter(text.__contains__, ".,"):
             self.first.setdefault(mark, (line, cell))
             if not MAY_BE_THOUSANDS.fullmatch(text):
@@ -53,12 +55,15 @@ class NumberColumn:
         ambiguous = self.first.keys() - self.is_decimal - (set() if self.expects_commas else {"."})
         if len(self.first) == 2:
             (line, cell), (_, other) = sorted(self.first.values(), reverse=True)
-            raise LabelError(f"{self.place} {line}: {cell!r} and {other!r} differ in their decimal mark. Use one.")
+            raise LabelError(
+                f"{self.place} {line}: {cell!r} and {other!r} differ in their decimal mark. Use the same mark in the "
+                "whole column."
+            )
         if ambiguous:
             line, cell = self.first[ambiguous.pop()]
             raise LabelError(
-                f"{self.place} {line}: {cell!r} may be a decimal or thousands. Write thousands without a mark, "
-                "and decimals with other than three digits."
+                f"{self.place} {line}: {cell!r} is ambiguous: its mark may be a decimal mark or a thousands separator. "
+                "Remove any thousands separators. If it is a decimal, add a 0 at its end."
             )
 
 
@@ -128,6 +133,7 @@ class Locator:
             paths = chosen or [path for path in paths if "images" in path.split("/")] or paths
         if len(paths) > 1:
             raise UserError(
-                f"{name} of {self.table} may be {paths[0]} or {paths[1]}. Name their folder with --image_root."
+                f"The name {name} in {self.table} may mean {paths[0]} or {paths[1]}. Name their folder with "
+                "--image_root."
             )
         return paths[0] if paths else name * (name in self.found.get(name, ()))

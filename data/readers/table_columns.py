@@ -79,7 +79,9 @@ def choose_columns(table: Path, top: TableTop, options: TableOptions, profile: C
         path = _column(options.image_column, "image_column", headings, width, IMAGE_HEADINGS)
     if path is None or path >= len(cells):
         raise line_error(
-            table, top.line, "the path of an image cannot be told from the rest. Put it in quotation marks."
+            table,
+            top.line,
+            "the path of an image cannot be told apart from the rest of the line. Put it in quotation marks.",
         )
     split, group = split_and_group_columns(headings, width, options)
     likely_groups = likely_group_columns(headings)
@@ -142,8 +144,8 @@ def _label_columns(
     if not labels and kind in FOLDERS:
         if run_lengths := next(filter(RUN_LENGTHS.fullmatch, names), None):
             raise UserError(
-                f"The column {run_lengths} of {table} holds run-length masks, whose direction and sizes it does not "
-                "tell. Convert them to PNG masks or to COCO."
+                f"The column {run_lengths} of {table} holds run-length masks, but the table does not give their size "
+                "or the order of their pixels. Convert them to PNG masks or to COCO."
             )
         labels = [column for column in others if any(map(is_image, profile().examples(column)))]
     elif not labels:
@@ -156,9 +158,15 @@ def _label_columns(
             labels = [column for column in labels if any(map(NUMBER.fullmatch, profile().examples(column)))] or labels
     if len(labels) > 1 and not (kind == "labels" or (kind == "numbers" and options.label_column)):
         which = ", ".join(top.headings[column] for column in labels if column < len(names)) or "by its number"
-        problem = f"several columns could be the label. Name one with --label_column ({which}), or see --task."
+        problem = (
+            f"several columns could be the label. Name one with --label_column ({which}), or give a --task that takes "
+            "several."
+        )
         raise line_error(table, top.line, problem, SeveralColumns)
     if labels and kind not in FOLDERS and labels[0] < len(cells) and is_image(cells[labels[0]]):
-        problem = "two images on one line. For masks or depth, give --task; else write one image on each line."
+        problem = (
+            "this line names two images. If the second is a mask or a depth map, give --task segment or --task depth. "
+            "Otherwise write one image on each line."
+        )
         raise line_error(table, top.line, problem, SeveralColumns)
     return labels

@@ -68,7 +68,7 @@ def _json_object(path: Path, line: int, text: str) -> dict[str, object]:
     try:
         return dict(json.loads(text)) if text.strip() else {}
     except (ValueError, TypeError):
-        raise UserError(f"{path}, line {line} is no JSON object. Write one on each line.") from None
+        raise UserError(f"{path}, line {line} is not a JSON object. Write one object on each line.") from None
 
 
 def _delimited_rows(path: Path, id_headings: set[str]) -> tuple[TableTop, Iterator[list[str]]]:
@@ -124,8 +124,9 @@ def _find_first_entry(path: Path, start: list[str], id_headings: set[str]) -> in
 
 def _no_image_error(path: Path) -> UserError:
     return UserError(
-        f"{path} names no image in its first {MAX_HEADING_LINES} lines. Write a path on each line, "
-        f"ending in one of {' '.join(IMAGE_SUFFIXES)}, and then perhaps a label. For bare ids, give --image_column."
+        f"{path} names no image in its first {MAX_HEADING_LINES} lines. Write a path on each line, ending in one of "
+        f"{' '.join(IMAGE_SUFFIXES)}, and then perhaps a label. If the table has ids without a file extension, name "
+        "their column with --image_column."
     )
 
 

@@ -102,7 +102,7 @@ def _read_entries(path: Path, options: TableOptions) -> Index:
         )
     if strays and not len(entries.index):
         raise UserError(
-            f"No file is named as the ids of {path} are, such as {strays[0]}. Give their folder as --image_root."
+            f"No image file matches the ids in {path}, such as {strays[0]}. Give the images' folder as --image_root."
         )
     if strays:
         entries.index.tables.notes.append(
@@ -130,7 +130,7 @@ def _checked_cells(
         raise line_error(
             table,
             line,
-            f"{extra[0]!r} is in a column that earlier lines lack. Give each line the same ones.",
+            f"{extra[0]!r} is in a column that earlier lines lack. Give every line the same columns.",
             LabelError,
         )
     return kept

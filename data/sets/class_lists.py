@@ -46,7 +46,10 @@ class ClassList:
             or "" in lines
             or any(len(set(own)) < len(own) for own in (found.names, found.colours, found.values))
         ):
-            raise UserError(f"{file} has an empty or a repeated line. Line N names the mask value N - 1.")
+            raise UserError(
+                f"{file} has an empty or a repeated line. List each class once, on a line of its own. The first line "
+                "names the mask value 0."
+            )
         return found
 
 
@@ -58,8 +61,8 @@ def find_class_list(source: Index, mask_rows: Iterable[int]) -> ClassList | None
     if len(own) > 1:
         first, second, *_ = own.values()
         raise UserError(
-            f"{first} and {second} differ, so each mask numbers its classes in its own way. Give --root LabelMe's JSON "
-            "files instead."
+            f"{first} and {second} differ, so each mask numbers its classes in its own way. Give the folder of "
+            "LabelMe's JSON files as --root instead."
         )
     above = [folder for folder in (folders[0], *folders[0].parents) if folder.is_relative_to(base)] if folders else []
     above += [base, base.parent] if base.name.lower().startswith(("train", "val", "test")) else [base]

@@ -58,10 +58,12 @@ def _coco(segmentation: Any, height: int, width: int) -> tuple[np.ndarray, tuple
             raise ValueError("a point lies far outside the image")
         encoded = runs.merge(runs.frPyObjects(polygons, height, width))
     elif list(segmentation["size"]) != [height, width]:
-        raise ValueError(f"its runs are for {segmentation['size']}, and the image is {[height, width]}")
+        raise ValueError(
+            f"its run-length encoding is for the size {segmentation['size']}, and the image is {[height, width]}"
+        )
     elif isinstance(segmentation["counts"], list):
         if sum(segmentation["counts"]) != height * width:
-            raise ValueError("its runs do not add up to the image")
+            raise ValueError("its run lengths do not add up to the image's size")
         encoded = runs.frPyObjects(segmentation, height, width)
     else:
         encoded = segmentation

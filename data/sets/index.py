@@ -148,7 +148,10 @@ class Index:
         name = self.tables.shards[self.columns["shard"][row]]
         shard = os.path.join(self.base, name)
         offset, size = int(self.columns["offset"][row]), int(self.columns["size"][row])
-        changed = f"{shard} has been rewritten or removed since this job listed it. Let that finish, and start again."
+        changed = (
+            f"{shard} has been rewritten or removed since this job listed it. Wait until nothing writes to it, and "
+            "then start the job again."
+        )
         try:
             descriptor = os.open(shard, os.O_RDONLY)  # not kept: thousands of shards would exhaust the descriptors
         except FileNotFoundError:

@@ -68,7 +68,10 @@ def cached_index(root: Path, build: Callable[[Path], Index], variant: str = "", 
         with contextlib.suppress(OSError):
             _save(index, folder := cache / f"{stem}.{time.time_ns()}-{uuid.uuid4().hex[:8]}")
             return MappedIndex(folder, base)
-    log.warning(f"The listing cannot be kept in {caches[0]}, so each rank makes its own. Set SELFSIGHT_CACHE.")
+    log.warning(
+        f"The list of images cannot be cached in {caches[0]}, so each process makes its own. Set SELFSIGHT_CACHE to a "
+        "writable folder."
+    )
     return index
 
 

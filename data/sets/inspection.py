@@ -51,14 +51,16 @@ def inspect_images(images: ImageSet, pixel_format: PixelFormat, *, trusts_range:
         has_read = True
         values.add_image(decoded, pixel_format)
         if not doubt and (about := pixel_format.doubt_about(decoded)):
-            doubt = f"--decoding plain lets {name} pass: {about}."
+            doubt = f"--decoding plain accepts {name}, which would otherwise be refused: {about}."
         if pixel_format.composites(decoded):
             keeping = f"--img_dim {decoded.pixels.shape[2]}"
             composited = f"Transparency, as in {name}, is composited on white. {keeping} keeps it."
     if not has_read:
         if len(images) == 1:
             raise UserError(f"{failure}.")
-        raise UserError(f"None of the images tried can be read. The first is {failure}. tools.check_data lists all.")
+        raise UserError(
+            f"None of the images tried can be read. The first is {failure}. tools.check_data lists them all."
+        )
     if composited:
         log.info(composited)
     if doubt:
@@ -88,7 +90,7 @@ def warn_about_range(values: Values, pixel_format: PixelFormat) -> None:
     """About a range that the user or the weights have chosen."""
     ends = pixel_format.value_range or (0, 255)
     if not values.of_high_depth and (min(ends) < 0 or max(ends) > 255):
-        log.info("These images have 8 bits, and --value_range reaches beyond those, so it is not applied.")
+        log.info("These images have 8 bits, and --value_range goes outside 0 to 255, so it is not applied.")
     for depth, span in values.spans.items():
         for band in range(len(ends) // 2 if span.ends.size == len(ends) else 1):
             own = span.band(band) if pixel_format.has_range_per_band else span

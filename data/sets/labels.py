@@ -74,7 +74,9 @@ def find_ambiguous(labels: Sequence[str]) -> tuple[int, str] | None:
         if (index is None) != (as_index(labels[0]) is None):
             return position, f"the labels {labels[0]!r} and {label!r} mix class indices with names. Use one kind."
         if index is not None and not 0 <= index < MAX_CLASSES:
-            return position, f"{label} is no class index: those run from 0 to {MAX_CLASSES - 1}. Use names instead."
+            return position, (
+                f"{label} is not a valid class index, as indices run from 0 to {MAX_CLASSES - 1}. Use names instead."
+            )
         other = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
         if other != label:
             how = "letter case" if other.casefold() == label.casefold() else "how they are typed"

@@ -56,7 +56,8 @@ class StoredMask:
         if (is_on | (pixels == 0)).all() and is_on.sum(2).max() == 1:
             return cls(np.where(is_on.any(2), is_on.argmax(2) + 1, 0), Form.ONE_HOT)
         raise WrongFormat(
-            f"its {pixels.shape[2]} channels are neither colours nor one-hot; save one class for each pixel"
+            f"its {pixels.shape[2]} channels are neither colours nor one-hot; save the mask with one class index for "
+            "each pixel"
         )
 
     def as_colours(self, values: np.ndarray) -> np.ndarray:
@@ -94,8 +95,8 @@ def laid_over(target: Decoded, image: Decoded, orientation: str | None) -> Decod
             orientation = "shown" if own == size else "stored"
         if orientation is None:
             raise WrongFormat(
-                "the photo has an EXIF orientation, and this file none; give --target_orientation shown if it was "
-                "drawn on the upright photo, or stored if not"
+                "the photo has an EXIF orientation, but this file has none; give --target_orientation shown if it was "
+                "drawn on the upright photo, or --target_orientation stored if not"
             )
         target = target.turned(image.orientation) if orientation == "stored" else target
     require_same_place(target.pixels.shape, target.grid, size, image.grid)
@@ -107,7 +108,7 @@ def require_same_place(
 ) -> None:
     if tuple(shape[:2]) != tuple(image_shape[:2]):
         raise WrongFormat(
-            f"it is {shape[0]} × {shape[1]}, and the image {image_shape[0]} × {image_shape[1]}; make them alike"
+            f"it is {shape[0]} × {shape[1]}, and the image {image_shape[0]} × {image_shape[1]}; give both the same size"
         )
     if grid and image_grid:
         shift, stretch = np.subtract(grid, image_grid).reshape(2, 2)
@@ -133,5 +134,5 @@ def _whole(values: np.ndarray) -> np.ndarray:
     is_known = np.abs(values) < 2**31  # and not NaN
     values = np.where(is_known, values, UNKNOWN)
     if (values != values.round()).any() and not 0 <= values[is_known].min() <= values.max() <= 1:
-        raise WrongFormat("it has values that are not whole; save class indices")
+        raise WrongFormat("it has values that are not whole numbers; save the mask as class indices")
     return np.floor(values + 0.5).astype(np.int32)  # a soft mask from 0 to 1 is cut at a half

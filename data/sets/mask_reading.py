@@ -24,7 +24,9 @@ def decide_rule(survey: MaskSurvey, listed: ClassList | None, options: TargetOpt
     ignored = _ignored_values(survey, options)
     survey = survey.where((survey["value"] >= 0) & ~np.isin(survey["value"], ignored))
     if not len(survey.counts):
-        raise UserError(f"Every pixel of the masks has an ignored value: {ignored or -1}. See --ignore_index.")
+        raise UserError(
+            f"Every pixel of the masks has an ignored value: {ignored or -1}. Check the masks and --ignore_index."
+        )
     reading = options.mask_values or _guess_reading(survey, listed, options)
     if reading in ("binary", "soft"):
         names = _names(listed, [0, 255], BINARY)
@@ -44,8 +46,8 @@ def _ignored_values(survey: MaskSurvey, options: TargetOptions) -> tuple[int, ..
     is_zero = (survey["is_nodata"] > 0) & (survey["value"] == 0)
     if 2 * survey.total("pixels", is_zero) > survey.total("pixels"):
         raise UserError(
-            f"{survey.example(is_zero)} calls 0 nodata, and most pixels are 0, as a background would be. Give "
-            "--ignore_index 0 if they were not labelled, or --ignore_index 255 if they are a class."
+            f"{survey.example(is_zero)} declares 0 as its nodata value, but most pixels are 0, as a background would "
+            "be. Give --ignore_index 0 if those pixels were not labelled, or --ignore_index 255 if they are a class."
         )
     return tuple(survey.where((survey["is_nodata"] > 0) & (survey["value"] >= 0)).distinct("value"))
 
@@ -66,9 +68,9 @@ def _guess_reading(survey: MaskSurvey, listed: ClassList | None, options: Target
     if len(classes) > 1 and np.diff(classes).min() >= VISIBLE_STEP:
         if 255 in values and np.ptp(np.diff(values)) > 2 and count != len(values) and options.ignore_index is None:
             raise UserError(
-                f"The masks have the values {', '.join(map(str, values))}, and 255, as in "
-                f"{survey.example(survey['value'] == 255)}, may be a class or none. Give --mask_values levels if it is "
-                "one, or else --ignore_index 255."
+                f"The masks have the values {', '.join(map(str, values))}. The value 255, as in "
+                f"{survey.example(survey['value'] == 255)}, may be a class or may mark pixels to ignore. Give "
+                "--mask_values levels if it is a class, or else --ignore_index 255."
             )
         _require_no_odd_one_out(survey)
         return "levels"
@@ -99,8 +101,9 @@ def _require_sharp(survey: MaskSurvey) -> None:
     is_blurred = len(survey.where(~is_area).distinct("value")) > max(len(survey.where(is_area).distinct("value")), 12)
     if survey["is_lossy"].any():
         raise UserError(
-            f"{survey.example(survey['is_lossy'] > 0)} is a JPEG, which has changed its classes' values. Export the "
-            "masks again, as PNG; or if dark is the background and bright the one class, give --mask_values soft."
+            f"{survey.example(survey['is_lossy'] > 0)} is a JPEG, whose compression has changed the class values. "
+            "Export the masks again as PNG. If they show one bright class on a dark background, you can give "
+            "--mask_values soft instead."
         )
     if is_blurred:
         raise UserError(
@@ -126,7 +129,8 @@ def _require_no_binary_among_indices(survey: MaskSurvey) -> None:
         if is_white.any() and not (is_white & (own.by_file(is_index) > 0)).any():
             raise UserError(
                 f"{own.example(is_white)} and others hold only 0 and 255, and no mask has 255 beside a class index. "
-                "Give --mask_values binary if all but 0 is one class, or --ignore_index 255 if 255 is no class."
+                "Give --mask_values binary if every value but 0 means the same class, or --ignore_index 255 if 255 "
+                "marks pixels to ignore."
             )
 
 
@@ -137,9 +141,9 @@ def _require_no_instances(survey: MaskSurvey) -> None:
     counts, highest = objects.by_file(objects["value"] > 0), objects.by_file(objects["value"], np.maximum)
     if np.mean(counts == highest) >= 0.95 and highest.max() >= 4 and len(np.unique(highest)) >= 3:
         raise UserError(
-            f"Each mask counts from 1 to a number of its own, {objects.example(highest == highest.max())} to "
-            f"{highest.max()}, as instance masks number their objects. Give --mask_values binary if they are of one "
-            "class, or --mask_values indices if the numbers are classes."
+            "These look like instance masks, which number their objects from 1: "
+            f"{objects.example(highest == highest.max())} counts up to {highest.max()}. Give --mask_values binary if "
+            "all objects are of one class, or --mask_values indices if the numbers are classes."
         )
 
 
@@ -150,8 +154,8 @@ def _require_one_palette(survey: MaskSurvey) -> None:
         first, second = pairs[pairs[:, 0] == twice[0]][:2, 1]
         files = [own.example((own["value"] == twice[0]) & (own["colour"] == colour)) for colour in (first, second)]
         raise UserError(
-            f"The palettes of {files[0]} and {files[1]} differ. Give --mask_values colours if a colour is a class, or "
-            "--mask_values indices if an index is."
+            f"The palettes of {files[0]} and {files[1]} differ. Give --mask_values colours if each colour stands for a "
+            "class, or --mask_values indices if each palette index does."
         )
 
 
@@ -171,13 +175,16 @@ def _by_index(
     if listed and highest == len(listed.names):
         raise UserError(
             f"{listed.file} has {highest} names, and {survey.example(survey['value'] == highest)} has the value "
-            f"{highest}. Its first line names the value 0, so add one for the background, or for the class that is "
-            "missing."
+            f"{highest}. The first line of the list names the value 0, so add a line for the background, or for the "
+            "class that is missing."
         )
     if listed and not (options.mask_values or options.num_classes or 0 in ignored):
         _require_named_background(survey, listed)
     if not 2 <= (count := count or highest + 1) < 2**15:
-        raise UserError(f"The masks' values, up to {highest}, make {count} classes. See --ignore_index.")
+        raise UserError(
+            f"The masks' values, up to {highest}, make {count} classes, but segmentation needs from 2 to 32,767. Check "
+            "the masks and --ignore_index."
+        )
     return MaskRule("indices", listed.names if listed else tuple(map(str, range(count))), tuple(range(count)), ignored)
 
 
@@ -223,14 +230,19 @@ def _by_colour(survey: MaskSurvey, listed: ClassList | None, options: TargetOpti
             "without smoothing."
         )
     elif listed and len(colours) != 2:
-        raise UserError(f"The masks are in colours, and {listed.file} has none. Write each line as NAME:R,G,B.")
+        raise UserError(
+            f"The masks are in colour, but {listed.file} does not give each class's colour. Write each line as "
+            "NAME:R,G,B."
+        )
     else:
         is_binary = len(colours) == 2 and colours[0] in (0, CLEAR)
         names = _names(listed, colours, BINARY if is_binary else list(map(name_of_colour, colours)))
     if options.ignore_index is not None and 0 <= options.ignore_index < len(colours):
         ignored.append(colours[options.ignore_index])
     if len(colours) < 2:
-        raise UserError(f"All masks are {name_of_colour(colours[0])} throughout. Telling classes apart needs two.")
+        raise UserError(
+            f"All masks are {name_of_colour(colours[0])} throughout. Segmentation needs at least two classes."
+        )
     return MaskRule("colours", names, tuple(colours), tuple(ignored))
 
 

@@ -79,7 +79,7 @@ class MaskRule:
             return "it has a class that the training data lacks; rename or remove it"
         return (
             f"it has the {'colour' if self.is_by_colour else 'value'} {self.show(value)}, which is none of the "
-            f"{len(self.names)} classes; see classes.txt, --ignore_index and --mask_values"
+            f"{len(self.names)} classes; check classes.txt, --ignore_index and --mask_values"
         )
 
     def show(self, value: int) -> str:

@@ -107,7 +107,10 @@ def _count_set(images: ImageSet, rows: np.ndarray, orientation: str | None) -> n
         mask = read_mask(source, row, image, orientation)
         values, places = _numbered(mask.values)
         if len(values) > MOST_VALUES:
-            raise WrongFormat(f"it has {len(values):,} different values, as a photo would; save one for each class")
+            raise WrongFormat(
+                f"it has {len(values):,} different values, as a photo would; save the mask with one value for each "
+                "class"
+            )
         window = np.ones((3, 3), np.uint8)
         is_inner = cv2.erode(places, window) == cv2.dilate(places, window)
         border = np.concatenate([places[0], places[-1], places[:, 0], places[:, -1]])

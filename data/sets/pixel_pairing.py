@@ -51,12 +51,13 @@ def read_masks(sets: Sequence[ImageSet], options: TargetOptions) -> list[Masks]:
             require_same_classes(listed, rule.names, "the model" if options.mask_rule else "the training data")
         if (own < 0).any() and rule.background is None:
             raise UserError(
-                f"--missing_is_background needs a class called background among {', '.join(rule.names[:8])}. Rename "
-                "one."
+                f"--missing_is_background needs a class called background among {', '.join(rule.names[:8])}. Give the "
+                "background class that name."
             )
         if number and (own < 0).all():
             raise UserError(
-                f"No image of the split of {images.name(0)} has a mask, so it can score nothing. Add theirs."
+                f"No image in the split that holds {images.name(0)} has a mask, so that split cannot be scored. Add "
+                "its masks."
             )
         own_rule = rule.for_drawings(source.tables.classes) if source.is_drawn else rule
         measured = _measure(survey.where(survey["set"] == number), own_rule, int((own < 0).sum()))
@@ -78,8 +79,9 @@ def _require_one_class(images: ImageSet, rows: np.ndarray) -> None:
     if len(of_masks) > len(of_images):
         first, second, *_ = sorted(of_masks)
         raise UserError(
-            f"The masks in {first} and {second} may each be of another class. If they are of one, give --mask_values "
-            "binary, or soft for smoothed edges. If not, export them as COCO."
+            f"The masks in {first} and {second} may show a different class in each folder. If they all show the same "
+            "class, give --mask_values binary, or --mask_values soft if their edges are smoothed. If not, export the "
+            "annotations as COCO."
         )
 
 
@@ -103,7 +105,8 @@ def require_same_classes(listed: ClassList | None, names: Sequence[str], owner: 
     own = [name for name in listed.names if name in names or not listed.colours] if listed else []
     if listed and own != list(names) and set(own) & set(names):
         raise UserError(
-            f"{listed.file} differs from the classes of {owner} ({', '.join(names[:3])}, ...). Number the masks alike."
+            f"{listed.file} differs from the classes of {owner} ({', '.join(names[:3])}, ...). Use the same classes, "
+            "in the same order, for all masks."
         )
 
 
@@ -133,30 +136,33 @@ def _require_one_unit(found: np.ndarray, names: Sequence[str], scale: float | No
     is_narrow, in_metres = (found["bits"] == 8) & ~found["is_in_metres"], found["is_in_metres"]
     if is_narrow.any() and not is_narrow.all():
         raise UserError(
-            f"{names[is_narrow.argmax()]} has 8 bits and {names[is_narrow.argmin()]} more, so their units differ. Save "
-            "all depth alike."
+            f"{names[is_narrow.argmax()]} has 8 bits and {names[is_narrow.argmin()]} has more, so their units differ. "
+            "Save all depth maps in one format and unit."
         )
     medians = found["median"] / (scale or np.where(in_metres, 1, 1000))
     order = np.argsort(medians)[: np.isfinite(medians).sum()]
     if len(order) > 1 and (steps := medians[order[1:]] / medians[order[:-1]]).max() > 50:
         near, far = order[steps.argmax() :][:2]
         raise UserError(
-            f"Half of {names[near]} lies within {medians[near]:.3g} m, and half of {names[far]} beyond "
-            f"{medians[far]:.3g} m, with no file between them. One may be in millimetres. Save all depth in one unit."
+            f"The median depth is {medians[near]:.3g} m in {names[near]} and {medians[far]:.3g} m in {names[far]}, and "
+            "no file lies in between. One of them may be in millimetres. Save all depth maps in one unit."
         )
     if scale or not len(order):
         return
     if is_narrow.any():
-        raise UserError(f"{names[0]} has 8 bits, so no usual unit. Give --depth_scale, its value for one metre.")
+        raise UserError(
+            f"{names[0]} has 8 bits, and such depth maps have no standard unit. Give --depth_scale, the stored value "
+            "that means one metre."
+        )
     if in_metres[middle := order[len(order) // 2]] and medians[middle] > 200:
         raise UserError(
-            f"Floats are read as metres, so half of {names[middle]} lies beyond {medians[middle]:.0f} m. For "
-            "millimetres, give --depth_scale 1000; for metres, --depth_scale 1."
+            f"Floats are read as metres, which gives {names[middle]} a median depth of {medians[middle]:.0f} m. If the "
+            "values are millimetres, give --depth_scale 1000. If they are metres, give --depth_scale 1."
         )
     if not in_metres[middle] and found["measured"].mean() < 0.4:
         raise UserError(
-            f"{names[middle]} is sparse, as a laser's depth is, which is often not in millimetres. Give --depth_scale: "
-            "256 as KITTI stores it, or 1000."
+            f"{names[middle]} is sparse, like depth from LiDAR, which is often not stored in millimetres. Give "
+            "--depth_scale 256 for KITTI's format, or --depth_scale 1000 for millimetres."
         )
 
 
@@ -168,17 +174,21 @@ def _target_rows(images: ImageSet, kind: str, options: TargetOptions) -> np.ndar
     others = paired_rows(ImageSet(source, np.arange(source.image_count)), kind, options.target_name)
     if (others < 0).all():
         raise _no_targets(images, kind)
-    cure = "Give --missing_is_background if such images show nothing, or else add" if kind == Masks.kind else "Add"
+    cure = (
+        ("Give --missing_is_background if such images show only background, or else add")
+        if kind == Masks.kind
+        else "Add"
+    )
     raise UserError(
         f"{(rows < 0).sum()} images have no {kind}, such as {images.name(int(rows.argmin()))}, and others have one, "
-        f"such as {source.name(int(others.max()))}. {cure} theirs."
+        f"such as {source.name(int(others.max()))}. {cure} the missing files."
     )
 
 
 def _no_targets(images: ImageSet, kind: str) -> NoTargets:
     return NoTargets(
-        f"{images.name(0)} has no {kind}. Put one with its stem into {FOLDERS[kind][0]}/ beside images/, or name it "
-        f"in a table's column, or as KEY.{kind}.png in a shard."
+        f"{images.name(0)} has no {kind}. Put a file of the same name into {FOLDERS[kind][0]}/ beside images/, or give "
+        f"its path in a column of a table. In a shard, store it as KEY.{kind}.png."
     )
 
 
@@ -198,8 +208,8 @@ def paired_rows(images: ImageSet, kind: str, name: str | None = None) -> np.ndar
     if (counts := np.bincount(owners[targets])).max(initial=0) > 1:
         first, second = targets[owners[targets] == counts.argmax()][:2].tolist()
         raise UserError(
-            f"{source.name(first)} and {source.name(second)} belong to one image. Give --target_name a part of the "
-            "name of the ones to use; or if each shows one object, export them as COCO."
+            f"{source.name(first)} and {source.name(second)} belong to one image. Choose between such files with "
+            "--target_name and a part of the file name. If each file shows one object, export the annotations as COCO."
         )
     of_images = np.full(len(source), NO_LABEL)
     of_images[owners[targets]] = targets

@@ -21,7 +21,10 @@ def report_set(title: str, images: ImageSet, pixel_format: PixelFormat, found: F
         _report_targets(title, images)
         _report_depths(found)
     elif images.labels is None and (kinds := dense_kinds(images)):
-        log.info(f"{title}: {len(images)} images, with targets beside them: {', '.join(kinds)}. --task checks them.")
+        log.info(
+            f"{title}: {len(images)} images, with targets beside them: {', '.join(kinds)}. Give --task to check those "
+            "too."
+        )
     elif images.labels is None:
         log.info(f"{title}: {len(images)} images without labels. {images.why_unlabelled}")
     else:
@@ -88,12 +91,12 @@ def _report_classes(title: str, images: ImageSet) -> None:
         log.info(f"  Whole numbers are class indices from 0, so a classifier gets {len(images.classes)} outputs.")
     rare, common = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
     if other := other_task(images.classes):
-        log.info(f"  {other[0]!r} looks like no class. Give --task {other[1]}, here and in training.")
+        log.info(f"  {other[0]!r} does not look like a class. Give --task {other[1]}, here and in training.")
     elif counts[common] >= UNEVEN * counts[rare]:
         log.info(
-            f"  The classes are uneven: {common} has {counts[common] / counts[rare]:.0f} times the images of {rare}, "
-            f"and always answering it scores {counts[common] / len(images):.0%}. Fine-tune or probe with "
-            "--balance_classes --metric balanced_acc1."
+            f"  The classes are uneven: {common} has {counts[common] / counts[rare]:.0f} times as many images as "
+            f"{rare}, so always predicting the former scores {counts[common] / len(images):.0%}. Fine-tune or probe "
+            "with --balance_classes --metric balanced_acc1."
         )
 
 

@@ -160,7 +160,10 @@ def _ones_at(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> s
 def _table_of(images: ImageSet, kind: str) -> Index:
     source = images.index
     if not source.tables.label_columns:
-        raise NoTargets(f"This --task needs a table with a column of {kind}, and {source.base} has none. See --root.")
+        raise NoTargets(
+            f"This --task needs a table with a column of {kind}, and {source.base} has none. Give such a table as "
+            "--root."
+        )
     return source
 
 
@@ -183,7 +186,8 @@ def _several_labels(source: Index, rows: np.ndarray, separator: str | None) -> M
             for heading, cell in zip(headings, row, strict=True):
                 if cell not in PRESENCE:
                     raise UserError(
-                        f"The column {heading} holds {cell!r}, not 1, 0 or -1. Name the labels with --label_column."
+                        f"The column {heading} holds {cell!r}, not 1, 0 or -1. Name the columns that hold labels with "
+                        "--label_column."
                     )
         table = np.array([[PRESENCE[cell] for cell in row] for row in cells], np.int8)
         if (table == UNKNOWN).any() and not (table == 0).any():
@@ -220,14 +224,15 @@ def _label_sets(texts: Sequence[str], heading: str, separator: str | None) -> li
         for name in sorted(written):  # one such as "Mass, benign" is no two labels, unless its parts stand alone too
             if len(parts := re.split(r"\s*[;,]\s*", name)) > 1 and written.issuperset(parts):
                 raise UserError(
-                    f"In {heading}, {name!r} may be several labels, which other cells part by {separator!r}. Write "
-                    f"them alike, or give --label_separator {separator!r} if it is one."
+                    f"In {heading}, {name!r} may be several labels, but other cells separate their labels with "
+                    f"{separator!r}. Use one separator throughout, or give --label_separator {separator!r} if this is "
+                    "a single label."
                 )
     sets: list[set[str] | None] = []
     for text in texts:
         listed = listed_names(text)
         if listed is None and re.fullmatch(r"[\[({].*[,':].*[\])}]", text):
-            raise UserError(f"In {heading}, {text!r} is no list of quoted names. Write it as a|b.")
+            raise UserError(f"In {heading}, {text!r} is not a list of quoted names. Write it as a|b.")
         if text == "-":
             raise UserError(
                 f"In {heading}, '-' may mean no label or unknown. Write [] for none, and a blank for unknown."

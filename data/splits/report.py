@@ -31,7 +31,7 @@ def report_relations(sets: Mapping[str, ImageSet], relations: Mapping[str, Relat
         own, left_out = relations[title], unseen(relations[title], [known])[1]
         log.info(
             f"Images in {title} with a copy in {first}: {left_out.copies}"
-            + ", which no score counts" * bool(left_out.copies)
+            + " (these are left out of every score)" * bool(left_out.copies)
         )
         for item in np.flatnonzero(own.has_copy_in(known))[:NAMED_PAIRS]:
             log.info(
@@ -39,7 +39,8 @@ def report_relations(sets: Mapping[str, ImageSet], relations: Mapping[str, Relat
             )
         if left_out.of_groups:
             log.warning(
-                f"{left_out.of_groups} further images in {title} are of groups in {first}. No score counts them."
+                f"{left_out.of_groups} further images in {title} share a group with images in {first}. They are left "
+                "out of every score."
             )
 
 

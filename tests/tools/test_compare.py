@@ -55,7 +55,7 @@ def test_seeds_share_a_row_and_other_runs_do_not(pretrained, tiny, tmp_path, mon
 
     assert "knn_acc1" in run("compare", f"s1 {pretrained} --output curves.png --overwrite")
     assert "They have acc1" in refused("compare", "s1 --metric miou")
-    assert "no run folder" in refused("compare", f"s1 {pretrained}/encoder")
+    assert "not a run folder" in refused("compare", f"s1 {pretrained}/encoder")
 
 
 def test_runs_on_what_one_path_held_at_different_times_are_no_seeds(pretrained, tiny, clothes, tmp_path):

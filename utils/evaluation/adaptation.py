@@ -73,19 +73,22 @@ class AdaptationMonitor(Monitor):
             return
         last, best = lines[-1], export_config(folder.path / BEST_ENCODER)
         has_labels = self.bank is not None and best.get("knn_start") is not None and "knn_acc1" in last
-        cosine = f"a cosine of {last['cosine_to_start']:.2f} with the start's"
-        verdict = f"No labels checked the result, but its features keep {cosine}. Labels in --val_root would check it."
+        cosine = f"a cosine similarity of {last['cosine_to_start']:.2f} with those of the starting weights"
+        verdict = (
+            f"No labels checked the result, but its features keep {cosine}. To check it, give labelled images as "
+            "--val_root."
+        )
         if has_labels:
             change = f"from {best['knn_start']:.1f}% to {last['knn_acc1']:.1f}%"
             verdict = f"No worse than the start: k-NN accuracy on {len(self.queries)} labels went {change}"
         if has_labels and last["knn_acc1"] < best["knn_acc1"]:
             copy_export(folder.path / BEST_ENCODER, folder, ENCODER, last["epoch"])
             kept = f"the weights of epoch {best['epoch']}" if best["epoch"] else "the starting weights"
-            log.info(f"{verdict}, so {ENCODER}/ has {kept}, and not the checkpoint's")
+            log.info(f"{verdict}, so {ENCODER}/ has {kept}, which scored better than the last checkpoint")
         elif last["cosine_to_start"] >= LEAST_COSINE or (has_labels and len(self.queries) >= FEW_QUERIES):
             log.info(verdict)
         else:
             log.warning(
-                f"The result may be worse than the start: its features keep only {cosine}, and too few labels check "
-                "it. Train again with a lower --base_lr or a higher --hold_features."
+                f"The result may be worse than the start: its features keep only {cosine}, and there are too few "
+                "labels to check it. Train again with a lower --base_lr or a higher --hold_features."
             )

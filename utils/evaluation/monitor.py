@@ -73,7 +73,10 @@ class Monitor:
             self.bank, self.queries = found
             log.info(f"Monitor: k-NN of {len(self.queries)} images among {len(self.bank)}")
             if self.starts_from_weights and len(self.queries) < FEW_QUERIES:
-                log.info("With so few, a few points of k-NN accuracy are chance, and so is the choice of encoder_best.")
+                log.info(
+                    "With so few images, k-NN accuracy varies by a few points by chance, and so the choice of "
+                    "encoder_best is uncertain."
+                )
         else:
             self.queries = at_most(replace(self.splits.train, targets=None), min(self.knn_images, SPREAD_IMAGES))
             why = "no labels" if train.labels is None and (not val or val.labels is None) else "too few labels"
@@ -84,7 +87,10 @@ class Monitor:
                 self._warn_of_no_labels()
 
     def _warn_of_no_labels(self) -> None:
-        log.warning("Without k-NN, nothing shows whether these weights get worse. A few labels in --val_root do.")
+        log.warning(
+            "Without k-NN, nothing shows whether these weights get worse. To measure it, give a few labelled images as "
+            "--val_root."
+        )
 
     def _knn_sets(self, train: ImageSet, val: ImageSet | None) -> tuple[ImageSet, ImageSet] | None:
         """The bank and the queries. No query has a copy, or its group, in the bank."""
@@ -105,7 +111,8 @@ class Monitor:
             kept, left_out = unseen(of_queries, [of_bank])
             if left_out:
                 log.info(
-                    f"Monitor: {len(left_out)} queries are left out, as the bank has their copies or their groups."
+                    f"Monitor: {len(left_out)} queries are left out, as the images that k-NN searches include their "
+                    "copies or their groups."
                 )
             queries = queries.select(kept)
         if not queries:
@@ -183,7 +190,7 @@ class Monitor:
             log.warning(COLLAPSED)
         elif is_last:
             log.warning(
-                "The features have only begun to spread: all images get nearly the same ones. Train for longer."
+                "The features have only begun to spread: all images still get nearly the same ones. Train for longer."
             )
 
     def draw(self, method: Method, name: str, epoch: int, step: int) -> Path | None:
@@ -263,7 +270,7 @@ class Monitor:
             log.info(f"k-NN accuracy: {scores[0]['knn_acc1']:.1f}% before, {scores[-1]['knn_acc1']:.1f}% after")
         if best:
             when = f"after epoch {best['epoch']}" if best["epoch"] else "with the starting weights"
-            log.info(f"The best, {best['knn_acc1']:.1f}% {when}: {folder / BEST_ENCODER}")
+            log.info(f"The best encoder scored {best['knn_acc1']:.1f}% {when}: {folder / BEST_ENCODER}")
             if best["knn_acc1"] < (best.get("knn_start") or 0):
                 log.warning(WORSE_THAN_START)
 

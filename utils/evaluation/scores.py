@@ -122,4 +122,7 @@ def log_scores(title: str, entry: dict[str, Any], first: str) -> None:
         log.info("  IoU: " + ", ".join(f"{name} {iou:.1f}" for name, iou in list(by_class.items())[:MOST_LISTED]))
     if unscored := entry.get("unscored"):
         more = f" and {len(unscored) - MOST_LISTED} more" if len(unscored) > MOST_LISTED else ""
-        log.warning(f"These images cannot score {', '.join(unscored[:MOST_LISTED])}{more}, so no mean covers that.")
+        log.warning(
+            f"These images give no score for {', '.join(unscored[:MOST_LISTED])}{more}, which the means therefore "
+            "leave out."
+        )

@@ -106,7 +106,7 @@ class TrunkCache:
 
     def _fill(self, own: _Pass, path: Path) -> None:
         number = next(number for number, other in enumerate(self._passes, 1) if other is own)
-        log.info(f"Caching the frozen trunk's outputs: pass {number} of {len(self._passes)}")
+        log.info(f"Caching the frozen blocks' outputs: pass {number} of {len(self._passes)}")
         self._layout(own, path).write(self._encode(own, self.images))
         require_readable(len(self.training.unreadable), len(self.images))
 

@@ -96,8 +96,8 @@ class Validation:
         found = metrics_of(task, records)
         if not np.isfinite(found.get(self.metric, np.nan)):
             raise UserError(
-                f"The validation set gives no {self.metric}: it lacks known targets, or a class that this needs. "
-                "Choose another --metric, or a larger --val_root."
+                f"The validation set gives no {self.metric}: it lacks known targets, or a class that this metric "
+                "needs. Choose another --metric, or a larger --val_root."
             )
         loss = float(records["loss"].sum(dtype=np.float64) / records["known"].sum())
         return found | {"val_loss": loss, "val_images": len(records["items"])}

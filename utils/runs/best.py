@@ -5,7 +5,10 @@ from enum import Enum, auto
 from selfsight.utils.log import log
 from selfsight.utils.runs.progress import Score
 
-ACCEPT = "If the validation set is meant to differ, resume with --accept_changed_data, which chooses the best anew."
+ACCEPT = (
+    "If the validation set is meant to differ, resume with --accept_changed_data, which backs up the best weights and "
+    "restarts the comparison."
+)
 
 
 class Verdict(Enum):
@@ -18,7 +21,9 @@ def judge(score: Score, best: Score | None, *, accepts_change: bool) -> Verdict:
     if best is None or score.is_cross_validated:
         return Verdict.BETTER
     if score.metric != best.metric:
-        log.warning(f"The best so far was chosen by {best.metric}. It is chosen anew by {score.metric}.")
+        log.warning(
+            f"The best checkpoint so far was chosen by {best.metric}. The comparison restarts with {score.metric}."
+        )
         return Verdict.NOT_COMPARABLE
     is_same_set = best.val_fingerprint in (None, score.val_fingerprint) and best.val_sizes in (None, score.val_sizes)
     is_same_set = is_same_set and best.val_contents in (None, score.val_contents)
@@ -30,7 +35,9 @@ def judge(score: Score, best: Score | None, *, accepts_change: bool) -> Verdict:
     if not is_same_set:
         change += " of another set"
     if accepts_change or (is_same_set and now > before):
-        log.warning(f"{change}, so the two are not compared. The best is chosen anew from here.")
+        log.warning(f"{change}, so the two are not compared. The choice of the best checkpoint restarts here.")
         return Verdict.NOT_COMPARABLE
-    log.warning(f"{change}, so the two are not compared, and the best stays that of epoch {best.epoch}. {ACCEPT}")
+    log.warning(
+        f"{change}, so the two are not compared, and the best checkpoint stays that of epoch {best.epoch}. {ACCEPT}"
+    )
     return Verdict.WORSE

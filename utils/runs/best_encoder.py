@@ -15,7 +15,9 @@ from selfsight.utils.runs.file_names import BEST_ENCODER, EXPORT_FILES, LAST
 from selfsight.utils.runs.metrics_file import read_metrics
 from selfsight.utils.runs.run_folder import RunFolder
 
-WORSE_THAN_START = f"Since this run went back, {BEST_ENCODER} is worse than the starting weights too."
+WORSE_THAN_START = (
+    f"Because this run was resumed from an earlier checkpoint, {BEST_ENCODER} is worse than the starting weights too."
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,9 @@ class BestEncoder:
                 log.warning(f"{change}, and {BEST_ENCODER} stays that of epoch {best['epoch']}. {ACCEPT}")
                 return
             backup = self.folder.back_up(path for name in EXPORT_FILES if (path := self.path / name).exists())
-            log.warning(f"{change}. That is backed up in {backup}, and the best is chosen anew from here.")
+            log.warning(
+                f"{change}. The best encoder so far is backed up in {backup}, and the comparison restarts here."
+            )
             best, start = {}, None
         elif best:
             start = best["knn_start"]
@@ -57,7 +61,10 @@ class BestEncoder:
         earlier = knn_scores(self.folder.path)
         if earlier and (top := max(earlier, key=lambda line: line["knn_acc1"]))["knn_acc1"] > accuracy:
             place = f"the checkpoint of epoch {top['epoch']}" if top["epoch"] else "the starting weights"
-            log.warning(f"{BEST_ENCODER} is chosen anew from here. Better, at {top['knn_acc1']:.1f}%: {place}.")
+            log.warning(
+                f"The choice of {BEST_ENCODER} restarts here. An earlier k-NN accuracy was higher: "
+                f"{top['knn_acc1']:.1f}% with {place}."
+            )
         return earlier[0]["knn_acc1"] if earlier and "loss" not in earlier[0] else None
 
 

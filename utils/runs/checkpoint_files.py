@@ -18,8 +18,8 @@ from selfsight.utils.runs.tensor_file import read_tensor_file
 def require_finite(state: Mapping[str, Any], step: int) -> None:
     if name := next(_non_finite(state), None):
         raise UserError(
-            f"At step {step}, {name} is not finite, so nothing was saved and the last checkpoint stands. Continue "
-            "from it with --resume auto and a lower --base_lr, or with --max_grad_norm 1."
+            f"At step {step}, {name} is not finite, so nothing was saved and the last checkpoint is unchanged. "
+            "Continue from it with --resume auto and a lower --base_lr, or with --max_grad_norm 1."
         )
 
 
@@ -84,7 +84,10 @@ def find_newest(folder: Path) -> Path | None:
     by_epoch = [path for path in reversed(paths) if path not in last + best]
     whole = _first_whole(last) or max(_first_whole(by_epoch), _first_whole(best))
     if paths and not whole:
-        raise UserError(f"Every checkpoint in {folder} is damaged. Restore one, or start again with --overwrite alone.")
+        raise UserError(
+            f"Every checkpoint in {folder} is damaged. Restore one, or start again with --overwrite and without "
+            "--resume."
+        )
     return whole[1] if whole else None
 
 
@@ -96,5 +99,5 @@ def _first_whole(paths: list[Path]) -> tuple[int, Path] | tuple[()]:
             content = None
         if is_checkpoint(content):
             return content.get("step", 0), path
-        log.warning(f"{path} is damaged. Passing over it to the checkpoint before.")
+        log.warning(f"{path} is damaged. Looking for an earlier checkpoint.")
     return ()

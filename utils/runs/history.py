@@ -58,7 +58,8 @@ def _restore_best(folder: RunFolder, resumed: Checkpoint, source: Path) -> Score
             _copy(path, best)
             return resumed.progress.best
     log.warning(
-        f"The checkpoint of the best epoch, {resumed.progress.best.epoch}, is gone. The best is chosen anew from here."
+        f"The checkpoint of the best epoch, {resumed.progress.best.epoch}, is gone. The choice of the best checkpoint "
+        "restarts here."
     )
     return None
 

@@ -59,9 +59,11 @@ def clear(folder: RunFolder) -> None:
     files = _results(folder)
     waiting = folder.back_up(files, OVERWRITTEN)
     (waiting / MOVED_LIST).write_text("\n".join(map(folder.manifest.name_of, files)))
-    log.info(f"The earlier run waits in {waiting} until this one has saved.")
+    log.info(f"The earlier run is kept in {waiting} until this one has saved.")
     if changed := folder.manifest.listed(Role.CHECKPOINT, Role.ENCODER, Role.METRICS, Role.REPORT):
-        log.warning(f"{changed[0]} is not as that run wrote it, so it is kept, in {folder.back_up(changed)}")
+        log.warning(
+            f"{changed[0]} has changed since the earlier run wrote it, so it is backed up in {folder.back_up(changed)}"
+        )
     folder.manifest.forget(RESULTS)
 
 
@@ -134,4 +136,7 @@ def _is_damaged(path: Path) -> bool:
 
 def _refuse(foreign: Iterable[Path]) -> None:
     for path in foreign:
-        raise UserError(f"{path} is not this run's, which needs its name. Move it, or choose another --output_dir.")
+        raise UserError(
+            f"{path} does not belong to this run, and the run needs to write a file of that name. Move it, or choose "
+            "another --output_dir."
+        )

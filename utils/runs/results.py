@@ -133,7 +133,8 @@ def read_result(folder: Path) -> Result:
     config = next(reversed(Manifest(folder).listed(Role.CONFIG)), None) or released_config(folder)
     if config is None:
         raise UserError(
-            f"{folder} is no run folder: it has no config.yaml of selfsight's. Give each run's own, as in runs/*."
+            f"{folder} is not a run folder: it has no config.yaml that selfsight wrote. Give the folder of each run, "
+            "as in runs/*."
         )
     lines = [line for line in read_metrics(folder) if not line.get("eval")]
     if not lines:

@@ -99,7 +99,7 @@ class RunFolder:
         if not self.writes:
             return
         if (folder := self._report_folder(name)).name != name:
-            log.info(f"{self.path / name} is not this run's, so the report is in {folder}")
+            log.info(f"{self.path / name} does not belong to this run, so the report is in {folder}")
         with (
             optional_output("The report"),
             self.manifest.writing_set(folder, Role.REPORT, self._back_up_edited) as staging,

@@ -34,7 +34,7 @@ def read_tensor_file(path: Path, verify: bool = False) -> Any:
         if is_out_of_memory(error):
             size = f"{path.stat().st_size / 2**30:.1f} GB"
             raise UserError(
-                f"Out of memory while reading {path} ({size}). The file is not at fault: give the job more."
+                f"Out of memory while reading {path} ({size}). The file is not at fault: give the job more memory."
             ) from None
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: a seek before the start
             raise

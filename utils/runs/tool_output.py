@@ -72,6 +72,6 @@ class ToolOutput:
 
     def _refuse(self, foreign: list[Path]) -> NoReturn:
         raise UserError(
-            f"{foreign[0]} is no result of selfsight's, or has been changed since, so --overwrite leaves it. Move it, "
-            f"or choose another {self._flag}."
+            f"{foreign[0]} was not written by selfsight, or has been changed since, so --overwrite leaves it alone. "
+            f"Move it, or choose another {self._flag}."
         )

@@ -22,7 +22,7 @@ def require_no_input(files: Iterable[Path], inputs: Mapping[Path, str], cure: st
     """`files` are about to be replaced. An input is one of them, or the folder that holds one."""
     for file in filter(Path.exists, files):
         if flag := inputs.get(file.resolve()) or (file.name in EXPORT_FILES and inputs.get(file.resolve().parent)):
-            raise UserError(f"{file} belongs to {flag}, and this command would replace it. {cure}")
+            raise UserError(f"{file} is an input, given by {flag}, and this command would replace it. {cure}")
 
 
 def require_writable(path: Path, flag: str) -> None:
@@ -32,5 +32,5 @@ def require_writable(path: Path, flag: str) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise UserError(
-            f"{nearest} is no folder that this job may write to ({error.strerror}). Choose another {flag}."
+            f"{nearest} is not a folder that this job may write to ({error.strerror}). Choose another {flag}."
         ) from None

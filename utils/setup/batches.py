@@ -47,8 +47,8 @@ def training_batches(
         batches.fit_shared_memory(is_8_bit=data.is_8_bit, ranks_on_node=ranks_on_node)
         if batches.workers < run.workers:
             log.warning(
-                f"Shared memory has room for {batches.workers} loader workers on each rank, and the cores for "
-                f"{run.workers}. If the run waits for data, enlarge /dev/shm (docker run --shm-size)."
+                f"Shared memory has room for {batches.workers} loader workers for each process, though there are cores "
+                f"for {run.workers}. If the run waits for data, enlarge /dev/shm (docker run --shm-size)."
             )
             run.workers = batches.workers
     batches.require_shared_memory(is_8_bit=data.is_8_bit, ranks_on_node=ranks_on_node)

@@ -56,7 +56,9 @@ def run_script(parser: Parser, run: Callable[[Sources, StopRequest], None], argv
             except Stopped:
                 if flags.eval or flags.dry_run:
                     what = "Evaluation" if flags.eval else "The dry run"
-                    raise UserError(f"{what} was stopped by {stop.reason or 'another rank'}. Run it again.") from None
+                    raise UserError(
+                        f"{what} was stopped by {stop.reason or 'another process'}. Run it again."
+                    ) from None
                 stop.confirm()
             except Exception as error:
                 stop.mark_stalled()
@@ -128,7 +130,7 @@ def _report(error: Exception) -> None:
     elif isinstance(error, OSError) and error.filename:
         log.error(f"{error.filename}: {error.strerror}. Check the path, its permissions and the disk.", extra=source)
     elif isinstance(error, RuntimeError) and LOST_PEER.search(str(error)):
-        log.error("Another rank has died; its own error, or the launcher's, says why.", extra=source)
+        log.error("Another process of this job has died. Its own error, or the launcher's, says why.", extra=source)
     else:
         log.error(f"{type(error).__name__}: {error}", exc_info=error, extra=source)
 
@@ -138,11 +140,14 @@ def _shortage(error: Exception) -> str:
     text = f"{error} {error.__context__}"
     where = f" at {error.filename}" if isinstance(error, OSError) and error.filename else ""
     if any(os.strerror(number) in text for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)):
-        return f"The disk or its quota is full{where}. Free some space and start again, a run with --resume auto."
+        return (
+            f"The disk or its quota is full{where}. Free some space and start again. To continue a training run, add "
+            "--resume auto."
+        )
     if os.strerror(errno.EMFILE) in text:
         return "This process has run out of file descriptors. Raise ulimit -n, or lower --num_workers."
     if is_out_of_memory(error):
-        return "Out of memory. Give the job more, or use a smaller model, image size or batch."
+        return "Out of memory. Give the job more memory, or use a smaller model, image size or batch."
     return ""
 
 
@@ -159,7 +164,8 @@ def _start_ranks(script: str, sources: Sources) -> None:
     host = url.hostname or os.environ.get("MASTER_ADDR", "127.0.0.1" if nodes == 1 else None)
     if url.scheme not in ("tcp", "env") or host is None or node >= nodes:
         raise UserError(
-            "--multiprocessing-distributed needs --dist-url tcp://HOST:PORT, --world-size NODES and a --rank below it."
+            "--multiprocessing-distributed needs --dist-url tcp://HOST:PORT, --world-size NODES and a --rank below "
+            "NODES."
         )
     gpus = 0 if hardware.device in ("cpu", "mps") else len(hardware.gpu or range(torch.cuda.device_count()))
     options = [f"--nnodes={nodes}", f"--node-rank={node}", f"--nproc-per-node={max(gpus, 1)}"]

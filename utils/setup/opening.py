@@ -49,7 +49,9 @@ class DataOpener:
 
     def _require_same_on_ranks(self, seen: object, path: str) -> None:
         if any(other != seen for other in self.world.gather(seen)):
-            raise UserError(f"The ranks see different files in {path}. Wait until it is copied whole to every node.")
+            raise UserError(
+                f"The job's processes see different files in {path}. Wait until it is completely copied to every node."
+            )
 
     def keeps_protocol(self, sources: Sources) -> bool:
         """A published set's splits stay as they are, so that scores on it compare with the published ones."""

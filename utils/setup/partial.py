@@ -65,7 +65,11 @@ def plan_views(
     settings, flags, epochs = run.settings, run.settings.partial, run.settings.schedule.max_epoch
     if not (flags.fixed_views and objective.split.depth and objective.cacheable_views and rep_aug == 1):
         if flags.fixed_views and run.sources.source("fixed_views") == Source.COMMAND_LINE:
-            log.info("The views stay fresh, as this run's trunk cannot be cached: see --fixed_views in the manual.")
+            log.info(
+                "--fixed_views has no effect, as this run cannot cache the outputs of frozen blocks. That needs "
+                "--train_blocks, a method or task that supports the cache, and neither mixup, CutMix nor repeated "
+                "augmentation."
+            )
         return TrainingViews(view, rep_aug)
     fixed = range(min(flags.fixed_views, epochs))
     loader = replace(evaluation_loader(run, view), seed=settings.run.seed, fixed_views=fixed)
@@ -76,12 +80,12 @@ def plan_views(
         return TrainingViews(view, fixed=fixed)
     if not cache.fits(gigabytes * 2**30):
         log.info(
-            f"The frozen trunk runs afresh in every step, which is slower: its cache of {format_bytes(cache.size)} "
+            f"The frozen blocks are computed in every step, which is slower: their cache of {format_bytes(cache.size)} "
             f"would exceed --cache_gb {gigabytes:g}, or half of the free disk."
         )
         return TrainingViews(view, fixed=fixed)
     log.info(
-        f"Cache: the frozen trunk's outputs for {len(fixed)} random views of each image and any plain one, "
+        f"Cache: the frozen blocks' outputs for {len(fixed)} random views of each image and any unaugmented view, "
         f"{format_bytes(cache.size)} in the run folder until the run ends"
     )
     return TrainingViews(view, fixed=fixed, cache=cache)

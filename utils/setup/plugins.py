@@ -18,7 +18,7 @@ def import_plugin(path: str | os.PathLike[str]) -> None:
     """As Python does for a script, it lets the file import the modules beside it."""
     file = Path(path)
     if not (file.is_file() and file.suffix == ".py"):
-        raise UserError(f"--plugin {path} is no Python file. Give the path of a FILE.py.")
+        raise UserError(f"--plugin {path} is not a Python file. Give the path of a FILE.py.")
     name = f"selfsight_plugin_{file.stem}"  # its own name might be that of a library
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
@@ -63,7 +63,9 @@ def _checked_options(kind: type, options: type[Section], fixed_arguments: int | 
     if unread := [name for name in REPLACED_BY_OPTIONS if name in vars(kind)]:
         raise UserError(f"{kind.__name__}.{unread[0]} has no effect any more. CHANGELOG.md says what to write instead.")
     if "__dataclass_fields__" not in vars(options):
-        raise UserError(f"{options.__name__} needs @dataclass(frozen=True) above it, or its flags do not count.")
+        raise UserError(
+            f"{options.__name__} needs @dataclass(frozen=True) above it, or its fields do not become flags."
+        )
     if fixed_arguments and field_names(options) and _most_arguments(kind) <= fixed_arguments:
         raise UserError(f"{kind.__name__} has Options, so its constructor needs them as a fourth argument.")
     return options

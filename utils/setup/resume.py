@@ -28,7 +28,10 @@ ALWAYS_APPLY = ("model_args", "task", "folds", "train_blocks", "lora_rank", "clo
 BOOKKEEPING = ("tfboard", "wandb", "keep_checkpoints")
 MICRO_BATCHES = ("batch_size", "grad_accumulate", "max_batch_per_gpu")
 LENGTH = ("max_epoch", "eval_epoch")
-CURE = "Use the checkpoint's, or start a new run from its weights with --pretrained and another --output_dir."
+CURE = (
+    "Use what the checkpoint was trained with, or start a new run from its weights with --pretrained and another "
+    "--output_dir."
+)
 NEW_EXPERIMENT = "A new experiment needs another --output_dir."
 
 
@@ -73,7 +76,9 @@ def _without_later_revisions(sources: Sources, saved: Mapping[str, Any], edition
         return sources
     for flag in (flag for number, flags in RECIPE_REVISIONS.items() if number > edition for flag in flags):
         if flag in sources and sources.source(flag) == Source.CONFIG and sources[flag] != saved.get(flag):
-            log.info(f"This run began before its recipe had --{flag} {show(sources[flag])}, and goes on without.")
+            log.info(
+                f"This run began before its recipe had --{flag} {show(sources[flag])}, so it keeps its earlier value."
+            )
             sources = sources.clear(flag).override(**{flag: saved.get(flag)})
     return sources
 
@@ -128,11 +133,11 @@ def require_scores_to_follow(sources: Sources, checkpoint: Checkpoint) -> None:
     ]
     is_finished = progress.needs_no_training or progress.epoch == sources["max_epoch"]
     if changed and is_finished:
-        raise UserError(f"No step is left, and the run has {_contrast(changed, saved, sources)}. {NEW_EXPERIMENT}")
+        raise UserError(f"This run has already finished. It has {_contrast(changed, saved, sources)}. {NEW_EXPERIMENT}")
     chosen = chosen_flags(sources) if is_finished and sources["resume"] == "auto" else []
     if chosen and (left_out := [flag for flag in checkpoint.run.chosen or () if flag not in chosen]):
         raise UserError(
-            f"No step is left, and the run was given --{left_out[0]} {show(saved.get(left_out[0]))}, which this "
+            f"This run has already finished. It was given --{left_out[0]} {show(saved.get(left_out[0]))}, which this "
             f"command lacks. {NEW_EXPERIMENT} For that run's results, give only --resume auto and its --output_dir."
         )
     if progress.cross_validation and (changed := [flag for flag in changed if flag not in LENGTH]):
@@ -171,7 +176,7 @@ def check_data(
     if not settings.run.accept_changed_data:
         raise UserError(f"{change} Restore them, or go on with --accept_changed_data.")
     _require_same_batch(settings, checkpoint)
-    log.info(f"{change} It goes on with its optimiser's state.")
+    log.info(f"{change} The run goes on with its optimiser's state.")
     return True
 
 
@@ -179,9 +184,12 @@ def _obstacle_to_other_data(data: DataRecord, classes: Sequence[str], checkpoint
     if not (checkpoint.run.method or checkpoint.run.classes[: len(classes)] == list(classes)):
         return "The classes differ too."
     if checkpoint.progress.cross_validation and not checkpoint.progress.needs_no_training:
-        return "The run's score is that of folds of the earlier images."
+        return "The run's cross-validation score was measured on the earlier images."
     if data.held_out_of and not checkpoint.run.method and data.fingerprint != checkpoint.run.data.fingerprint:
-        return "The held-out tenth would be drawn anew, with images that were trained on."
+        return (
+            "The tenth that is held out for validation would be drawn again, and would then include images that were "
+            "trained on."
+        )
     return ""
 
 

@@ -46,9 +46,9 @@ def load_teacher(
 def require_same_teacher(digest: str, resumed: Checkpoint | None) -> None:
     if resumed and resumed.run.teacher != digest:
         raise UserError(
-            f"This run began with another teacher than --teacher now holds: {resumed.run.settings['teacher']}, as it "
-            "was then. Give that one, or start a new run with the student as --pretrained and "
-            "the new --teacher."
+            "--teacher now holds other weights than this run began with, which came from "
+            f"{resumed.run.settings['teacher']}. Give the original teacher, or start a new run with the student as "
+            "--pretrained and the new --teacher."
         )
 
 
@@ -57,7 +57,7 @@ def _read_teacher(options: TeacherOptions, world: World) -> tuple[Weights, str]:
     if not (options.teacher.startswith("hf") or Path(options.teacher.removeprefix("local-dir:")).exists()):
         needs_labels = " A run keeps an encoder_best only with labels." if "encoder_best" in options.teacher else ""
         raise UserError(
-            f"The teacher {options.teacher} does not exist. Give --teacher its place, or hf-hub:OWNER/NAME."
+            f"The teacher {options.teacher} does not exist. Give --teacher its path, or hf-hub:OWNER/NAME."
             + needs_labels
         )
     weights = world.in_turn(lambda: read_weights(options.teacher, verify=world.is_main))
@@ -76,8 +76,8 @@ def _require_no_guess(weights: Weights, model: str, options: TeacherOptions) -> 
         raise UserError(f"{weights.source} {undecided['model']}. Name it with --teacher_model.")
     if "mean" in undecided:
         raise UserError(
-            f"{weights.source} {undecided['mean']}. Give --teacher_model a timm name with its tag, or make a teacher "
-            "that knows its statistics, with tools.export --mean --std."
+            f"{weights.source} {undecided['mean']}. Give --teacher_model a timm name with its tag, or store the mean "
+            "and std with the teacher's weights by tools.export --mean --std."
         )
 
 
@@ -87,8 +87,13 @@ def _compare_inputs(weights: Weights, images: ImageFlags, *, must_agree: bool) -
     for flag, own, given in (("value_range", io.value_range, images.value_range), ("bands", io.bands, images.bands)):
         if weights.is_own and tuple(own or ()) != (given or ()):
             if must_agree and not given:
-                raise UserError(f"The teacher was trained with --{flag} {show(own)}. Give that, or your images' own.")
-            log.warning(f"The teacher was trained with --{flag} {show(own)}, and sees this run's.")
+                raise UserError(
+                    f"The teacher was trained with --{flag} {show(own)}. Give the same, or the --{flag} that suits "
+                    "your images."
+                )
+            log.warning(
+                f"The teacher was trained with --{flag} {show(own)}, but gets its images with this run's --{flag}."
+            )
 
 
 def _own_side(weights: Weights) -> int:

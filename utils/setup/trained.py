@@ -53,6 +53,9 @@ def load_for_tool(sources: Sources, kind: type[ToolSettings]) -> tuple[Trained, 
             return load_trained(settings, weights, pool=weights.pool), settings
         pool = pooling(with_pool(sources, weights)["pool"], weights, average="norm_avg")
         if weights.pool == "avg" != pool:
-            raise UserError(f"{weights.source} has a final norm only for the mean of its patches. Leave out --pool.")
+            raise UserError(
+                f"{weights.source} was trained with average pooling, and its final norm fits no other. Leave out "
+                "--pool."
+            )
         trained = load_trained(settings, weights, pool=pool)
     return replace(trained, pools_as_trained=pool == (weights.pool or "token") or trained.head is not None), settings

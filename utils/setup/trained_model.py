@@ -67,8 +67,8 @@ class TrainedModel:
         self.require_head()
         if self.trained.familiarity is None:
             raise UserError(
-                f"{self.settings.encoder.pretrained} does not know its training set. Use the checkpoint_best.pth of a "
-                "run that has ended."
+                f"{self.settings.encoder.pretrained} stores no summary of its training images to compare with. Use the "
+                "checkpoint_best.pth of a finished run."
             )
         return np.concatenate([result.unfamiliar for result in self._run_given(images, embeds=False)])
 
@@ -83,7 +83,8 @@ class TrainedModel:
         source = self.settings.encoder.pretrained
         if not self.trained.has_head:
             raise UserError(
-                f"{source} has no classifier. Fine-tune or probe it, or take its features: .embed(), or an .npz file."
+                f"{source} has no classifier. Fine-tune or probe it, or take its features with .embed() in Python, or "
+                "with an --output of tools.predict that ends in .npz."
             )
         if not self.trained.pools_as_trained:
             raise UserError(f"The classifier in {source} was trained with another way of pooling. Leave out --pool.")

@@ -170,8 +170,11 @@ def _require_batch_for_norm(run: Run, objective: Objective) -> None:
     if is_alone and any(isinstance(module, torch.nn.BatchNorm1d) for module in objective.modules()):
         cure = f"Use --batch_size {2 * ranks} or more."
         if batch.max_batch_per_gpu:
-            cure = f"--max_batch_per_gpu splits the batch of {batch.effective} into single ones: change either."
-        raise UserError(f"BatchNorm needs two images on each rank. {cure}")
+            cure = (
+                f"--max_batch_per_gpu splits the batch of {batch.effective} into single images. Raise it, or choose "
+                "another batch size."
+            )
+        raise UserError(f"BatchNorm needs at least two images in each process's batch. {cure}")
 
 
 def _starting_progress(run: Run, training: Training, data: CheckedData) -> Progress:
@@ -179,7 +182,8 @@ def _starting_progress(run: Run, training: Training, data: CheckedData) -> Progr
     if not run.resumed:
         if schedule.start_epoch >= schedule.max_epoch:
             raise UserError(
-                f"--start_epoch {schedule.start_epoch} leaves nothing of --max_epoch {schedule.max_epoch}. Lower it."
+                f"--start_epoch {schedule.start_epoch} leaves no epoch to train with --max_epoch {schedule.max_epoch}. "
+                "Lower --start_epoch."
             )
         return Progress(step=schedule.start_epoch * per_epoch, epoch=schedule.start_epoch)
     progress = copy.deepcopy(run.resumed.progress)
@@ -192,7 +196,7 @@ def _starting_progress(run: Run, training: Training, data: CheckedData) -> Progr
         progress.step = progress.epoch * per_epoch + min(progress.meter.steps, per_epoch)
     if progress.step > training.trainer.schedule.total_steps:
         raise UserError(
-            f"The checkpoint is past --max_epoch {schedule.max_epoch}, at epoch {progress.epoch}. Raise it."
+            f"The checkpoint is past --max_epoch {schedule.max_epoch}, at epoch {progress.epoch}. Raise --max_epoch."
         )
     log.info(f"Resuming {run.resumed_file} at step {progress.step}")
     resume.log_changes(run.sources, run.resumed)

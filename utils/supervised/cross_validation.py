@@ -115,7 +115,8 @@ class CrossValidator:
         ]:
             log.warning(
                 f"One image or group holds all of {', '.join(lone[:10])}, so the fold that is scored on such a class "
-                "cannot have learnt it, and the score is too low. Label more of those, from other groups."
+                "cannot have learnt it, and the score is too low. Label more images of those classes, from other "
+                "groups."
             )
         return folds_of_class[train.labels] > 1
 

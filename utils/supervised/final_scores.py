@@ -47,8 +47,8 @@ def finish(run: SupervisedRun, data: CheckedData, progress: Progress, loader: Ev
         scores["cross_validation"] = found["scores"]
     elif found:
         log.info(
-            f"The folds trained for {found['scores']['epochs']} epochs, so they neither score nor calibrate these "
-            f"weights, of {progress.epoch}. A new run with this --max_epoch would."
+            f"Cross-validation trained for {found['scores']['epochs']} epochs and these weights for {progress.epoch}, "
+            "so its scores and calibration do not apply to them. To get both, start a new run with this --max_epoch."
         )
     for role, images in (("validation", data.val), ("test", data.test)):
         if images:
@@ -90,11 +90,14 @@ def _log_result(run: SupervisedRun, progress: Progress, scores: Scores) -> None:
     else:
         name = TITLES.get(best.metric, best.metric)
         log.info(f"Best {name} {best.value:.3f}, at epoch {best.epoch} with the {weights} weights: {path}")
-    titles = {"validation": "Validation, which chose these weights and so may flatter", "test": "Test"}
+    titles = {"validation": "Validation, which chose these weights and so may be optimistic", "test": "Test"}
     for role, entry in scores.items():
         log_scores(titles.get(role) or f"Cross-validation in {entry['folds']} folds", entry, best.metric)
     if not scores:
-        log.warning("No image was left to score these weights on. Give --test_root other images, with --resume auto.")
+        log.warning(
+            "No image was left to score these weights on. To score them, run again with --resume auto and other images "
+            "as --test_root."
+        )
 
 
 class _Finisher:

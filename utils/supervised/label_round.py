@@ -101,7 +101,7 @@ class LabelRound:
         if candidates < count:
             raise UserError(
                 f"Only {candidates} of the {len(self.images)} images are readable, different and not yet labelled. "
-                "Lower --count, or give more."
+                "Lower --count, or give more images."
             )
 
 

@@ -61,9 +61,13 @@ def _output_names(train: ImageSet, num_classes: int | None) -> list[str]:
     if num_classes is None or num_classes == len(own):
         return own
     if train.labels is None:
-        raise UserError(f"--num_classes {num_classes} does not match the {len(own)} of the data. Leave it out.")
+        raise UserError(
+            f"--num_classes {num_classes} does not match the {len(own)} outputs that the data needs. Leave it out."
+        )
     if not train.numbered:
-        log.warning(f"--num_classes is {num_classes}, and the data has {len(own)}. Some stay unused.")
+        log.warning(
+            f"--num_classes is {num_classes}, and the data has {len(own)} classes. The other outputs stay unused."
+        )
     spare = [str(number) for number in range(len(own), num_classes)]
     return own + ([f"unused_{name}" for name in spare] if set(spare) & set(own) else spare)
 
@@ -88,6 +92,7 @@ def _in_classes_of_head(images: ImageSet, weights: Weights, classes: int) -> Ima
     if classes == len(synsets) and set(images.classes) <= set(synsets):
         return images.in_classes(synsets, "the classifier")
     raise UserError(
-        f"The classifier names none of the data's {len(images.classes)} classes among its {classes}, so they cannot be "
-        "matched. Name the folders of --root by the classifier's indices, from 0, or give it a list file with those."
+        f"None of the data's {len(images.classes)} class names is among the classifier's {classes}, so they cannot be "
+        "matched. Name the folders of --root by the classifier's indices, from 0, or give a list file with those "
+        "indices as labels."
     )

@@ -53,7 +53,7 @@ def check_flags(settings: ProbeSettings) -> None:
     if settings.drop_path or settings.hardware.grad_checkpoint:
         raise UserError("--drop_path and --grad_checkpoint do not apply to a frozen encoder. Leave them out.")
     if (task.probing_head(settings.head) or task.kind != ClassLabels.kind) and settings.knn:
-        raise UserError("--knn is for classes and pooled features. Leave it out.")
+        raise UserError("--knn applies only to classification on pooled features. Leave it out.")
     if settings.update.max_grad_norm and len(settings.base_lr) > 1:
         raise UserError("--max_grad_norm would tie the heads of several learning rates together. Give one --lr.")
 
@@ -210,6 +210,6 @@ class ProbeScoring(Scoring):
         for name, digest in tensor_digests(self.frozen.probe.encoder).items():
             if digest != self._digests[name]:
                 raise UserError(
-                    f"The encoder's {name} changed during the probe, so its accuracy is void. Please report this."
+                    f"The encoder's {name} changed during the probe, so its accuracy is not valid. Please report this."
                 )
         log.info("The encoder is unchanged.")

@@ -33,10 +33,14 @@ def require_scorable(run: SupervisedRun, train: ImageSet, scored: ImageSet, titl
         if title != "held-out":
             raise
         raise UserError(
-            f"{error} Or, in place of that tenth, give --folds 5 to score every image, or --val_root."
+            f"{error} Instead of holding out a tenth of the images, you can give --folds 5 to score every image, or "
+            "give --val_root."
         ) from None
     if isinstance(scored.targets, MultiLabels) and (rare := int((scored.targets.counts() == 0).any(0).sum())):
-        log.info(f"{rare} of the {len(task.names)} labels lack a 1 or a 0 among the {title} images, so get no score.")
+        log.info(
+            f"{rare} of the {len(task.names)} labels have no positive or no negative example among the {title} images, "
+            "so they get no score."
+        )
 
 
 def _require_metric(task: Task, scored: ImageSet, metric: str, title: str) -> None:
@@ -53,5 +57,5 @@ def _require_metric(task: Task, scored: ImageSet, metric: str, title: str) -> No
     if not np.isfinite(value):
         raise UserError(
             f"The {len(scored)} {title} images can give no {metric}: they lack known targets, or the classes that this "
-            "needs. Label more of them, or choose another --metric."
+            "metric needs. Label more of them, or choose another --metric."
         )

@@ -27,7 +27,7 @@ from selfsight.utils.supervised.scorable import require_scorable
 from selfsight.utils.text import read_lines
 
 HELD_OUT_FROM = 1000  # labels. Of fewer, a tenth would give a poor score, and be missed in training.
-UNGROUP = "If those are no groups, give --group_column none."
+UNGROUP = "If the images should not be grouped, give --group_column none."
 
 Sets = dict[str, ImageSet]  # by their keys in scores.json
 
@@ -50,7 +50,7 @@ def open_labelled(run: SupervisedRun, default_folds: int = 5) -> CheckedData:
     if run.opener.is_first_edition and run.settings.data.dataset == "custom":
         log.warning(
             "This run keeps the split that it began with, which was not checked for copies or groups, so its scores "
-            "may flatter. A new run checks both."
+            "may be too good. A new run checks both."
         )
     every, val, whole = train, scored.get("validation"), None
     is_new = np.ones(len(every), bool)  # to the starting weights
@@ -64,8 +64,8 @@ def open_labelled(run: SupervisedRun, default_folds: int = 5) -> CheckedData:
         val, left_out["validation"] = val.select(kept), int((~kept).sum())
         if not val:
             raise UserError(
-                "All the images that could be held out are train_only, or the starting weights were trained on them. "
-                "Give --val_root."
+                "All the images that could be held out are marked train_only, or the starting weights were trained on "
+                "them. Give --val_root."
             )
     train = train.fraction(flags.label_fraction)
     items = _items_in(every, train)
@@ -96,7 +96,10 @@ def open_to_evaluate(run: SupervisedRun, weights: Weights) -> tuple[Sets, dict[s
         return scored, {}
     relations = run.opener.relate(run.sources, [*train, *scored.values()], run.workers)
     if not (weights.trained_on or train):
-        log.warning("These weights do not know their training images. If any are among these, the score will flatter.")
+        log.warning(
+            "These weights have no record of their training images. If any of those are evaluated here, the score will "
+            "be too good."
+        )
     # Weights that do not know their images are likely to have seen those of this training set.
     seen = TrainedOn.unpack(weights.trained_on).seen_among(relations) if weights.trained_on else relations[: len(train)]
     scored, left_out = _without_leaks(scored, relations[len(train) :], seen, are_ordered=False)
@@ -118,9 +121,14 @@ def _items_in(whole: ImageSet, part: ImageSet) -> np.ndarray:
 
 def _describe_relations(train: ImageSet, relations: Relations) -> None:
     if train.groups is not None:
-        log.info(f"Groups: {len(np.unique(train.groups))}, by {train.grouped_by}. No split parts one.")
+        log.info(
+            f"Groups: {len(np.unique(train.groups))}, by {train.grouped_by}. This run's splits keep groups together."
+        )
     if copies := len(train) - len(np.unique(relations.copies)):
-        log.info(f"Copies: {copies} training images repeat another. No split parts them.")
+        log.info(
+            f"Copies: {copies} training images repeat another. Copies stay on the same side of any split that this run "
+            "makes."
+        )
     if len(items := conflicts(train, relations)):
         log.warning(
             f"{len(items)} training images have a copy in another class, such as {train.shown_name(items[0])} and "
@@ -137,10 +145,12 @@ def _without_leaks(
         items, left_out = unseen(own, seen)
         counts[role] = len(left_out)
         if left_out:
-            reasons = [f"{left_out.copies} that the model sees, or copies of those"] * bool(left_out.copies)
-            reasons += [f"{left_out.of_groups} of groups that it sees, by {images.grouped_by}"] * bool(
-                left_out.of_groups
+            reasons = [f"{left_out.copies} that are used to train or choose the model, or copies of those"] * bool(
+                left_out.copies
             )
+            reasons += [
+                f"{left_out.of_groups} from groups that are used to train or choose the model, by {images.grouped_by}"
+            ] * bool(left_out.of_groups)
             rest = f"{len(items)} remain" if len(items) else f"That leaves no {role} set"
             line = f"Left out of the {len(images)} {role} images: {', and '.join(reasons)}. {rest}."
             log.warning(f"{line} {UNGROUP}" if left_out.of_groups else line)
@@ -163,7 +173,8 @@ def _deal(train: ImageSet, count: int, is_new: np.ndarray, is_fair: np.ndarray) 
     folds = deal_folds(train, count)
     if folds.max() < 1:
         raise UserError(
-            f"All images are of one group or copies of one, so none can be scored. Give --val_root. {UNGROUP}"
+            "All images belong to one group or are copies of one image, so none can be scored. Give --val_root. "
+            f"{UNGROUP}"
         )
     if not is_new.all():
         log.warning(
@@ -198,7 +209,7 @@ def _as_first_held_out(
     trained = run.job.world.from_main({row[0] for row in rows if row[1:] == ["train"]})
     kept = np.array([val.name(item) not in trained for item in range(len(val))])
     if not kept.any():
-        raise UserError(f"{files[0]} shows that these weights were trained on all of these images. Give others.")
+        raise UserError(f"{files[0]} shows that these weights were trained on all of these images. Give other images.")
     if not kept.all():
         log.warning(f"Left out of the {len(val)} images: {(~kept).sum()} that {files[0]} lists for training.")
     return {"validation": val.select(kept)}, {"validation": int((~kept).sum())}
@@ -206,10 +217,11 @@ def _as_first_held_out(
 
 def _check_classes(train: ImageSet, *, is_meant: bool) -> None:
     if len(train.classes) < 2:
-        raise UserError(f"The data has only the class {train.classes[0]!r}. Telling classes apart needs two.")
+        raise UserError(f"The data has only the class {train.classes[0]!r}. Classification needs at least two classes.")
     if train.has_table_labels and not is_meant and (other := other_task(train.classes)):
         raise UserError(
-            f"The label {other[0]!r} looks like no class. Give --task {other[1]}, or --task classify if it is one."
+            f"The label {other[0]!r} does not look like a class. Give --task {other[1]}, or --task classify if it is "
+            "one."
         )
     used = np.count_nonzero(np.bincount(train.labels)) if train.labels is not None else 0
     if train.numbered and not is_meant and len(train.classes) > 1.25 * used + 5:

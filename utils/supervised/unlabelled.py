@@ -32,12 +32,15 @@ def with_pool(run: Run[FinetuneSettings], data: CheckedData) -> CheckedData:
     if held:
         log.info(f"  The {sum(map(len, held))} images of its own validation and test sets are not used either.")
     if not pool and run.settings.unlabelled:
-        raise UserError(f"That leaves nothing of --unlabelled {run.settings.unlabelled}. Give other images, or none.")
+        raise UserError(
+            f"All images of --unlabelled {run.settings.unlabelled} were left out, for the reasons above. Give other "
+            "images, or leave out --unlabelled."
+        )
     if labelled[0].groups is not None and sets[-1].groups is None:
         raise UserError(
-            f"The labelled images have groups, by {labelled[0].grouped_by}, and --unlabelled names none, so it may "
-            "hold the groups that are scored. Give it as a table with the same column; if it has none of those "
-            "groups, any new name will do for all its rows."
+            f"The labelled images have groups, by {labelled[0].grouped_by}, but --unlabelled names no groups, so it "
+            "may hold images of the groups that are scored. Give it as a table with the same group column. If it "
+            "shares no group with the labelled images, write one new group name in all its rows."
         )
     record = replace(data.record, pool=pool.images.fingerprint() if pool else None)
     is_another_pool = bool(run.resumed and run.resumed.run.data.pool != record.pool)

@@ -37,7 +37,7 @@ def read(path: Path, options: TableOptions) -> list[Listing]:
                 ]
             except (KeyError, TypeError, ValueError, AttributeError) as error:
                 problem = f"it lacks {error}" if isinstance(error, KeyError) else error
-                raise UserError(f"{file} is not as COCO's format has it: {problem}. Export it again.") from None
+                raise UserError(f"{file} does not follow the COCO format: {problem}. Export it again.") from None
         return images, names
 
     return listing.list_annotations(path, options, "COCO", parse)
@@ -62,7 +62,8 @@ def _by_split(root: Path) -> dict[str | None, Path]:
             raise UserError(f"{root} holds both {other} and {file}. Give --root one of them.")
     if None in found and len(found) > 1:
         raise UserError(
-            f"{found[None]} belongs to no split, as the files beside it do. Give --root and --val_root one each."
+            f"{found[None]} is not named after a split, but other annotation files in the folder are. Give one file as "
+            "--root and another as --val_root."
         )
     return found
 
@@ -74,14 +75,16 @@ def _images(content: Any, file: Path, base: Path, image_root: str | None, split:
     ids, of_image = {image["id"] for image in content["images"]}, defaultdict(list)
     if len(ids) < len(content["images"]) or len(names) < len(content["categories"]):
         raise UserError(
-            f"Two images or two categories of {file} have the same id. Number them anew after merging files."
+            f"Two images or two categories of {file} have the same id. This happens when files are merged. Give each a "
+            "unique id."
         )
     for annotation in content.get("annotations", ()):
         if "segments_info" in annotation:
             raise UserError(f"{file} is COCO's panoptic format, which is not read. Use instances_*.json, or PNG masks.")
         if annotation["image_id"] not in ids or annotation["category_id"] not in names:
             raise UserError(
-                f"An annotation of {file} has an image_id or a category_id that it does not list. Export it again."
+                f"An annotation of {file} has an image_id or a category_id that the file does not list. Export it "
+                "again."
             )
         of_image[annotation["image_id"]].append(annotation)
 

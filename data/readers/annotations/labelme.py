@@ -62,7 +62,9 @@ def _annotated(base: Path, file: str, beside: str | None, holds: str) -> Annotat
             regions += [Region(name, None) for name, is_set in (content.get("flags") or {}).items() if is_set]
         size = (int(content["imageHeight"]), int(content["imageWidth"])) if content.get("imageHeight") else None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"{base / file} is not as LabelMe writes it ({error}). Open and save it there.") from None
+        raise UserError(
+            f"{base / file} does not follow the LabelMe format ({error}). Open it in LabelMe and save it again."
+        ) from None
     return Annotated(path, file, regions, size)
 
 

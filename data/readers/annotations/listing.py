@@ -77,7 +77,7 @@ def read_json(file: Path) -> Any:
     try:
         return json.loads(read_text(file))
     except ValueError as error:
-        raise UserError(f"{file} is half-copied, or no valid JSON ({error}). Export it again.") from None
+        raise UserError(f"{file} is incomplete or is not valid JSON ({error}). Export it again.") from None
 
 
 def list_annotations(path: Path, options: TableOptions, format_name: str, parse: Parse) -> list[Listing]:
@@ -113,7 +113,9 @@ def _index_of(entries: Entries, images: Sequence[Annotated], names: list[str]) -
         shown = (sorted({region.name for region in image.regions or ()} & known) for image in images)
         targets = [["" if image.regions is None else json.dumps(own) for image, own in zip(images, shown, strict=True)]]
     else:
-        entries.index.tables.why_unlabelled = "Annotation files serve --task segment and --task multilabel."
+        entries.index.tables.why_unlabelled = (
+            "Annotation files give targets only for --task segment and --task multilabel."
+        )
     splits = [image.split or "train" for image in images] if any(image.split for image in images) else None
     entries.add([image.path for image in images], targets, splits=splits)
     return entries.finish()
@@ -125,7 +127,7 @@ def _drawing(image: Annotated, values: dict[str, int]) -> bytes:
         if region.kind is None:
             raise UserError(
                 f"{image.source} has only a box, and no outline, for a {region.name!r} in {image.path}. Draw polygons "
-                "or masks; boxes serve --task multilabel."
+                "or masks. Boxes can only be used with --task multilabel."
             )
         shapes.append(Shape(values.get(region.name, 0), region.kind, region.data))
     return as_drawing(image.size, shapes)

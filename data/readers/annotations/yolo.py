@@ -57,7 +57,8 @@ def _parse(index: IndexBuilder) -> tuple[list[Annotated], list[str]]:
         images.append(Annotated(path, file, regions, split=split))
     if not any(image.source in texts for image in images):
         raise UserError(
-            f"No image in {index.base} has its file in labels/. Put images/ beside it, with the same stems."
+            f"No image in {index.base} has a label file. Put the folders images/ and labels/ side by side, with "
+            "labels/NAME.txt for images/NAME.jpg."
         )
     used = sorted(
         {region.name for image in images for region in image.regions or ()}, key=lambda name: (len(name), name)
@@ -116,8 +117,12 @@ def _region(line: str, names: dict[int, str], place: str) -> Region:
     is_box = len(points) == 4
     if not float(number).is_integer() or number < 0 or len(points) < 4 or len(points) % 2 or max(map(abs, points)) > 2:
         raise UserError(
-            f"{place} is not a class and then pairs of x and y, as fractions of the image. Export it again."
+            f"{place} should hold a class index and then pairs of x and y, as fractions of the image's size. Export "
+            "the labels again."
         )
     if names and int(number) not in names:
-        raise UserError(f"{place} has the class {number:.0f}, and there are {len(names)} names. Add the missing ones.")
+        raise UserError(
+            f"{place} has the class {number:.0f}, which is not among the data set's {len(names)} class names. Add the "
+            "missing names."
+        )
     return Region(names.get(int(number), f"class {number:.0f}"), None if is_box else "yolo", points)

@@ -48,7 +48,7 @@ def test_bands_and_their_ranges_go_from_check_data_through_training_to_an_export
         "pretrain", f"{data} {NANO} --bands 6 {STEP} --output_dir {tmp_path}/b"
     )
     Image.new("L", (4, 4)).save(tmp_path / "mine.png")
-    assert "no result of selfsight's" in refused("check_data", f"{data} --sheet {tmp_path}/mine.png --overwrite")
+    assert "not written by selfsight" in refused("check_data", f"{data} --sheet {tmp_path}/mine.png --overwrite")
     run("check_data", f"{data} --sheet {tmp_path}/sheet.png --overwrite --img_size 16")
 
 

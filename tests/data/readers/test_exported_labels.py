@@ -44,7 +44,7 @@ REFUSED = {
     "kaggle_rle": ("run-length", None),
     "depth_two_units": ("one unit", None),
     "depth_splits_differ": ("8 bits", None),
-    "plus_and_minus_one": ("-1 means none", None),
+    "plus_and_minus_one": ("-1 marks an image without a label", None),
     "blank_means_absent": ("blank", None),
     "table_and_val_folder": ("train.csv.*--label_column", None),
 }
@@ -266,4 +266,4 @@ def test_lists_give_the_splits_and_a_folder_for_each_class_is_not_merged(tmp_pat
     for item in scenes([1])[:4]:
         save(tmp_path / f"sorted/images/{item.stem}.png", item.photo)
         save(tmp_path / f"sorted/masks/{'ab'[item.number % 2]}/{item.stem}.png", item.mask * 255)
-    assert "may each be of another class" in refused("check_data", f"--task segment --root {tmp_path}/sorted")
+    assert "a different class in each folder" in refused("check_data", f"--task segment --root {tmp_path}/sorted")

@@ -161,12 +161,12 @@ def test_other_lists(text, expected, tmp_path):
         (b"a.png\nb.png,1\n", "line 2"),
         (b"a.png,1\nb.png,1,5\n", "line 2: '5'"),
         (b"a.png,1\nb.png,cat\n", "line 2: .* mix class indices with names"),
-        (b"a.png,1\nb.png,-2\n", "line 2: -2 is no class index"),
+        (b"a.png,1\nb.png,-2\n", "line 2: -2 is not a valid class index"),
         (b"a.png,cat\nb.png,Cat\n", "line 2: .* letter case"),
         (b"a.png,cat\nb.png,cat.\n", "line 2: .* how they are typed"),
         (b"path,label\na.png,1\nTotal,1\n", "line 3"),
         (b"0,a.png,1\n", "line 1: several columns"),
-        (b"a.png,b.png\n", "line 1: two images"),
+        (b"a.png,b.png\n", "line 1: this line names two images"),
         (b"a.png,1\n\xe9.png,2\n", "line 2, is not UTF-8"),
         (b"path,label\n", "names no image"),
     ],
@@ -219,7 +219,7 @@ def test_a_plain_tar_and_its_damaged_forms(tmp_path, monkeypatch):
         last = archive.getmembers()[-1]
     for length in (last.offset, last.offset_data + 10):
         (tmp_path / "cut.tar").write_bytes(whole[:length])
-        with pytest.raises(UserError, match="half-copied"):
+        with pytest.raises(UserError, match="is incomplete"):
             open_splits(str(tmp_path / "cut.tar"))
 
 

@@ -43,9 +43,9 @@ def test_parquet_is_packed_with_its_splits_and_class_names(tmp_path):
         assert [images.classes[label] for label in images.labels] == [("zebra", "ant", "cat")[n % 3] for n in values]
 
     write_parquet(root / "data" / "train-2.parquet", [1], names=("ant", "zebra"), label=[0])
-    assert "other columns or classes" in refused("pack", f"--root {root} --output {tmp_path}/other")
+    assert "differ in their columns or classes" in refused("pack", f"--root {root} --output {tmp_path}/other")
     (root / "data" / "train-2.parquet").write_text("version https://git-lfs.github.com/spec/v1")
-    assert "git-lfs" in refused("pack", f"--root {root} --output {tmp_path}/other")
+    assert "Git LFS" in refused("pack", f"--root {root} --output {tmp_path}/other")
 
 
 def test_parquet_is_split_by_its_column_and_patients_are_pointed_out(tmp_path):
@@ -57,7 +57,7 @@ def test_parquet_is_split_by_its_column_and_patients_are_pointed_out(tmp_path):
         found = {images.decode(n).pixels[0, 0, 0]: images.classes[images.labels[n]] for n in range(len(images))}
         assert found == expected
     write_parquet(tmp_path / "b.parquet", range(2), label=[0, 1], patient_id=[7, 7])
-    assert "group, by patient_id" in run("pack", f"--root {tmp_path}/b.parquet --output {tmp_path}/b")
+    assert "group, taken from patient_id" in run("pack", f"--root {tmp_path}/b.parquet --output {tmp_path}/b")
 
 
 def test_masks_and_groups_of_parquet_and_of_a_table_survive_packing(tmp_path):
@@ -79,7 +79,7 @@ def test_parquet_follows_the_rules_of_a_table(tmp_path):
     write_parquet(tmp_path / "a.parquet", range(2), label=["cat", "Cat"])
     assert "row 2: the labels 'cat' and 'Cat' differ only in letter case" in refused("pack", flags)
     write_parquet(tmp_path / "a.parquet", range(2), label=[0, 1], split=["train", "fold 2"])
-    assert "row 2: 'fold 2' is no split" in refused("pack", flags)
+    assert "row 2: 'fold 2' is not the name of a split" in refused("pack", flags)
     write_parquet(tmp_path / "a.parquet", range(3), label=["10", "2", "2"], site=["007", "7", "8"])
     run("pack", f"{flags} --group_column site")
     packed = open_splits(str(tmp_path / "pack")).train

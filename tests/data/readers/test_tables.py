@@ -46,7 +46,7 @@ def test_ids_whose_zeros_a_spreadsheet_dropped(tmp_path):
     assert contents(table(tmp_path, "id,label\n0,a\n7,b\n10,c\n100,d").train) == {0: "a", 1: "b", 2: "c", 3: "d"}
     assert contents(table(tmp_path, "id,label\n7,a\n010,b").train) == {2: "b"}  # this table has kept its zeros
     make(tmp_path, "img/07.png")
-    with pytest.raises(UserError, match=r"7 of .* may be"):
+    with pytest.raises(UserError, match=r"7 in .* may mean"):
         table(tmp_path, "id,label\n7,b")
 
 
@@ -61,7 +61,7 @@ def test_a_split_column_splits_and_minus_one_is_unlabelled(tmp_path):
     splits = table(tmp_path, "path,label,is_valid\na0.png,0,False\na1.png,1,False\na2.png,-1,False\na3.png,1,True")
     assert (contents(splits.train), contents(splits.val)) == ({0: "0", 1: "1"}, {3: "1"})
     assert len(table(tmp_path, "path,label\na0.png,0\na1.png,1\na2.png,-1\na3.png,-1", forgives=LabelError).train) == 4
-    with pytest.raises(UserError, match="line 3: 'fold 2' is no split"):
+    with pytest.raises(UserError, match="line 3: 'fold 2' is not the name of a split"):
         table(tmp_path, "path,label,split\na0.png,0,Train\na1.png,1,fold 2")
 
 
@@ -114,12 +114,12 @@ def test_several_labels(text, options, expected, tmp_path):
         ("1,5|2|-0,25|", [1.5, 2, -0.25, np.nan]),
         ("1.5|2e3|NA|1.234", [1.5, 2000, np.nan, 1.234]),
         ("1,234|0,5", [1.234, 0.5]),
-        ("1,234|12", "decimal or thousands"),
-        ("1.234|12", "decimal or thousands"),
+        ("1,234|12", "or a thousands separator"),
+        ("1.234|12", "or a thousands separator"),
         ("1,5|2.5", "decimal mark"),
-        ("1|5 kg", "line 3: '5 kg' is no plain number"),
-        ("1|1_000", "no plain number"),
-        ("1|inf", "no plain number"),
+        ("1|5 kg", "line 3: '5 kg' is not a plain number"),
+        ("1|1_000", "not a plain number"),
+        ("1|inf", "not a plain number"),
     ],
 )
 def test_numbers(cells, expected, tmp_path):
@@ -236,7 +236,7 @@ def test_what_would_flatter_a_score_is_named(tmp_path):
     checked = run("check_data", data)
     for words in ("Normal: 13 with it, 0 without, 7 unknown", "by folders such as patient00"):
         assert words in checked
-    assert "cannot score Normal" in run("finetune", f"{flags} --folds 0")
+    assert "no score for Normal" in run("finetune", f"{flags} --folds 0")
     held = [line for line in (tmp_path / "run" / "split.csv").read_text().splitlines() if line.endswith(",val")]
     assert len(held) == 2 and len({line.split("/")[-3] for line in held}) == 1
     assert checkpoint(tmp_path / "run")["settings"]["crop_min"] == 1
@@ -258,8 +258,11 @@ def test_patients_on_both_sides_of_a_given_split_are_named(tmp_path):
     data = f"--root {tmp_path}/a.csv --num_workers 0"
     probe = f"{data} {NANO} --pretrained random --img_size 16 --batch_size 2 --max_epoch 1 --output_dir {tmp_path}/run"
     for printed in (run("check_data", data), run("lincls", probe)):
-        assert "1 further images in val are of groups in train" in printed or "1 of groups that it sees" in printed
-    assert "of groups" not in run("check_data", f"{data} --group_column none")
+        assert (
+            "1 further images in val share a group with images in train" in printed
+            or "1 from groups that are used" in printed
+        )
+    assert "share a group" not in run("check_data", f"{data} --group_column none")
 
 
 @pytest.mark.parametrize(
@@ -325,7 +328,7 @@ def test_masks_that_disagree(tmp_path):
         for number in range(3):
             for folder in ("images", "masks"):
                 Image.fromarray(np.uint8([[0, 255]])).save(tmp_path / split / folder / f"{number}.png")
-    with pytest.raises(UserError, match="Number the masks alike"):
+    with pytest.raises(UserError, match="Use the same classes"):
         open_splits(f"{tmp_path}/train", f"{tmp_path}/other", table=TableOptions(holds="mask"))
     (tmp_path / "train" / "classes.txt").unlink()
     Image.fromarray(np.uint8([[0, 255, 128]])).save(tmp_path / "train" / "masks" / "1.png")

@@ -310,14 +310,15 @@ def test_the_best_encoder_survives_going_back_moving_and_other_images(pretrained
     printed = run("pretrain", f"{other} --max_epoch 4")
     assert "not compared" in printed and best(moved) == at_start
     printed = run("pretrain", f"{other} --max_epoch 5 --accept_changed_data")
-    assert "The best, 10.0% after epoch 5" in printed and "fallen" not in printed
+    assert "The best encoder scored 10.0% after epoch 5" in printed and "fallen" not in printed
     assert best(moved / "set_aside" / "1") == at_start
 
     run("pretrain", f"--resume {first}/checkpoint_last.pth --max_epoch 3")
     printed = run("pretrain", f"--resume {first}/checkpoint_0002.pth --max_epoch 3")
-    assert "Better, at 50.0%: the starting weights" in printed and "from 50.0% to 45.0%" in printed
+    assert "higher: 50.0% with the starting weights" in printed and "from 50.0% to 45.0%" in printed
     assert (
-        "best encoder so far" not in printed and "worse than the starting weights" in printed.partition("The best,")[2]
+        "best encoder so far" not in printed
+        and "worse than the starting weights" in printed.partition("The best encoder scored")[2]
     )
 
 

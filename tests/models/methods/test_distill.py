@@ -106,7 +106,7 @@ def test_the_teachers_tensors_never_change_and_are_not_saved(tiny, tmp_path, mon
 def test_a_resume_takes_a_moved_teacher_and_refuses_another(tiny, pretrained, tmp_path):
     flags = f"{tiny} {METHODS['distill']} --knn_images 0 --output_dir {tmp_path}/run --resume auto"
     run("pretrain", flags, stop=2)
-    assert "another teacher" in refused("pretrain", f"{flags} --teacher {pretrained}/encoder")
+    assert "now holds other weights" in refused("pretrain", f"{flags} --teacher {pretrained}/encoder")
     run("pretrain", f"{flags} --teacher {shutil.copytree(TEACHER, tmp_path / 'moved')}")
 
 

@@ -66,7 +66,7 @@ def test_adapting_needs_no_labels_and_resumes_exactly_to_a_plain_encoder(kind, p
     flags = f"--config adapt --root {clothes}/train/bag --pretrained {published}/{kind} --max_epoch 6 --num_workers 0"
     printed = run("pretrain", f"{flags} --output_dir {tmp_path}/whole")
     assert "No labels checked the result" in printed and "nothing shows" not in printed
-    assert printed.count("Caching the frozen trunk") == (0 if kind == "other" else 5)
+    assert printed.count("Caching the frozen blocks") == (0 if kind == "other" else 5)
     for faults in ({"stop": 3}, {}):
         attempt("pretrain", f"{flags} --output_dir {tmp_path}/broken --resume auto", **faults)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
@@ -87,7 +87,7 @@ def test_images_of_16_bits_and_five_bands_adapt_on_two_ranks(published, tmp_path
     flags += f" --num_workers 0 --output_dir {tmp_path}"
     broken = ("pretrain", f"{flags}/broken --resume auto")
     printed = torchrun(2, ("pretrain", f"{flags}/whole"), (*broken, {"stop": 2}), broken)
-    assert "adapt these weights as --config adapt does" in printed and "sees them at 112 pixels" in printed
+    assert "adapted as with --config adapt" in printed and "sees them at 112 pixels" in printed
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
     assert selfsight.load(tmp_path / "whole/encoder").embed(tmp_path / "images/0.tif").shape == (1, 64)
 

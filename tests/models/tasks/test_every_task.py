@@ -275,7 +275,7 @@ def test_masks_and_depth_as_they_are_stored(tmp_path):
         ("--task segment --ignore_index 7", "none of the 3 classes"),
         ("--task regress", "--label_column"),
         ("--task count", "no --task count"),
-        ("--task segment --label_column kind", "is for a table"),
+        ("--task segment --label_column kind", "applies only to a table"),
     ],
 )
 def test_mistakes(flags, words, scenes, tmp_path):

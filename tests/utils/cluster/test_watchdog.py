@@ -98,7 +98,8 @@ def test_a_lost_stdout_loses_no_run(redirection, tiny, tmp_path):
         printed = process.communicate(timeout=120)[0]
     assert process.returncode == 0, printed
     text = (tmp_path / "log.txt").read_text()
-    assert "is lost" in text and "Data: " in text and "Encoder: " in text and checkpoint(tmp_path)["epoch"] == 2
+    assert "can no longer be written" in text
+    assert "Data: " in text and "Encoder: " in text and checkpoint(tmp_path)["epoch"] == 2
 
 
 def test_a_run_that_starts_without_stdout_and_stderr_has_its_log(tiny, tmp_path):

@@ -128,7 +128,7 @@ def test_no_fit_sees_an_image_that_scores_it_nor_its_copy_nor_its_group(pool, fe
     fit, fits = Spreader.fit, []
     monkeypatch.setattr(Spreader, "fit", lambda self, *given: fits.append(given) or fit(self, *given))
     flags = f"{few} --root {table} --output_dir {tmp_path}/run --unlabelled {tmp_path}/more"
-    assert "may hold the groups that are scored" in refused("finetune", flags)
+    assert "may hold images of the groups that are scored" in refused("finetune", flags)
     (tmp_path / "more.csv").write_text("path,patient\nmore/copy_of_val.png,new\n")
     printed = run("finetune", f"{flags}.csv")
     assert "Unlabelled: 81 images. Left out: 10 validation or test images" in printed
@@ -208,7 +208,7 @@ def test_masks_learn_from_rows_without_one_and_resume_to_the_bit(tmp_path):
     [
         ("--task regress --unlabelled {pool}", "cannot learn from --unlabelled"),
         ("--no_closed_form --unlabelled {pool}", "--closed_form"),
-        ("--unlabelled {clothes}/val", "leaves nothing of --unlabelled"),
+        ("--unlabelled {clothes}/val", "All images of --unlabelled"),
         ("--unlabelled {pool}/nowhere", "--unlabelled"),
     ],
 )

@@ -50,7 +50,7 @@ def test_a_score_on_other_validation_images_does_not_compete(tiny, data, tmp_pat
         path.unlink()
     assert "on 5 validation images, and the best so far on 25 of another set" in run("finetune", flags, stop=10)
     assert checkpoint(tmp_path / "run", "best")["best"] == checkpoint(tmp_path / "run")["best"] == saved["best"]
-    assert "chosen anew" in run("finetune", f"{flags} --accept_changed_data")
+    assert "restarts here" in run("finetune", f"{flags} --accept_changed_data")
     assert checkpoint(tmp_path / "run", "best")["best"]["val_images"] == 5
     assert checkpoint(tmp_path / "run" / "set_aside" / "1", "best")["best"] == saved["best"]
 

@@ -44,7 +44,7 @@ def test_overwrite_never_removes_training_images_or_the_users_files(tiny, clothe
 @pytest.mark.parametrize("name", ["encoder/config.json", "checkpoint_last.pth", "checkpoint_0002.pth", "metrics.jsonl"])
 def test_a_run_that_needs_the_name_of_a_users_file_is_refused(name, tiny, tmp_path):
     mine = strew(tmp_path, [name])
-    assert "needs its name" in refused("pretrain", f"{tiny} {NANO} --output_dir {tmp_path} --overwrite")
+    assert "a file of that name" in refused("pretrain", f"{tiny} {NANO} --output_dir {tmp_path} --overwrite")
     assert_kept(mine, tmp_path)
 
 
@@ -52,7 +52,7 @@ def test_a_run_that_needs_the_name_of_a_users_file_is_refused(name, tiny, tmp_pa
 def test_overwrite_spares_its_own_pretrained(script, source, tiny, pretrained, tmp_path):
     folder = shutil.copytree(pretrained, tmp_path / "run")
     before = digest(folder)
-    assert "belongs to --pretrained" in refused(
+    assert "is an input, given by --pretrained" in refused(
         script, f"{tiny} --pretrained {folder}/{source} --output_dir {folder} --overwrite"
     )
     assert digest(folder) == before
@@ -144,17 +144,17 @@ def test_a_tool_replaces_its_own_results_and_nothing_else(finetuned, clothes, tm
     mine = strew(tmp_path, ["notes.csv", "model/config.json", "model.onnx"])
     weights = f"--pretrained {finetuned}/checkpoint_last.pth --overwrite"
     predict = f"{weights} --num_workers 0 --root {tmp_path}/labels.csv --output {tmp_path}"
-    assert "belongs to --root" in refused("predict", f"{predict}/labels.csv")
-    assert "no result of selfsight's" in refused("predict", f"{predict}/notes.csv")
-    assert "no result of selfsight's" in refused("export", f"{weights} --output {tmp_path}/model")
-    assert "no result of selfsight's" in refused("export", f"{weights} --format onnx --output {tmp_path}/model.onnx")
+    assert "is an input, given by --root" in refused("predict", f"{predict}/labels.csv")
+    assert "not written by selfsight" in refused("predict", f"{predict}/notes.csv")
+    assert "not written by selfsight" in refused("export", f"{weights} --output {tmp_path}/model")
+    assert "not written by selfsight" in refused("export", f"{weights} --format onnx --output {tmp_path}/model.onnx")
     assert_kept(mine, tmp_path)
     for _ in range(2):
         run("predict", f"{predict}/top.csv --root {clothes}/val")
         run("predict", f"{predict}/features.npz --root {clothes}/val")
         run("export", f"{weights} --format onnx --output {tmp_path}/own.onnx")
         run("export", f"{weights} --output {tmp_path}/own")
-    assert "belongs to --pretrained" in refused(
+    assert "is an input, given by --pretrained" in refused(
         "export", f"--pretrained {tmp_path}/own --output {tmp_path}/own --overwrite"
     )
 
@@ -204,7 +204,7 @@ def test_random_work_in_a_folder_keeps_the_users_files_and_the_best_checkpoint(s
         scores = [line["acc1"] for line in metrics(folder) if not line.get("eval")]
         best = checkpoint(folder)["best"]
         assert len(scores) == checkpoint(folder)["epoch"] and (
-            best["acc1"] == max(scores) or "chosen anew" in (folder / "log.txt").read_text()
+            best["acc1"] == max(scores) or "restarts here" in (folder / "log.txt").read_text()
         )
         if said := re.search(r"Best Acc@1 ([\d.]+)", printed):
             assert float(said[1]) == pytest.approx(best["acc1"])
@@ -219,7 +219,7 @@ def test_overwrite_spares_what_was_brought_from_other_runs(tiny, finetuned, pret
     run("finetune", flags)
     assert_kept(exported, folder)
     shutil.copy(pretrained / "checkpoint_last.pth", folder / "checkpoint_0100.pth")
-    assert "checkpoint_0100.pth is not this run's" in refused("finetune", flags)
+    assert "checkpoint_0100.pth does not belong to this run" in refused("finetune", flags)
 
 
 def test_the_checkpoint_that_was_named_outlasts_keep_checkpoints(pretrained, tmp_path):

@@ -22,8 +22,8 @@ def first(tiny, pretrained, finetuned, tmp_path):
         ("--pretrained random --eval", "this command has random"),
         ("--seed 1 --max_epoch 4", "--seed 42, and this command has 1"),
         ("--base_lr 0.1", "--base_lr 0.02, and this command has 0.1"),
-        ("--weight_decay 0", "No step is left"),
-        ("--ema 0.5 --dry_run", "No step is left"),
+        ("--weight_decay 0", "has already finished"),
+        ("--ema 0.5 --dry_run", "has already finished"),
     ],
 )
 def test_a_second_experiment_is_refused_and_changes_no_file(change, words, first, tmp_path):
@@ -56,7 +56,7 @@ def test_the_folds_score_is_not_passed_to_other_settings_or_images(tiny, clothes
     longer = f"{flags} --resume auto --max_epoch 2"
     assert "cross-validated with --base_lr" in refused("finetune", f"{longer} --base_lr 0.1")
     next(images.glob("bag/*")).unlink()
-    assert "folds of the earlier images" in refused("finetune", f"{longer} --accept_changed_data")
+    assert "measured on the earlier images" in refused("finetune", f"{longer} --accept_changed_data")
 
 
 def test_a_held_out_tenth_is_not_drawn_anew(tiny, clothes, tmp_path):
@@ -64,7 +64,7 @@ def test_a_held_out_tenth_is_not_drawn_anew(tiny, clothes, tmp_path):
     flags = f"{tiny} {NANO} --root {images} --folds 0 --output_dir {tmp_path}/run --resume auto"
     run("finetune", flags, stop=2)
     next(images.glob("bag/*")).unlink()
-    assert "drawn anew" in refused("finetune", f"{flags} --accept_changed_data")
+    assert "drawn again" in refused("finetune", f"{flags} --accept_changed_data")
 
 
 def test_an_ablation_that_only_leaves_a_flag_out_does_not_get_the_first_score(tiny, tmp_path):

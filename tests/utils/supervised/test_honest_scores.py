@@ -226,7 +226,7 @@ def test_a_class_that_cannot_be_scored_is_named(tmp_path):
     table.write_text("path,mould,rust\n" + "".join(f"{path},{at % 2 or ''},1\n" for at, path in enumerate(paths)))
     assert "hold no 0, and a blank or -1 means unknown" in refused("finetune", flags)
     table.write_text("path,mould,rust\n" + "".join(f"{path},{at % 2},1\n" for at, path in enumerate(paths)))
-    assert "cannot score rust" in run("finetune", flags)
+    assert "no score for rust" in run("finetune", flags)
     found, mould = scores(tmp_path / "b")["cross_validation"], rows_of(tmp_path / "b" / "report" / "per_class.csv")[0]
     assert found["unscored"] == ["rust"] and found["map"]["value"] == pytest.approx(float(mould["ap"]), abs=1e-3)
 

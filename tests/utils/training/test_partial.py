@@ -102,8 +102,8 @@ def test_a_run_with_lora_resumes_exactly_and_predicts_as_it_was_scored(tune, clo
 def test_cached_and_uncached_trunks_give_the_same_losses_and_scores(tune, tmp_path):
     for name, room in (("cached", 1), ("afresh", 1e-6)):
         printed = run("finetune", f"{tune} --folds 2 --cache_gb {room} --output_dir {tmp_path}/{name}")
-        assert printed.count("Caching the frozen trunk") == (3 if name == "cached" else 0)
-        assert ("runs afresh" in printed) == (name == "afresh")
+        assert printed.count("Caching the frozen blocks") == (3 if name == "cached" else 0)
+        assert ("computed in every step" in printed) == (name == "afresh")
     for cached, afresh in zip(metrics(tmp_path / "cached"), metrics(tmp_path / "afresh"), strict=True):
         assert cached["loss"] == pytest.approx(afresh["loss"], rel=1e-3)
     cached, afresh = (checkpoint(tmp_path / name)["cross_validation"] for name in ("cached", "afresh"))
@@ -119,7 +119,7 @@ def test_a_restart_reads_the_cache_unless_an_image_or_a_view_has_changed(tune, c
     steps = iter(range(2, 12, 2))
 
     def passes(more=""):
-        return attempt("finetune", f"{flags} {more}", stop=next(steps))[1].count("Caching the frozen trunk")
+        return attempt("finetune", f"{flags} {more}", stop=next(steps))[1].count("Caching the frozen blocks")
 
     assert [passes(), passes()] == [2, 0]
     first, second = sorted((root / "train" / "bag").iterdir())[:2]
@@ -145,7 +145,7 @@ def test_a_dry_run_tells_the_size_that_the_cache_then_has(closed_form, summaries
     attempt("finetune", flags, stop=2)
     size = sum(path.stat().st_size for path in (tmp_path / "run").glob("features_*"))
     assert size == 2 * 65 * (17 * 96 + summaries + 1) * 2
-    assert f"2 random views of each image and any plain one, {size / 2**20:.1f} MB" in printed
+    assert f"2 random views of each image and any unaugmented view, {size / 2**20:.1f} MB" in printed
 
 
 def test_flags_that_cannot_work_are_refused(tiny, tune, tmp_path):

@@ -62,7 +62,7 @@ def test_default_workers_fit_into_shared_memory(tiny, machine, tmp_path, monkeyp
     for workers, batches in ((2, 2 * 5), (0, 5)):
         monkeypatch.setattr("shutil.disk_usage", lambda _, free=batches * batch: namedtuple("Usage", "free")(free))
         printed = run("pretrain", f"{flags}/{workers}")
-        assert f"room for {workers} loader workers on each rank, and the cores for 11" in printed
+        assert f"room for {workers} loader workers for each process, though there are cores for 11" in printed
         assert f"loader workers on each: {workers}" in printed
     assert "num_workers" not in yaml.safe_load((tmp_path / "2" / "config.yaml").read_text())
 
@@ -138,7 +138,7 @@ def test_the_limit_gives_way_to_a_typed_split_and_follows_the_ranks_on_resume(cl
 
 def test_messages_about_a_split_name_the_limit(tiny, tmp_path):
     flags = f"{tiny} {METHODS['moco']} --max_batch_per_gpu 16 --output_dir {tmp_path}/run"
-    assert "batch of 17 into single ones" in refused("pretrain", f"{flags} --batch_size 17")
+    assert "batch of 17 into single images" in refused("pretrain", f"{flags} --batch_size 17")
     assert "--batch_size 64 --grad_accumulate 1 --max_batch_per_gpu 16" in refused("pretrain", f"{flags} -accu 8")
     assert "into 17 micro-batches of 2, which is slow" in run("pretrain", f"{flags} --batch_size 34", stop=2)
 
@@ -184,7 +184,7 @@ def test_a_dry_run_finds_what_would_end_the_run(tiny, tmp_path):
     assert "not finite" in refused("pretrain", flags, nan=0)
     assert "Keep one" in refused("pretrain", f"{flags} --eval")
     (tmp_path / "run").touch()
-    assert "no folder that this job may write to" in refused("pretrain", f"{flags}/inside")
+    assert "not a folder that this job may write to" in refused("pretrain", f"{flags}/inside")
 
 
 def test_the_counted_arithmetic_of_a_step_is_the_textbooks():

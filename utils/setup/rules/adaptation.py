@@ -28,7 +28,10 @@ def with_default_adaptation(sources: Sources, start: StartingPoint, method_flags
         return sources
     if (images := _training_images(sources, start)) is None or len(images) >= ADAPTED_BELOW:
         return sources
-    log.info(f"Under {ADAPTED_BELOW:,} images adapt these weights as --config adapt does. --method chooses otherwise.")
+    log.info(
+        f"There are fewer than {ADAPTED_BELOW:,} images, so these weights are adapted as with --config adapt. Give "
+        "--method to train in another way."
+    )
     return sources.add(Source.WEIGHTS, method=METHOD)
 
 
@@ -46,7 +49,7 @@ def with_size_of_small_images(sources: Sources, start: StartingPoint) -> Sources
     is_fixed = not sources["patch_size"] and timm_config(sources["model"]).fixed_input_size
     if is_fixed or not sides or np.median(sides) > SMALL_SIDE or size >= min(sources["img_size"]):
         return sources
-    log.info(f"The images are small, so the encoder sees them at {size} pixels. --img_size chooses otherwise.")
+    log.info(f"The images are small, so the encoder sees them at {size} pixels. Give --img_size for another size.")
     return sources.clear("img_size").override(img_size=[size, size])
 
 
@@ -54,7 +57,10 @@ def batch_that_fits(sources: Sources, start: StartingPoint, batch_size: int) -> 
     """The recipe's, or less if the images or the ranks need that."""
     images = _training_images(sources, start)
     if images and len(images) < 2 * start.ranks:
-        raise UserError(f"Adapting tells images apart, and --root has {len(images)}. Give it hundreds, or more.")
+        raise UserError(
+            f"Adaptation learns by telling images apart, and --root has only {len(images)}. Give it hundreds of "
+            "images, or more."
+        )
     return max(min(batch_size, len(images) if images else batch_size) // start.ranks, 1) * start.ranks
 
 

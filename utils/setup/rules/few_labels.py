@@ -22,7 +22,10 @@ def has_closed_form(task: str, flag: bool | None) -> bool:
 def with_few_labels(sources: Sources, start: StartingPoint) -> Sources:
     name, task = sources["task"], find_task(sources["task"])
     if sources["unlabelled"] and not issubclass(task, Classify | Segment):
-        raise UserError(f"--task {name} cannot learn from --unlabelled. Leave it out, and adapt the encoder to them.")
+        raise UserError(
+            f"--task {name} cannot learn from --unlabelled. Leave it out, and first adapt the encoder to those images "
+            "with main_pretrain.py --config adapt."
+        )
     if not issubclass(task, Classify):
         if sources["closed_form"] and sources.source("closed_form") == Source.COMMAND_LINE:
             raise UserError(f"--closed_form does not apply to --task {name}. Leave it out.")
@@ -30,7 +33,8 @@ def with_few_labels(sources: Sources, start: StartingPoint) -> Sources:
         sources = sources if start.is_resumed else sources.add(Source.RECIPE, closed_form=True)
         if not sources["closed_form"]:
             raise UserError(
-                "Labels spread to --unlabelled through the closed-form head. Start a run with --closed_form."
+                "Learning from --unlabelled needs the closed-form head, which this run does not have. Start a new run "
+                "with --closed_form."
             )
     if bundled_recipe(sources["config"]) != "few_labels" or has_closed_form(name, sources["closed_form"]):
         return sources

@@ -53,8 +53,8 @@ def with_model(sources: Sources, weights: Weights | None) -> Sources:
         raise UserError(f"{file} does not say which model it is for. Name it with --model.")
     if family(model) in ("resnet", "convnext") and own and timm.is_model(own) and family(own) == "vit":
         raise UserError(
-            f"{file} holds a {own}, not a {model}. Leave out --model; or to distil it into that one, pre-train with it "
-            "as --teacher."
+            f"{file} holds a {own}, not a {model}. Leave out --model. To distil these weights into a {model}, give "
+            "them to main_pretrain.py as --teacher."
         )
     return sources
 

@@ -62,7 +62,10 @@ def _with_fitting_warm_up(sources: Sources, recipe_epochs: int) -> Sources:
     """A recipe's or a config file's warm-up was meant for its own length."""
     warm_up, epochs, source = sources["wp_epoch"], sources["max_epoch"], sources.source("wp_epoch")
     if source == Source.CONFIG and sources.outranks("max_epoch", "wp_epoch") and warm_up > epochs:
-        log.info(f"The {warm_up:g} epochs of warm-up in --config do not fit --max_epoch, and become a tenth of it.")
+        log.info(
+            f"The {warm_up:g} epochs of warm-up in --config exceed --max_epoch, so the warm-up is shortened to a tenth "
+            "of the run."
+        )
     elif not (source == Source.RECIPE and epochs < recipe_epochs):
         return sources
     return sources.override(wp_epoch=min(warm_up, epochs / 10))
@@ -80,7 +83,8 @@ def _with_micro_batches(sources: Sources, ranks: int) -> Sources:
     count = fewest_micro_batches(effective, ranks, limit)
     if count > 2 * math.ceil(effective / ranks / limit):
         log.warning(
-            f"The {effective // ranks} images of a rank split evenly under --max_batch_per_gpu {limit} only into "
-            f"{count} micro-batches of {effective // ranks // count}, which is slow. Choose a rounder batch."
+            f"Under --max_batch_per_gpu {limit}, the {effective // ranks} images of each process can only be split "
+            f"evenly into {count} micro-batches of {effective // ranks // count}, which is slow. Choose a batch size "
+            "with more divisors, such as a power of two."
         )
     return sources.override(batch_size=effective // count, grad_accumulate=count)

@@ -123,6 +123,6 @@ def _warn_about_mixed_copies(sources: Sources, images_on_rank: int) -> None:
     copies = sources["rep_aug"]
     if (sources["mixup"] or sources["cutmix"]) and copies > 1 and images_on_rank < 3 * copies:
         log.warning(
-            f"With {images_on_rank} images on a rank and --rep_aug {copies}, some are mixed with a copy of "
-            f"themselves. Put {3 * copies} or more on a rank, or use --rep_aug 1."
+            f"With {images_on_rank} images in each process's batch and --rep_aug {copies}, some are mixed with a copy "
+            f"of themselves. Put {3 * copies} or more images in each process's batch, or use --rep_aug 1."
         )

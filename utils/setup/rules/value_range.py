@@ -35,7 +35,7 @@ def range_for_images(images: ImageSet, flags: ImageFlags, world: World) -> tuple
     if len((advised := values.advised_range()) or ()) not in (0, 2, 2 * flags.img_dim):
         return None  # The images have other bands than the model, which their inspection will say.
     if advised and not _is_normalised(values, flags):
-        log.info(f"The images' own range would serve badly, so they are read with {range_flag(advised)}.")
+        log.info(f"The default value range does not suit these images, so they are read with {range_flag(advised)}.")
         return advised
     return values.range_of_type()
 
