@@ -46,15 +46,14 @@ class BatchMaker:
     def __getitem__(self, request: Request) -> Loaded:
         unreadable: dict[str, str] = {}
         items, samples = [], []
-        enough_side = self.transform.enough_side
-        for offset, item in enumerate(request.items.tolist()):
-            position = request.first_position + offset
-            rng = self._rng(item, request.epoch, position)
+        channels, enough_side = self.pixel_format.stored_channels, self.transform.enough_side
+        wanted = list(enumerate(request.items.tolist(), request.first_position))
+        # Seeded together: between two images, whose pixels push NumPy's code out of the CPU's cache, it is far slower.
+        rngs = [self._rng(item, request.epoch, position) for position, item in wanted]
+        for (position, item), rng in zip(wanted, rngs, strict=True):
             for _ in range(MAX_REPLACEMENTS):
                 try:
-                    decoded = self.images.decode(
-                        item, channels=self.pixel_format.stored_channels, enough_side=enough_side
-                    )
+                    decoded = self.images.decode(item, channels=channels, enough_side=enough_side)
                     samples.append(self._sample(item, position, decoded, rng))
                     items.append(item)
                     break

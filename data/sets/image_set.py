@@ -75,7 +75,7 @@ class ImageSet:
     def numbered(self) -> bool:
         return isinstance(self.targets, ClassLabels) and self.targets.numbered
 
-    @property
+    @cached_property  # asked for each image, and a check against a protocol is slow
     def pixel_targets(self) -> PixelTargets | None:
         """The targets, if they are masks or depth."""
         return self.targets if isinstance(self.targets, PixelTargets) else None
