@@ -158,12 +158,13 @@ def multi_crop_transform() -> Any:
 
 
 class LightlyDINOv2(nn.Module):
-    """ViT-S/16 with one head, centring and no drop path, put together from lightly's parts."""
+    """ViT-S/16 with one head and centring, put together from lightly's parts."""
 
-    def __init__(self) -> None:
+    def __init__(self, drop_path: float = 0) -> None:
         os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"
         from lightly.loss import DINOLoss, IBOTPatchLoss, KoLeoLoss
         from lightly.models.modules import DINOv2ProjectionHead, MaskedVisionTransformerTIMM
+        from lightly.models.utils import update_drop_path_rate
 
         super().__init__()
         vit = timm.create_model("vit_small_patch16_224", init_values=1e-5, dynamic_img_size=True, num_classes=0)
@@ -171,6 +172,7 @@ class LightlyDINOv2(nn.Module):
         self.student: Any = nn.ModuleDict({"backbone": backbone, "head": DINOv2ProjectionHead(384)})
         self.teacher: Any = nn.ModuleDict({"backbone": copy.deepcopy(backbone), "head": DINOv2ProjectionHead(384)})
         self.teacher.requires_grad_(False)
+        update_drop_path_rate(vit, drop_path, mode="uniform")  # the student's alone
         self.dino, self.ibot, self.koleo = DINOLoss(), IBOTPatchLoss(), KoLeoLoss()
 
     def forward(self, *views: Tensor) -> Tensor:

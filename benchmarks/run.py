@@ -43,6 +43,7 @@ BENCHMARKS: dict[str, tuple[Callable[[Bench], Result], float | None]] = {  # nam
     "moco": (partial(steps.compare_steps, name="moco"), 1.05),
     "fastmim": (partial(steps.compare_steps, name="fastmim"), 1.6),
     "dinov2": (partial(steps.compare_steps, name="dinov2"), 1.2),
+    "dinov2_drop_path": (partial(steps.compare_steps, name="dinov2_drop_path"), 1.2),
     "distill": (partial(steps.compare_steps, name="distill"), None),
     "probe": (probe, 100),
     "features": (features.features, 1.2),

@@ -109,6 +109,7 @@ CONTESTS = {
     "moco": Contest("moco", "moco_vit_small", lambda _: references.LightlyMoCo()),
     "fastmim": Contest("fastmim", "vit_b", lambda _: references.TransformersMAE()),
     "dinov2": Contest("dinov2", "vit_s", lambda _: references.LightlyDINOv2(), {"drop_path": 0.0}),
+    "dinov2_drop_path": Contest("dinov2", "vit_s", lambda _: references.LightlyDINOv2(0.3), {"drop_path": 0.3}),
     "distill": Contest("distill", "resnet18", references.PlainDistillation),
     "data2vec": Contest("data2vec", "data2vec_vit_b", batch_divisor=8),
     "lejepa": Contest("lejepa", "vit_s"),
