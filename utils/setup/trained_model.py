@@ -18,12 +18,13 @@ from selfsight.data.sets.inspection import inspect_images
 from selfsight.data.views.transforms import Transform
 from selfsight.models.tasks.dense import DenseTask
 from selfsight.models.tasks.familiarity import is_unfamiliar, summaries_of
+from selfsight.models.tasks.task import finite_outputs
 from selfsight.models.weights.export import Outputs, Trained
 from selfsight.utils.batch import Batch
 from selfsight.utils.cluster.device import Compute, choose_compute, require_usable_gpus
 from selfsight.utils.cluster.distributed import World
 from selfsight.utils.cluster.ranks import RankInfo
-from selfsight.utils.errors import NOT_FINITE, UserError
+from selfsight.utils.errors import UserError
 from selfsight.utils.evaluation.features import extract_features
 from selfsight.utils.evaluation.predictions import Result
 from selfsight.utils.log import log, progress_bar
@@ -110,7 +111,7 @@ class TrainedModel:
         with _in_eval_mode(model):
             if embeds:
                 for batch in extract_features(model, batches, self.compute):
-                    yield Result(batch["items"].tolist(), _finite(batch["features"]).cpu())
+                    yield Result(batch["items"].tolist(), finite_outputs(batch["features"]).cpu())
                 return
             for batch in batches:
                 predicted, summary = self._predict(batch, view.size)
@@ -128,7 +129,7 @@ class TrainedModel:
                 with summaries_of(model.encoder) as seen:
                     return task.predict_image(model.logits, batch, window), torch.cat(seen).mean(0, keepdim=True)
             outputs, summary = model.summarised(batch, window)
-        return task.predict(_finite(outputs[:, 0])).to("cpu", copy=True), summary
+        return task.predict(finite_outputs(outputs[:, 0])).to("cpu", copy=True), summary
 
     def batches(
         self, images: ImageSet, view: Transform, workers: int, skips_unreadable: bool = True
@@ -154,12 +155,6 @@ class TrainedModel:
                 if batch:
                     yield batch
                     bar.update(len(batch["items"]))
-
-
-def _finite(outputs: Tensor) -> Tensor:
-    if not outputs.isfinite().all():
-        raise UserError(NOT_FINITE)
-    return outputs
 
 
 @contextlib.contextmanager
