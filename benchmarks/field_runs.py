@@ -20,6 +20,7 @@ from sklearn.preprocessing import normalize
 
 import selfsight
 from selfsight.data.sets.image_set import ImageSet
+from selfsight.data.views.transforms import WHOLE_VIEW
 from selfsight.utils.atomic import atomic_file
 from selfsight.utils.errors import UserError
 from selfsight.utils.few_labels.embedding import FITTED_IMAGES, Embedding, Projection
@@ -27,7 +28,6 @@ from selfsight.utils.few_labels.picking import pick
 from selfsight.utils.few_labels.spreading import Spreader
 from selfsight.utils.settings.config_file import find_config
 from selfsight.utils.setup.inputs import centre_view
-from selfsight.utils.setup.rules.views import WHOLE
 from selfsight.utils.spreadsheet import write_csv
 from selfsight.utils.supervised.label_round import block_encoder
 from selfsight.utils.text import read_lines
@@ -80,7 +80,7 @@ class FieldSet:
 
     def features(self, encoder: Encoder) -> Features:
         def extract() -> dict[str, np.ndarray]:
-            model = selfsight.load(encoder.weights, device=self.device, img_size=self.img_size, **WHOLE)
+            model = selfsight.load(encoder.weights, device=self.device, img_size=self.img_size, **WHOLE_VIEW)
             return {"train": model.embed(_names(self.train)), "val": model.embed(_names(self.val))}
 
         found = self._once(self._place("features", encoder.weights), extract)
@@ -104,7 +104,7 @@ class FieldSet:
 
     def block_features(self, encoder: Encoder) -> dict[str, np.ndarray]:
         def extract() -> dict[str, np.ndarray]:
-            model = selfsight.load(encoder.weights, device=self.device, img_size=self.img_size, **WHOLE)
+            model = selfsight.load(encoder.weights, device=self.device, img_size=self.img_size, **WHOLE_VIEW)
             blocks = block_encoder(model, centre_view(model.settings.images), workers=0)
             train, val = (blocks.features(images, np.arange(len(images))) for images in (self.train, self.val))
             return {"train": train, "val": val, "widths": np.array(blocks.widths)}

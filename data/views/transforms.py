@@ -14,6 +14,9 @@ from selfsight.data.views.geometry import Size, centre_crop, flip, random_crop, 
 
 Sample = dict[str, np.ndarray]
 
+# The flags, and the fields of `CentreView`, with which an evaluation sees all of an image.
+WHOLE_VIEW: dict[str, Any] = {"crop_pct": 1.0, "crop_mode": "squash"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Transform:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from selfsight.data.sets.table_targets import MultiLabels
 from selfsight.data.sets.targets import TargetOptions, Targets
+from selfsight.data.views.transforms import WHOLE_VIEW
 from selfsight.models.tasks.ranking import label_scores
 from selfsight.models.tasks.task import HIGHER, BalancedOptions, Records, State, Table, Task, mean_percent
 from selfsight.utils.errors import UserError
@@ -18,7 +19,7 @@ from selfsight.utils.log import log
 from selfsight.utils.settings.declaration import flag
 
 # A crop may cut away the very thing that a label or a number is about.
-WHOLE_IMAGE = {"crop_min": 1.0, "crop_pct": 1.0, "crop_mode": "squash", "reprob": 0.0}
+WHOLE_IMAGE = WHOLE_VIEW | {"crop_min": 1.0, "reprob": 0.0}
 MOST_IN_COLUMNS = 50  # A report with more labels lists each image's own, and its likeliest.
 LIKELIEST = 5
 LABELS_AT_ONCE = 64

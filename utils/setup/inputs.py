@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from selfsight.data.images.pixels import PixelFormat
 from selfsight.data.readers.table_options import LabelError, TableOptions
-from selfsight.data.views.transforms import CentreView, RandomView
+from selfsight.data.views.transforms import WHOLE_VIEW, CentreView, RandomView
 from selfsight.models.encoders.build import EncoderSpec
 from selfsight.models.objective import Normalise
 from selfsight.models.weights.export import Preparation
@@ -67,7 +67,7 @@ def centre_view(images: ViewFlags) -> CentreView:
 
 
 def whole_view(images: ViewFlags) -> CentreView:
-    return CentreView.like(centre_view(images), crop_pct=1.0, crop_mode="squash")
+    return CentreView.like(centre_view(images), **WHOLE_VIEW)
 
 
 def random_view(kind: type[SomeView], images: ViewFlags, crops: CropFlags, **own: Any) -> SomeView:

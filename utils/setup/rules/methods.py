@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from selfsight.data.readers.builtin import BUILT_IN
+from selfsight.data.views.transforms import WHOLE_VIEW
 from selfsight.models.encoders.build import family
 from selfsight.models.methods import METHODS, default_method, find_method
 from selfsight.models.methods.masking import MaskedMethod
@@ -16,7 +17,6 @@ from selfsight.utils.setup.inputs import encoder_spec, read_weights
 from selfsight.utils.setup.rules.adaptation import batch_that_fits, with_default_adaptation, with_size_of_small_images
 from selfsight.utils.setup.rules.inputs import chosen_dataset
 from selfsight.utils.setup.rules.recipes import flags_of_others, with_defaults_of, with_min_lr_below_peak, with_recipe
-from selfsight.utils.setup.rules.views import WHOLE
 from selfsight.utils.setup.run import StartingPoint
 
 RECIPE = {"batch_size": 256, "eval_epoch": 20}  # of every method, unless its own says otherwise
@@ -53,7 +53,8 @@ def pretraining_rules(sources: Sources, start: StartingPoint) -> Sources:
     elif not start.is_resumed and family(sources["model"]) == "vit":
         sources = sources.add(Source.RECIPE, model_args=kind.model_args)
     if kind.adapts:
-        sources = with_size_of_small_images(sources, start).without(Source.WEIGHTS, WHOLE).add(Source.RECIPE, **WHOLE)
+        sources = with_size_of_small_images(sources, start)
+        sources = sources.without(Source.WEIGHTS, WHOLE_VIEW).add(Source.RECIPE, **WHOLE_VIEW)
     recipe = kind.recipe(encoder_spec(sources.resolve(ModelSettings)), sources.values())
     if kind.adapts:
         recipe["batch_size"] = batch_that_fits(sources, start, recipe["batch_size"])

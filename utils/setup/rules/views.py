@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 from selfsight.data.sets.image_set import Splits
+from selfsight.data.views.transforms import WHOLE_VIEW
 from selfsight.models.tasks import find_task
 from selfsight.models.tasks.classify import Classify
 from selfsight.models.tasks.dense import DenseTask
@@ -18,14 +19,13 @@ from selfsight.utils.settings.sources import Source, Sources
 from selfsight.utils.setup.run import StartingPoint
 
 CROPS = ("crop_min", "crop_pct", "crop_mode")
-WHOLE: dict[str, Any] = {"crop_pct": 1.0, "crop_mode": "squash"}
 IMAGENET_SIZED = 1_000_000  # images; the published recipes were made for so many
 PUBLISHED_RECIPES = ("finetune_", "lincls_")  # how their names start
 
 
 def views_of_own_images(task: type[Task]) -> dict[str, Any]:
     """The defaults of the flags for crops and flips."""
-    crops = {} if issubclass(task, DenseTask) else WHOLE | {"crop_min": 0.6}
+    crops = {} if issubclass(task, DenseTask) else WHOLE_VIEW | {"crop_min": 0.6}
     return crops | {"hflip": 0.0} | {flag: task.recipe[flag] for flag in (*CROPS, "hflip") if flag in task.recipe}
 
 
