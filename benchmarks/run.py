@@ -5,7 +5,7 @@ import json
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -78,14 +78,14 @@ def describe(name: str, result: Result, target: float | None = None) -> str:
     return line + "".join(f"\n    {text}" for text in (NOTES.get(name), ", ".join(details)) if text)
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*BENCHMARKS, *EXTRAS]))
     parser.add_argument("--root", type=Path, required=True, help="a folder of JPEG photos, such as ImageNet's")
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--batch_size", type=int, default=8, help="of the training steps")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
     if unknown := set(options.names) - BENCHMARKS.keys() - EXTRAS.keys():
         parser.error(f"there is no benchmark {min(unknown)}; choose from {', '.join([*BENCHMARKS, *EXTRAS])}")
     if not options.root.is_dir():

@@ -22,6 +22,14 @@ def example(page, start):
     return next(block for block in blocks if start in block)
 
 
+def benchmark_flags(name, root):
+    """Those of the manual's command for this benchmark."""
+    (flags,) = re.findall(
+        rf"^python -m benchmarks\.{name} (.*)", (ROOT / "docs/benchmarks.md").read_text(), re.MULTILINE
+    )
+    return re.sub("IMAGES|PHOTOS", str(root), flags).split()
+
+
 @pytest.fixture
 def rotation(tmp_path):
     (tmp_path / "rotation.py").write_text(example("extending.md", "class Rotation"))

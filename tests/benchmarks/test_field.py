@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
+from test_manual import benchmark_flags
 
 import selfsight
 from selfsight.benchmarks import field
@@ -24,8 +25,9 @@ def test_the_interval_counts_draws_and_not_seeds():
 
 
 def test_it_adapts_without_labels_scores_on_val_and_reuses_its_runs(clothes, pretrained, tmp_path, capsys):
-    words = [f"--root={clothes}", f"--pretrained={pretrained}/encoder", "--img_size=32", f"--output_dir={tmp_path}"]
-    words += ["--draws=2", "--device=cpu", "--adapt", "adapted=--config adapt --max_epoch 1 --num_workers 0"]
+    words = [*benchmark_flags("field", clothes), f"--pretrained={pretrained}/encoder", f"--output_dir={tmp_path}"]
+    words += ["--img_size=32", "--draws=2", "--device=cpu"]
+    words += ["--adapt", "adapted=--config adapt --max_epoch 1 --num_workers 0"]
     for started in (1, 0):
         field.main(words)
         printed = capsys.readouterr()

@@ -1,9 +1,6 @@
 """The race's arithmetic, its runs through the real scripts, and what won it."""
 
 import json
-import logging
-import os
-import sys
 import threading
 from unittest.mock import Mock
 
@@ -15,9 +12,9 @@ import yaml
 from building import NANO, build_method, make_batch
 from PIL import Image
 from running import ROOT, assert_same_run, checkpoint, metrics, run, torchrun
+from test_manual import benchmark_flags
 
 from selfsight.benchmarks import race, race_runs
-from selfsight.benchmarks import run as benchmarks
 from selfsight.benchmarks.race_runs import Entry, Runner
 from selfsight.models.encoders.build import EncoderSpec
 from selfsight.models.encoders.vit import forward_vit
@@ -55,9 +52,15 @@ def test_a_small_race_reports_what_its_runs_logged_and_repeats_none(clothes, tmp
 
     monkeypatch.setattr(Runner, "_time", launch)
     (tmp_path / "mine.yaml").write_text("optimizer: muon\nbatch_size: 32\ngrad_accumulate: 1\nmax_epoch: 1")
-    flags = f"--root {clothes} --json {tmp_path}/race.json --recipe {tmp_path}/mine.yaml --output_dir {tmp_path}/runs"
+    monkeypatch.chdir(tmp_path)
+    flags = f"--recipe {tmp_path}/mine.yaml --output_dir {tmp_path}/runs"
     flags += " --seeds 3 --budgets 1 --learning_rates 0.01 --labels 10 --jobs 1 --baseline_epochs 2"
-    argv = [*flags.split(), "--model_flags", "-m vit_nano --img_size 16 --patch_size 8"]
+    argv = [
+        *benchmark_flags("race", clothes),
+        *flags.split(),
+        "--model_flags",
+        "-m vit_nano --img_size 16 --patch_size 8",
+    ]
     race.main(argv)
     result = json.loads((tmp_path / "race.json").read_text())
     for lane, name in (("untrained", "untrained-0ep"), ("baseline", "baseline-0.01-2ep"), ("recipe", "recipe-1ep")):
@@ -167,16 +170,3 @@ def test_the_fast_recipe_resumes_exactly_on_two_ranks(tiny, tmp_path):
     torchrun(2, ("pretrain", f"{flags}/whole"), ("pretrain", broken, {"stop": 5}), ("pretrain", broken))
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
     assert checkpoint(tmp_path / "whole")["settings"]["optimizer"] == "muon"
-
-
-def test_a_benchmark_names_its_missing_peer_and_leaves_the_log_and_the_cache_as_they_were(
-    monkeypatch, capsys, tmp_path
-):
-    cache = os.environ["SELFSIGHT_CACHE"]
-    monkeypatch.setitem(sys.modules, "lightly.transforms", None)
-    monkeypatch.setattr(sys, "argv", ["run", "loader_dinov2", "--root", str(tmp_path)])
-    with pytest.raises(SystemExit):
-        benchmarks.main()
-    assert 'loader_dinov2 needs lightly.transforms. Run: pip install -e ".[benchmarks]"' in capsys.readouterr().err
-    assert logging.root.manager.disable == logging.NOTSET
-    assert os.environ["SELFSIGHT_CACHE"] == cache
