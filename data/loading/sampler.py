@@ -26,8 +26,8 @@ def require_divisible(batch_size: int, ranks: int) -> None:
     if batch_size % ranks:
         sizes = [size for size in (batch_size // ranks * ranks, (batch_size // ranks + 1) * ranks) if size]
         raise UserError(
-            f"--batch_size {batch_size} counts the images of all ranks, and {ranks} ranks cannot split it evenly. "
-            f"Use {' or '.join(map(str, sizes))}."
+            f"--batch_size {batch_size} counts the images of all processes, and {ranks} processes cannot split it "
+            f"evenly. Use {' or '.join(map(str, sizes))}."
         )
 
 
@@ -48,7 +48,7 @@ class Sampler:
             raise UserError(
                 f"One step needs {self.batch_size * self.grad_accumulate} images (--batch_size {self.batch_size} × "
                 f"--grad_accumulate {self.grad_accumulate}), and the training set has {self.images}. "
-                + (f"Use --batch_size {fitting} --grad_accumulate 1." if fitting else "Use fewer ranks.")
+                + (f"Use --batch_size {fitting} --grad_accumulate 1." if fitting else "Use fewer processes.")
             )
 
     @property

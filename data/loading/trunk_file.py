@@ -41,7 +41,7 @@ class TrunkFile:
                 records = np.ones(len(batch["items"]), self._record)
                 for name in self.shapes:
                     if not (values := batch[name].half()).isfinite().all():
-                        raise UserError("The frozen trunk's outputs do not fit half precision. Add --cache_gb 0.")
+                        raise UserError("The frozen blocks' outputs do not fit half precision. Add --cache_gb 0.")
                     records[name] = values.cpu().numpy()
                 for item, record in zip(batch["items"].tolist(), records, strict=True):
                     file.seek(item * self._record.itemsize)

@@ -39,7 +39,8 @@ def fine_tuning_rules(sources: Sources, start: StartingPoint) -> Sources:
     if sources["eval"] or has_closed_form(sources["task"], sources["closed_form"]):
         recipe["pool"] = None  # as the weights do
     if not (start.weights or start.is_resumed or sources["eval"]):
-        log.warning("No --pretrained weights: training from scratch.")
+        if sources["pretrained"] != "random":
+            log.warning("No --pretrained weights: training from scratch.")
         recipe |= {"layer_decay": 1.0, "encoder_lr": None}  # they protect what the early layers have learnt
     images = _count_images(sources, start)
     if images < recipe["batch_size"]:
