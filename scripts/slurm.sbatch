@@ -2,7 +2,7 @@
 # Runs any of the three scripts on any number of nodes, and brings it back after the time limit or pre-emption.
 # Activate your Python environment, then submit from a folder that every node sees:
 #
-#   sbatch --nodes=2 --gpus-per-node=8 --cpus-per-task=96 --time=24:00:00 \
+#   sbatch --nodes=2 --gpus-per-node=8 --cpus-per-task=96 --mem=0 --time=24:00:00 \
 #       scripts/slurm.sbatch main_pretrain.py --config pretrain_mae_vit_b_800ep --root /data/imagenet
 #
 #SBATCH --job-name=selfsight
@@ -24,10 +24,16 @@ if [[ " $* " == *" --overwrite "* || ! ${resumed,,} =~ ^(auto|none)$ ]]; then
         "checkpoint_last.pth, so copy the file there, or choose a new --output_dir." >&2
     exit 2
 fi
+if ((${SLURM_NTASKS_PER_NODE:-1} > 1)); then
+    echo "This script needs one task on each node, in which torchrun starts a process for each GPU. Leave out" \
+        "--ntasks-per-node, and give --cpus-per-task the cores of a whole node." >&2
+    exit 2
+fi
 
 # One task of an array has the array's own job id, by which scontrol would requeue them all.
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job=${job:-$SLURM_JOB_ID}
+((${SLURM_RESTART_COUNT:-0})) && echo "This is restart $SLURM_RESTART_COUNT of job $job."
 
 # The training script saves and stops once this file exists, and then writes $stop_file.saved. That marker is empty
 # if the run got no further than it was.
@@ -64,33 +70,46 @@ while :; do # a trap interrupts wait
     kill -0 "$step" 2>/dev/null || break
 done
 
-# The status of a clean stop may be 0, 1 or 143, so only the marker tells it from a crash. After TERM to this shell,
-# either the user has cancelled the job or SLURM is requeueing it itself.
-saved=false futile=false stalled=false
-[[ -e $stop_file.stalled ]] && stalled=true
+# The status of a clean stop may be 0, 1 or 143, so only the marker tells it from a crash.
+saved=false advanced=false warned=false stalled=false
 [[ -e $stop_file.saved ]] && saved=true
-[[ -e $stop_file && ! -s $stop_file.saved ]] && futile=true
+[[ -s $stop_file.saved ]] && advanced=true
+[[ -e $stop_file ]] && warned=true
+[[ -e $stop_file.stalled ]] && stalled=true
 rm -f "$stop_file" "$stop_file.saved" "$stop_file.stalled"
+# The user has cancelled the job, or SLURM is requeueing it itself. While a step is ending, its TERM may be late.
+[[ $(squeue --noheader --states=all --jobs="$job" --format=%T 2>/dev/null) =~ COMPLETING|CANCELLED ]] && cancelled=true
+
 stalls=$PWD/.selfsight-stalls-$SLURM_JOB_ID # a line for each
-if $stalled && ! $cancelled; then
-    echo >>"$stalls"
-    if (($(wc -l <"$stalls") <= ${MAX_STALL_RESTARTS:-3})); then
-        echo "The run has stalled. Requeueing job $job."
-        scontrol requeue "$job"
-        exit
-    fi
-    echo "The run has stalled $(wc -l <"$stalls") times, so it is not restarted. The log says what it waited for." >&2
-    status=1
-fi
-if $saved && ! $cancelled; then
-    if $futile; then
-        echo "The time limit's warning came before any progress, and would do so again. Give a longer --time, or" \
-            "a later warning, such as --signal=B:USR1@60." >&2
-        exit 1
-    fi
-    echo "The run is saved. Requeueing job $job."
+idle_starts=$PWD/.selfsight-idle-$SLURM_JOB_ID # a line for each start in a row that got no further
+$advanced && rm -f "$idle_starts"
+requeue() {
+    echo "$1 Requeueing job $job."
     scontrol requeue "$job"
     exit
+}
+give_up() {
+    echo "$@" >&2
+    status=1
+}
+
+if $cancelled; then
+    $saved && echo "The run is saved, and a traceback from torchrun above only reports the signal. A pre-empted job" \
+        "comes back by itself. After scancel, submit the same line to go on."
+elif $stalled; then
+    echo >>"$stalls"
+    (($(wc -l <"$stalls") <= ${MAX_STALL_RESTARTS:-3})) && requeue "The run has stalled."
+    give_up "The run has stalled $(wc -l <"$stalls") times, so it is not restarted. The log says what it waited for."
+elif $advanced; then
+    requeue "The run is saved."
+elif $saved && $warned; then
+    give_up "The time limit's warning came before any progress, and would do so again. Give a longer --time, or" \
+        "a later warning, such as --signal=B:USR1@60."
+elif $saved; then # pre-empted while it started, or stopped by srun because another node crashed
+    echo >>"$idle_starts"
+    (($(wc -l <"$idle_starts") < 3)) && requeue "The run was stopped before any progress."
+    give_up "The run was stopped three times in a row before any progress, so it is not restarted. Look above for" \
+        "an error on another node."
 fi
-rm -f "$stalls"
+rm -f "$stalls" "$idle_starts"
 exit "$status"

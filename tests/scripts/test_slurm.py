@@ -14,6 +14,7 @@ import pytest
 from running import NANO, ROOT, assert_same_run, checkpoint, finish, free_port, resumed_steps, torchrun
 
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
+JOB_SCRIPT = ROOT / "scripts" / "slurm.sbatch"
 MISSING = [name for name in ("munged", "slurmctld", "slurmd", "sbatch") if not shutil.which(name, path=PATH)]
 pytestmark = [
     pytest.mark.slurm,
@@ -61,8 +62,8 @@ class Cluster:
     def call(self, *command, **options):
         return finish(command, env=self.env, **options)
 
-    def submit(self, folder, flags, *options, script=ROOT / "main_pretrain.py"):
-        command = ["sbatch", "--parsable", "--nodes=2", "--output=job.out", *options, ROOT / "scripts/slurm.sbatch"]
+    def submit(self, folder, flags, *options, script=ROOT / "main_pretrain.py", job_script=JOB_SCRIPT):
+        command = ["sbatch", "--parsable", "--nodes=2", "--output=job.out", *options, job_script]
         (folder / "job.out").touch()
         return self.call(*command, script, *flags.split(), "--output_dir", "run", cwd=folder).strip()
 
@@ -150,6 +151,7 @@ def test_a_stopped_job_comes_back_and_ends_with_the_same_weights(command, cluste
     assert outcome == ("COMPLETED", "1"), printed
     (step,) = resumed_steps(printed)
     assert 8 <= step < 96 and f"Saved step {step} " in printed
+    assert "This is restart 1 of job" in printed and "To continue" not in printed
     assert_same_run(unbroken, tmp_path / "run")
     assert not list(tmp_path.glob(".selfsight-stop*"))
 
@@ -182,15 +184,39 @@ def test_a_site_that_hides_its_nodes_and_has_uneven_gpus(cluster, flags, tmp_pat
         assert words in printed
 
 
+def submit_in_place_of_torchrun(cluster, folder, code, *options, **keywords):
+    (folder / "torchrun").write_text(f"#!/bin/bash\n{code}")
+    (folder / "torchrun").chmod(0o755)
+    return cluster.submit(folder, "", "--nodes=1", *options, f"--export=ALL,PATH={folder}:{PATH}", **keywords)
+
+
+def test_a_job_that_is_stopped_at_every_start_ends(cluster, tmp_path):
+    """As when one node crashes each time, and srun stops the others, which save."""
+    job = submit_in_place_of_torchrun(cluster, tmp_path, 'touch "${@: -1}.saved"; exit 1')
+    assert cluster.outcome(job) == ("FAILED", "2")
+    assert "three times in a row" in (tmp_path / "job.out").read_text() and not list(tmp_path.glob(".selfsight*"))
+
+
+def test_a_cancelled_job_is_not_requeued_though_no_signal_reaches_its_shell(cluster, tmp_path):
+    script = JOB_SCRIPT.read_text().replace("""'cancelled=true; touch "$stop_file"' TERM""", "'' TERM")
+    (tmp_path / "deaf.sbatch").write_text(script)
+    code = 'trap "" TERM; echo advanced >"${@: -1}.saved"; scancel "$SLURM_JOB_ID"'
+    job = submit_in_place_of_torchrun(cluster, tmp_path, code, job_script=tmp_path / "deaf.sbatch")
+    assert cluster.outcome(job) == ("CANCELLED", "0")
+    assert "Requeueing" not in (tmp_path / "job.out").read_text()
+
+
+def test_several_tasks_on_a_node_are_refused(cluster, tmp_path):
+    job = submit_in_place_of_torchrun(cluster, tmp_path, "exit 0", "--ntasks-per-node=2", "--overcommit")
+    assert cluster.outcome(job) == ("FAILED", "0")
+    assert "Leave out --ntasks-per-node" in (tmp_path / "job.out").read_text()
+
+
 def test_a_task_of_an_array_requeues_only_itself(cluster, tmp_path):
     """In place of training, task 1 stops once, as at the time limit. It is the one with the array's own job id."""
-    (tmp_path / "torchrun").write_text(
-        """#!/bin/bash
-        echo "$SLURM_ARRAY_TASK_ID" >>starts
+    code = """echo "$SLURM_ARRAY_TASK_ID" >>starts
         if [[ $SLURM_ARRAY_TASK_ID == 1 && -z $SLURM_RESTART_COUNT ]]; then echo advanced >"${@: -1}.saved"; fi"""
-    )
-    (tmp_path / "torchrun").chmod(0o755)
-    job = cluster.submit(tmp_path, "", "--nodes=1", "--array=0-1%1", f"--export=ALL,PATH={tmp_path}:{PATH}")
+    job = submit_in_place_of_torchrun(cluster, tmp_path, code, "--array=0-1%1")
     wait_for(lambda: (tmp_path / "starts").exists() and (tmp_path / "starts").read_text().count("1") == 2)
     assert cluster.outcome(f"{job}_1") == ("COMPLETED", "1")
     assert (tmp_path / "starts").read_text().split() == ["0", "1", "1"]

@@ -18,6 +18,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 START_UP_GRACE_S = 20  # inside the 30 s that torchrun waits before it kills
 ORPHAN_GRACE_S = 120  # time for a rank whose launcher died to reach a step's end and save
 OTHER_RANKS_POLL_S = 2  # thousands of ranks must not ask a shared file system at every step
+JOB_SCRIPT_STOP_FILE = ".selfsight-stop-"  # as scripts/slurm.sbatch names the one that it makes and removes itself
 
 
 class StopRequest:
@@ -87,10 +88,10 @@ class StopRequest:
     def confirm(self) -> None:
         """Tell the user, and a job script, that nothing is lost and the run can go on."""
         remove = f"remove {self._file} and " if self._file and self._file.exists() else ""
-        log.info(
-            f"Stopped by {self.reason or 'another process'}. "
-            f"To continue, {remove}run the same command with --resume auto"
-        )
+        advice = f"To continue, {remove}run the same command with --resume auto"
+        if self._file and self._file.name.startswith(JOB_SCRIPT_STOP_FILE):
+            advice = "When the job is requeued or submitted again, it goes on from here."
+        log.info(f"Stopped by {self.reason or 'another process'}. {advice}")
         if self._file and self._rank == 0:
             Path(f"{self._file}.saved").write_text("advanced\n" if self.has_advanced else "")
 
