@@ -24,7 +24,7 @@ def test_a_probe_leaves_batch_norm_statistics_alone(tiny, tmp_path):
     printed = run(
         "lincls", f"{tiny} -a resnet10t --pretrained {tmp_path}/encoder.pth --eval_epoch 1 --output_dir {tmp_path}/run"
     )
-    assert printed.count("The encoder is unchanged") == 2
+    assert printed.count("the encoder's weights have not changed") == 1
     trained = checkpoint(tmp_path / "run")["model"]
     assert all(torch.equal(tensor, trained[f"encoder.{name}"]) for name, tensor in source.items())
 

@@ -188,8 +188,11 @@ class ProbeScoring(Scoring):
         return knn
 
     def evaluate(self, trainer: Trainer, progress: Progress) -> Evaluation:
-        if progress.best is None or progress.epoch + 1 == trainer.schedule.max_epoch:
+        is_last = progress.epoch + 1 == trainer.schedule.max_epoch
+        if progress.best is None or is_last:
             self._require_unchanged_encoder()
+        if is_last:
+            log.info("The probe trained only its head. A check shows that the encoder's weights have not changed.")
         return super().evaluate(trainer, progress)
 
     def cost(self, trainer: Trainer) -> EvaluationCost:
@@ -212,4 +215,3 @@ class ProbeScoring(Scoring):
                 raise UserError(
                     f"The encoder's {name} changed during the probe, so its accuracy is not valid. Please report this."
                 )
-        log.info("The encoder is unchanged.")
