@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,11 +13,13 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.log import printable
 from selfsight.utils.runs.results import (
     NO_RESULTS,
+    PREFIXES,
     Result,
     differing_settings,
     group_by_seed,
     mean_and_std,
     read_result,
+    split_metric,
     with_data,
 )
 from selfsight.utils.runs.tool_output import ToolOutput
@@ -47,7 +49,9 @@ class CompareSettings(Section):
     replacing: OverwriteFlags = OverwriteFlags()
     format: str = flag("format of the printed table", "text", choices=["text", "csv", "markdown"])
     metric: tuple[str, ...] = flag(
-        "the metrics to show, named as in metrics.jsonl (default: the one that chooses each run's best checkpoint)",
+        "the metrics to show, such as balanced_acc1. Put cv_, test_ or eval_ before a name for its score in "
+        "cross-validation, on the test set or in the latest --eval (default: the one that chooses each run's best "
+        "checkpoint)",
         (),
         nargs="+",
         metavar="NAME",
@@ -67,11 +71,8 @@ def compare(sources: Sources) -> None:
     folders = {Path(run).resolve(): Path(run) for run in settings.runs}.values()
     # runs/* also matches logs and pictures.
     results = [read_result(folder) for folder in [path for path in folders if not path.is_file()] or folders]
-    metrics = settings.metric or list(dict.fromkeys(name for result in results for name in result.columns))
-    for metric in metrics:
-        if not any(result.curve(metric) or result.score(metric) is not None for result in results) and settings.metric:
-            known = {key for result in results for line in result.lines for key in line} - NO_RESULTS
-            raise UserError(f"No run has the --metric {metric}. They have {', '.join(sorted(known))}.")
+    asked = [full_name(metric, results) for metric in settings.metric]
+    metrics = list(dict.fromkeys(asked or (name for result in results for name in result.columns)))
     results = with_data(results)
     differing = differing_settings(results, _without_effect())
     groups = group_by_seed(results, differing)
@@ -79,33 +80,71 @@ def compare(sources: Sources) -> None:
         output.write_picture(draw_curves(groups, [name for name in metrics if any(r.curve(name) for r in results)]))
     header, rows = tabulate(groups, metrics, differing, is_for_reading=settings.format != "csv")
     {"text": print_text, "csv": print_csv, "markdown": print_markdown}[settings.format](header, rows)
-    for line in paired_verdicts(groups, metrics) if settings.format == "text" else ():
-        print(f"\n{printable(line)}")
+    for group in groups[1:] if settings.format == "text" else ():
+        if line := verdict(group, groups[0], metrics):
+            print(f"\n{printable(line)}")
 
 
-def paired_verdicts(groups: Groups, metrics: Sequence[str]) -> Iterator[str]:
-    """Each row against the first, by the last of the metrics for which both were scored on the same images."""
+def full_name(metric: str, results: Sequence[Result]) -> str:
+    """A name may go without its prefix if the runs have that metric on only one set."""
+    known = {name for result in results for name in result.metrics}
+    meanings = [metric] if metric in known else [prefix + metric for prefix in PREFIXES if prefix + metric in known]
+    if not meanings:
+        raise UserError(f"No run has the --metric {metric}. They have {', '.join(sorted(known - NO_RESULTS))}.")
+    if len(meanings) > 1:
+        raise UserError(f"The runs have {metric} on several sets. Give --metric {' or '.join(meanings)}.")
+    return meanings[0]
+
+
+def verdict(group: Sequence[Result], first: Sequence[Result], metrics: Sequence[str]) -> str | None:
+    """A row against the first, by the last of the metrics for which both were scored on the same images."""
+    results = [*group, *first]
+    shared = [metric for metric in metrics if all(result.score(metric) is not None for result in results)]
+    kept = [metric for metric in shared if all(_images_of(result, metric) for result in results)]
+    if paired := [metric for metric in kept if len({_images_of(result, metric) for result in results}) == 1]:
+        difference, margin = paired_difference(group, first, paired[-1])
+        return (
+            f"{name_of(group)} against {name_of(first)}: {paired[-1]} {difference:+.3g} "
+            f"({difference - margin:+.3g} to {difference + margin:+.3g}, paired, 95%), "
+            f"so {'they really differ' if abs(difference) > margin else 'that may be chance'}."
+        )
+    if kept:
+        reason = "their images or groups differ"
+    elif shared:
+        reason = f"an interval needs results by image, and the runs keep none for {shared[-1]}"
+    else:
+        reason = "no column has a score for both"
+    have_ended = all(result.final_scores for result in results)
+    return f"{name_of(group)} cannot be paired with {name_of(first)}: {reason}." if have_ended else None
+
+
+def _images_of(result: Result, metric: str) -> str | None:
+    """Equal for runs that were scored on the same images and groups. None if the metric has no replicates."""
+    prefix, name = split_metric(metric)
+    jackknife = result.sets[prefix].jackknife if prefix in result.sets else {}
+    return jackknife["set"] if name in jackknife.get("replicates", {}) else None
+
+
+def paired_difference(group: Sequence[Result], first: Sequence[Result], metric: str) -> tuple[float, float]:
+    """Of the two rows' mean scores, and the margin of its 95% interval."""
     import numpy as np
 
-    from selfsight.utils.evaluation.intervals import paired_interval
+    from selfsight.utils.evaluation import intervals
 
-    for group in groups[1:]:
-        for metric in reversed(metrics):
-            sides = [[result.replicates(metric) for result in side] for side in (group, groups[0])]
-            if len({found and found[0] for side in sides for found in side}) > 1 or not sides[0][0]:
-                continue
-            own, first = (np.mean([found[1] for found in side if found], 0) for side in sides)
-            scores = [mean_and_std([result.score(metric) for result in side])[0] or 0 for side in (group, groups[0])]
-            low, high = paired_interval(scores[0] - scores[1], own, first)
-            verdict = "they really differ" if low > 0 or high < 0 else "that may be chance"
-            yield (
-                f"{name_of(group)} against {name_of(groups[0])}: {metric} {scores[0] - scores[1]:+.3g} "
-                f"({low:+.3g} to {high:+.3g}, paired, 95%), so {verdict}."
-            )
-            break
-        else:
-            if group[0].final_scores and groups[0][0].final_scores:
-                yield f"{name_of(group)} cannot be paired with {name_of(groups[0])}: their images or groups differ."
+    prefix, name = split_metric(metric)
+    sets = [result.sets[prefix] for result in (*group, *first)]
+    jackknives = [scored.jackknife for scored in sets]
+    if all(name in own.get("right", {}) for own in jackknives):
+        replicates = [intervals.replicates_of_percentage(own["right"][name], own["images"]) for own in jackknives]
+    else:
+        replicates = [own["replicates"][name] for own in jackknives]
+    margin = intervals.margin_of_error(np.mean(replicates[: len(group)], 0) - np.mean(replicates[len(group) :], 0))
+    own, other = (mean_and_std([result.score(metric) for result in side])[0] or 0 for side in (group, first))
+    # Models that agree on all or nearly all of these images may still disagree on others.
+    if name in ("acc1", "acc5") or np.isclose(margin, 0):
+        draws = sets[0].scores.get("groups", sets[0].scores["images"])
+        margin = max(margin, intervals.unseen_fraction(draws) * (100 if first[0].is_percentage(name) else abs(other)))
+    return own - other, margin * (intervals.WIDENING if prefix == "cv_" else 1)
 
 
 def _without_effect() -> list[str]:
@@ -125,7 +164,8 @@ def tabulate(
     groups: Groups, metrics: Sequence[str], differing: Sequence[str], *, is_for_reading: bool
 ) -> tuple[list[str], list[list[Any]]]:
     """For reading, mean and std share a cell."""
-    measured = [*metrics, "train_minutes"]
+    shows_time = not is_for_reading or any(result.minutes is not None for group in groups for result in group)
+    measured = [*metrics, "train_minutes"] if shows_time else metrics
     spread = measured if is_for_reading else [name + part for name in measured for part in ("", "_std")]
     rows = []
     for group in groups:
@@ -138,7 +178,8 @@ def tabulate(
             if first.epochs >= planned or (first.final_scores and not first.epochs)
             else f"{first.epochs} of {planned}",
         ]
-        values.append([result.seconds / 60 for result in group])
+        if shows_time:
+            values.append([result.minutes for result in group])
         for mean, std in map(mean_and_std, values):
             if is_for_reading:
                 row.append("" if mean is None else f"{mean:.4g}" + ("" if std is None else f" ± {std:.2g}"))

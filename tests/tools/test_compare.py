@@ -46,8 +46,6 @@ def test_seeds_share_a_row_and_other_runs_do_not(pretrained, tiny, tmp_path, mon
     assert [float(rows[0][key]) for key in ("acc1", "acc1_std")] == pytest.approx(
         [statistics.mean(scores), statistics.stdev(scores)], 1e-5
     )
-    seconds = sum(64 / line["images_per_s"] for line in metrics("=a|$b$"))
-    assert float(rows[1]["train_minutes"]) == pytest.approx(seconds / 60, 1e-4)
     loss = metrics("s1")[best[0]["epoch"] - 1]["val_loss"]
     assert f"{loss:.4g}" in run("compare", "s1 --metric val_loss")
     assert r"| =a\|\$b\$ | 1 |" in run("compare", f"{runs} --format markdown")
@@ -101,3 +99,12 @@ def test_a_plugins_metric_keeps_its_direction_without_the_plugin(tiny, clothes, 
         run("finetune", f"{tiny} {NANO} {flags} --output_dir {tmp_path}/run")
     (row,) = csv.DictReader(run("compare", f"{tmp_path}/run --format csv").splitlines())
     assert float(row["error"]) == checkpoint(tmp_path / "run", "best")["best"]["error"] == 1
+
+
+def test_the_time_is_shown_only_where_the_steps_ran_the_encoder(finetuned, tiny, pretrained, tmp_path):
+    run("lincls", f"{tiny} --pretrained {pretrained}/encoder --knn --output_dir {tmp_path}")
+    tuned, probed = csv.DictReader(run("compare", f"{finetuned} {tmp_path} --format csv").splitlines())
+    seconds = sum(64 / line["images_per_s"] for line in metrics(finetuned))
+    assert float(tuned["train_minutes"]) == pytest.approx(seconds / 60, 1e-4) and not probed["train_minutes"]
+    header, row = (line.split() for line in run("compare", f"{tmp_path} --metric knn_acc1").splitlines())
+    assert header[3:] == ["knn_acc1"] and float(row[3]) == pytest.approx(metrics(tmp_path)[0]["knn_acc1"])

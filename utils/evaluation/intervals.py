@@ -1,11 +1,13 @@
 """95% intervals for any metric, which count a group of images as one draw."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from scipy import stats
 
 BLOCKS = 30  # that the jackknife leaves out in turn
+# The folds' models share most of their training images, so their errors are not independent (Bates et al. 2023).
+WIDENING = 1.2
 
 Interval = tuple[float, float]
 
@@ -62,8 +64,17 @@ def positive_interval(value: float, error: float, freedom: int) -> Interval:
     return value / factor, value * factor
 
 
-def paired_interval(difference: float, first: np.ndarray, second: np.ndarray) -> Interval:
-    """Of a difference between two models, from their replicates on the same blocks."""
-    error, freedom = jackknife_error(first - second)
-    reach = stats.t.ppf(0.975, freedom) * error if freedom > 0 else np.inf
-    return difference - reach, difference + reach
+def replicates_of_percentage(right: Sequence[int], images: Sequence[int]) -> np.ndarray:
+    """The percentage without each group in turn, from each group's number of right images and of all."""
+    return 100 * (sum(right) - np.array(right)) / (sum(images) - np.array(images)).clip(1)
+
+
+def unseen_fraction(draws: int) -> float:
+    """How common a kind of image may be that none of the draws has shown (Clopper and Pearson's bound)."""
+    return 1 - 0.025 ** (1 / draws)
+
+
+def margin_of_error(replicates: np.ndarray) -> float:
+    """Half the width of a symmetric interval."""
+    error, freedom = jackknife_error(replicates)
+    return float(stats.t.ppf(0.975, freedom)) * error if freedom > 0 else np.inf

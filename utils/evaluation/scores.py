@@ -39,7 +39,7 @@ class Scored:
         blocks = zlib.crc32(np.stack([self._known["items"], self._blocks])[:, in_order].tobytes())
         paired = {"set": f"{self.images.fingerprint()} {blocks}", "replicates": self._replicates}
         entry = self.entry()
-        more = {REPLICATES: lambda file: file.write_text(json.dumps(paired))}
+        more = {REPLICATES: lambda file: file.write_text(json.dumps(paired | self._counts_by_group()))}
         write_report(folder, name, self.task, self.records, self.images, more)
         return entry
 
@@ -84,6 +84,13 @@ class Scored:
             return task.replicates(self._known, self._blocks)
         with warnings.catch_warnings(action="ignore"):  # of a class that a block took with it
             return intervals.jackknife(without_some, self._blocks)
+
+    def _counts_by_group(self) -> dict[str, Any]:
+        """Of the images, and of those that are right. With them, two runs' accuracies are paired exactly."""
+        members = np.unique(self._groups, return_inverse=True)[1]
+        scores = self.task.image_scores(self._known)
+        right = {name: np.bincount(members, is_right).astype(int).tolist() for name, is_right in scores.items()}
+        return {"images": np.bincount(members).tolist(), "right": right} if right else {}
 
     def _interval(self, name: str, value: float, replicates: np.ndarray) -> intervals.Interval:
         most_draws = np.inf

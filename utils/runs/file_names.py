@@ -6,6 +6,8 @@ from pathlib import Path
 METRICS = "metrics.jsonl"
 SCORES, REPLICATES = "scores.json", "jackknife.json"  # the second lies in a report
 REPORTS = {"validation": "report", "cross_validation": "report_folds", "test": "report_test"}
+EVAL_SCORES = "scores_eval.json"  # of --eval, in a folder that holds a run
+EVAL_REPORTS = ("report_eval", "report_eval_test")  # of its first set, and of a test set that follows
 IMAGE_LIST = ".training_images.gz"
 WANDB_RUN = ".wandb_run"  # its id, and the folder whose history it shows
 ENCODER, EMA_ENCODER, BEST_ENCODER = ENCODERS = ("encoder", "encoder_ema", "encoder_best")

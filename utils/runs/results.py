@@ -13,7 +13,7 @@ import yaml
 
 from selfsight.utils.errors import UserError
 from selfsight.utils.runs.adoption import released_config
-from selfsight.utils.runs.file_names import LAST, REPLICATES, REPORTS, SCORES
+from selfsight.utils.runs.file_names import EVAL_REPORTS, EVAL_SCORES, LAST, REPLICATES, REPORTS, SCORES
 from selfsight.utils.runs.manifest import Manifest, Role
 from selfsight.utils.runs.metrics_file import read_metrics
 from selfsight.utils.settings.declaration import declared_flags
@@ -24,6 +24,23 @@ OFF_AT_ZERO = {name for name, flag in declared_flags(FinetuneSettings).items() i
 NO_RESULTS = {
     "epoch", "step", "lr", "grad_norm", "images_per_s", "data_wait", "val_images", "best_lr", "lower_is_better",
 }  # fmt: skip
+PREFIXES = ("cv_", "test_", "eval_test_", "eval_")  # of a metric's name, for the set that it was scored on
+
+
+def split_metric(metric: str) -> tuple[str, str]:
+    """Its prefix, which the validation set's metrics lack, and its bare name."""
+    prefix = next(filter(metric.startswith, PREFIXES), "")
+    return prefix, metric.removeprefix(prefix)
+
+
+@dataclass(frozen=True)
+class ScoredSet:
+    scores: dict[str, Any]  # its entry in scores.json
+    report: Path
+
+    @cached_property
+    def jackknife(self) -> dict[str, Any]:
+        return _read_json(self.report / REPLICATES)
 
 
 @dataclass(frozen=True)
@@ -57,23 +74,31 @@ class Result:
         """scores.json; empty for a run that has not ended."""
         return _read_json(self.folder / SCORES)
 
+    @cached_property
+    def sets(self) -> dict[str, ScoredSet]:
+        """Those that have final scores, by the prefix of their metrics."""
+        scores, sets = self.final_scores, {}
+        for prefix, role in (("", "validation"), ("cv_", "cross_validation"), ("test_", "test")):
+            if role in scores:
+                report = REPORTS["validation" if "validation" not in scores and role != "test" else role]
+                sets[prefix] = ScoredSet(scores[role], self.folder / report)
+        evaluated = _read_json(self.folder / EVAL_SCORES).values()
+        for prefix, entry, report in zip(("eval_", "eval_test_"), evaluated, EVAL_REPORTS, strict=False):
+            sets[prefix] = ScoredSet(entry, self.folder / report)
+        return sets
+
     @property
     def columns(self) -> list[str]:
-        """Its deciding metric, on each set that it has."""
-        prefixes = [
-            prefix for prefix, role in (("cv_", "cross_validation"), ("test_", "test")) if role in self.final_scores
-        ]
+        """Its deciding metric, on each set that the run itself scored. An --eval may have been of other weights."""
+        prefixes = [prefix for prefix in ("cv_", "test_") if prefix in self.sets]
         return [prefix + self.metric for prefix in [""] * bool(self.curve(self.metric) or not prefixes) + prefixes]
 
-    def replicates(self, metric: str) -> tuple[str, list[float]] | None:
-        """What tells the set that a column was scored on, and the score without each of that set's blocks."""
-        role = (
-            "test" if metric.startswith("test_") else "cross_validation" if metric.startswith("cv_") else "validation"
-        )
-        report = REPORTS["validation" if "validation" not in self.final_scores and role != "test" else role]
-        found = _read_json(self.folder / report / REPLICATES) if role in self.final_scores else {}
-        values = found.get("replicates", {}).get(metric.removeprefix("test_").removeprefix("cv_"))
-        return (found["set"], values) if values else None
+    @property
+    def metrics(self) -> set[str]:
+        """All that it has a curve or a score for."""
+        names = {key for line in self.lines for key in line}
+        names |= {prefix + key for prefix, scored in self.sets.items() for key in scored.scores}
+        return {name for name in names if self.curve(name) or self.score(name) is not None}
 
     def curve(self, metric: str) -> dict[int, float]:
         """By epoch; the better of the online and the EMA weights."""
@@ -85,21 +110,24 @@ class Result:
 
     def score(self, metric: str) -> float | None:
         """Of the weights that the run leaves: the last in pre-training, and else the best checkpoint's."""
-        for prefix, role in (("test_", "test"), ("cv_", "cross_validation")):
-            if metric.startswith(prefix):
-                return self.final_scores.get(role, {}).get(metric.removeprefix(prefix), {}).get("value")
-        if self.is_pretraining:
-            return next(reversed(self.curve(metric).values()), None)
+        prefix, name = split_metric(metric)
+        if prefix:
+            found = self.sets[prefix].scores.get(name) if prefix in self.sets else None
+            return found.get("value") if isinstance(found, dict) else None
         scored = [
             (line, prefix)
             for line in self.lines
             for prefix in ("", "ema_")
             if line.get(prefix + self.metric) is not None
         ]
-        if not scored:
-            return None
+        if self.is_pretraining or not scored or metric == "knn_acc1":  # a probe's k-NN comes once, before any epoch
+            return next(reversed(self.curve(metric).values()), None)
         line, prefix = self._better(self.metric)(scored, key=lambda found: found[0][found[1] + self.metric])
-        return line.get(prefix + metric, line.get(metric))
+        value = line.get(prefix + metric, line.get(metric))
+        return value if isinstance(value, int | float) else None
+
+    def is_percentage(self, name: str) -> bool:
+        return name not in (*self._lower_is_better, "r2")
 
     def _better(self, metric: str) -> Callable[..., Any]:
         return min if metric.removeprefix("ema_") in self._lower_is_better else max
@@ -122,11 +150,13 @@ class Result:
         }
 
     @property
-    def seconds(self) -> float:
-        """In training steps, over all restarts; without evaluations."""
+    def minutes(self) -> float | None:
+        """In training steps, over all restarts. None if a cache may have done the encoder's work before them."""
+        if self.settings.get("cache_features") or self.settings.get("fixed_views"):
+            return None
         batch = self.settings["batch_size"] * self.settings["grad_accumulate"]
         trained = [line for line in self.lines if line.get("images_per_s")]
-        return sum(line["step"] / line["epoch"] * batch / line["images_per_s"] for line in trained)
+        return sum(line["step"] / line["epoch"] * batch / line["images_per_s"] for line in trained) / 60
 
 
 def read_result(folder: Path) -> Result:

@@ -19,6 +19,7 @@ from selfsight.utils.batch import Batch
 from selfsight.utils.errors import UserError
 from selfsight.utils.evaluation.cache_files import tensor_digests
 from selfsight.utils.evaluation.calibration import calibrated, fit_temperature
+from selfsight.utils.evaluation.intervals import WIDENING
 from selfsight.utils.evaluation.loader import EvaluationLoader
 from selfsight.utils.evaluation.records import collect_records, joined, metrics_of, of_images
 from selfsight.utils.evaluation.scores import Scored, log_scores
@@ -34,8 +35,6 @@ from selfsight.utils.setup.training import Description, Training, loop_options, 
 from selfsight.utils.training.loop import Evaluation, Loop
 from selfsight.utils.training.trainer import Trainer
 
-# The folds' models share most of their training images, so their errors are not independent (Bates et al. 2023).
-WIDENING = 1.2
 TRIAL_FOLDS = 2
 WORK_FOLDERS = ".folds_" + "[0-9a-f]" * 16
 
