@@ -11,7 +11,7 @@ from selfsight.utils.evaluation.loader import EvaluationLoader
 from selfsight.utils.evaluation.scores import Scored, log_scores
 from selfsight.utils.evaluation.validation import Validation
 from selfsight.utils.log import log
-from selfsight.utils.runs.file_names import SCORES, list_checkpoints
+from selfsight.utils.runs.file_names import EVAL_REPORTS, EVAL_SCORES, SCORES, list_checkpoints
 from selfsight.utils.setup.batches import evaluation_loader
 from selfsight.utils.setup.checks import check_pixels
 from selfsight.utils.setup.inputs import centre_view, pooling
@@ -19,6 +19,8 @@ from selfsight.utils.setup.trained import load_trained
 from selfsight.utils.supervised.final_scores import write_scores
 from selfsight.utils.supervised.labelled import SupervisedRun, in_order_of
 from selfsight.utils.supervised.splitting import open_to_evaluate
+
+CPU_BATCH = 32  # Progress is logged between batches, and on a CPU a recipe's 256 images may take minutes.
 
 
 def task_loader(run: SupervisedRun, task: Task) -> EvaluationLoader:
@@ -58,6 +60,8 @@ def evaluate(run: SupervisedRun) -> None:
     run.claim_folder()
 
     folder, loader, metric, scores = run.job.folder, task_loader(run, model.task), settings.labels.metric, {}
+    if run.job.compute.device.type == "cpu" and not run.sources.is_given("batch_size"):
+        loader.batch_size = min(loader.batch_size, CPU_BATCH)
     for role, images in sets.items():
         validation = Validation(loader, images, metric, partial(loader.batches, label="evaluation"))
         validation.lists_classes = images is first
@@ -66,7 +70,7 @@ def evaluate(run: SupervisedRun) -> None:
             run.record_evaluation(evaluation.metrics)
         if folder.writes:
             scored = Scored(model.task, evaluation.records, images, left_out.get(role, 0))
-            scores[role] = scored.report(folder, "report_eval" if images is first else "report_eval_test")
+            scores[role] = scored.report(folder, EVAL_REPORTS[0 if images is first else 1])
             log_scores(role.capitalize(), scores[role], metric)
     write_evaluation(run, scores)
 
@@ -74,4 +78,4 @@ def evaluate(run: SupervisedRun) -> None:
 def write_evaluation(run: SupervisedRun, scores: Mapping[str, Any]) -> None:
     """A run's own scores stay as they are."""
     folder = run.job.folder
-    write_scores(folder, scores, "scores_eval.json" if list_checkpoints(folder.path) else SCORES)
+    write_scores(folder, scores, EVAL_SCORES if list_checkpoints(folder.path) else SCORES)
