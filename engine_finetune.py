@@ -37,6 +37,7 @@ from selfsight.utils.supervised.splitting import open_labelled
 from selfsight.utils.supervised.unlabelled import with_pool, with_unlabelled
 
 SCRIPT = Script("finetune", FinetuneSettings, fine_tuning_rules, subfolder="finetune")
+FEW_STEPS = 20
 
 
 def finetune(sources: Sources, stop: StopRequest) -> None:
@@ -66,6 +67,8 @@ def finetune(sources: Sources, stop: StopRequest) -> None:
         prepare = partial(prepare_training, views)
         training = prepare(run, model, data)
         loader.workers = run.workers  # the training batches may have lowered them
+        if run.weights and not (run.resumed or is_closed_form):
+            warn_of_few_steps(run, training.trainer.schedule.total_steps)
 
         batches_of = partial(loader.batches, label="evaluation")
         of_folds = views.cache.evaluation_batches if views.cache else batches_of
@@ -77,6 +80,18 @@ def finetune(sources: Sources, stop: StopRequest) -> None:
         description = describe_model(run, task, data.train, spec.pool, head)
         finish(run, data, fit(run, training, data, scoring, description, views.cache), loader)
         views.clear_cache()
+
+
+def warn_of_few_steps(run: Run[FinetuneSettings], steps: int) -> None:
+    """Unless the user chose the effective batch. A smaller --batch_size alone still accumulates to the default."""
+    batch, is_given = run.settings.batch, run.sources.is_given
+    is_chosen = is_given("grad_accumulate") or (is_given("batch_size") and batch.grad_accumulate == 1)
+    if steps < FEW_STEPS and not is_chosen:
+        log.warning(
+            f"With the default effective batch of {batch.effective}, this run takes only {steps} optimiser steps, so "
+            "it may learn next to nothing. Use --config few_labels, a smaller --batch_size with --grad_accumulate 1, "
+            "or a higher --max_epoch."
+        )
 
 
 def prepare_training(
