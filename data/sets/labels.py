@@ -77,8 +77,16 @@ def find_ambiguous(labels: Sequence[str]) -> tuple[int, str] | None:
             return position, (
                 f"{label} is not a valid class index, as indices run from 0 to {MAX_CLASSES - 1}. Use names instead."
             )
-        other = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
-        if other != label:
-            how = "letter case" if other.casefold() == label.casefold() else "how they are typed"
-            return position, f"the labels {other!r} and {label!r} differ only in {how}. Spell them alike."
+        if (other := spellings.setdefault(plain_spelling(label), label)) != label:
+            return position, f"the labels {other!r} and {label!r} {describe_respelling(other, label)}"
     return None
+
+
+def plain_spelling(label: str) -> str:
+    """The same for labels that are probably meant as one."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+
+
+def describe_respelling(first: str, second: str) -> str:
+    how = "letter case" if first.casefold() == second.casefold() else "how they are typed"
+    return f"differ only in {how}. Spell them alike."

@@ -16,7 +16,7 @@ from selfsight.data.readers.table_options import TableOptions
 from selfsight.data.sets.drawings import Shape, as_drawing
 from selfsight.data.sets.index import IMAGE_SUFFIXES, Index, IndexBuilder
 from selfsight.data.sets.index_cache import cached_index
-from selfsight.data.sets.labels import find_ambiguous
+from selfsight.data.sets.labels import describe_respelling, plain_spelling
 from selfsight.data.sets.pixel_pairing import FOLDERS
 from selfsight.data.sets.targets import UNKNOWN
 from selfsight.utils.errors import UserError
@@ -98,8 +98,7 @@ def list_annotations(path: Path, options: TableOptions, format_name: str, parse:
 
 def _index_of(entries: Entries, images: Sequence[Annotated], names: list[str]) -> Index:
     names = [name for name in dict.fromkeys(names) if name.lower() not in (*BACKGROUND, IGNORED)]
-    if ambiguous := find_ambiguous([f"class {name}" for name in names]):
-        raise UserError(f"In {images[0].source}, {ambiguous[1]}")
+    _require_one_spelling(images, names)
     targets = []
     if entries.holds == "mask":
         entries.index.tables.classes = ["background", *names]
@@ -119,6 +118,17 @@ def _index_of(entries: Entries, images: Sequence[Annotated], names: list[str]) -
     splits = [image.split or "train" for image in images] if any(image.split for image in images) else None
     entries.add([image.path for image in images], targets, splits=splits)
     return entries.finish()
+
+
+def _require_one_spelling(images: Sequence[Annotated], names: Sequence[str]) -> None:
+    def placed(name: str) -> str:
+        files = (image.source for image in images for region in image.regions or () if region.name == name)
+        return f"{name!r} in {next(files, 'the list of classes')}"
+
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (other := spellings.setdefault(plain_spelling(name), name)) != name:
+            raise UserError(f"The labels {placed(other)} and {placed(name)} {describe_respelling(other, name)}")
 
 
 def _drawing(image: Annotated, values: dict[str, int]) -> bytes:
