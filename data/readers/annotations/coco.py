@@ -32,15 +32,23 @@ def read(path: Path, options: TableOptions) -> list[Listing]:
             try:
                 content = listing.read_json(file)
                 images += _images(content, file, index.base, options.image_root, split)
-                names += [
-                    str(each["name"]).strip() for each in sorted(content["categories"], key=lambda each: each["id"])
-                ]
+                names += _class_names(content)
             except (KeyError, TypeError, ValueError, AttributeError) as error:
                 problem = f"it lacks {error}" if isinstance(error, KeyError) else error
                 raise UserError(f"{file} does not follow the COCO format: {problem}. Export it again.") from None
         return images, names
 
     return listing.list_annotations(path, options, "COCO", parse)
+
+
+def _class_names(content: Any) -> list[str]:
+    """By id. Roboflow adds a category 0 that only stands for the project, as the supercategory of all the others."""
+    categories = sorted(content["categories"], key=lambda each: each["id"])
+    if categories and categories[0]["id"] == 0:
+        is_parent = {each.get("supercategory") for each in categories[1:]} == {categories[0]["name"]}
+        if is_parent and all(each["category_id"] != 0 for each in content.get("annotations", ())):
+            del categories[0]
+    return [str(each["name"]).strip() for each in categories]
 
 
 def _is_coco(file: Path) -> bool:

@@ -24,3 +24,29 @@ def test_each_spelling_of_a_label_is_named_with_a_file_that_has_it(tmp_path):
     write_labelme(tmp_path, "road", "car", "Car")
     error = refused("check_data", f"--task segment --root {tmp_path}")
     assert "The labels 'Car' in 2.json and 'car' in 1.json differ only in letter case" in error
+
+
+def write_roboflow(folder, drawn, project="street", parent=None):
+    categories = [{"id": 0, "name": project, "supercategory": "none"}]
+    categories += [{"id": n, "name": name, "supercategory": parent or project} for n, name in ((1, "car"), (2, "sky"))]
+    save(folder / "a.png", PHOTO)
+    shapes = [{"image_id": 0, "category_id": drawn, "segmentation": [np.ravel(TRIANGLE).tolist()]}]
+    content = {"images": [{"id": 0, "file_name": "a.png"}], "categories": categories, "annotations": shapes}
+    (folder / "_annotations.coco.json").write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    ("drawn", "options", "names"),
+    [
+        (1, {}, ("car", "sky")),
+        (1, {"project": "sky"}, ("car", "sky")),
+        (0, {}, ("street", "car", "sky")),
+        (1, {"parent": "thing"}, ("street", "car", "sky")),
+    ],
+)
+def test_roboflows_placeholder_is_no_class(drawn, options, names, tmp_path):
+    write_roboflow(tmp_path / "train", drawn, **options)
+    write_roboflow(tmp_path / "valid", 2, **options)
+    splits = open_splits(str(tmp_path), table=MASKS)
+    assert splits.train.classes == splits.val.classes == ("background", *names)
+    assert splits.val.classes[splits.val.targets.read(0)[1, 1]] == "sky"
