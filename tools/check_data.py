@@ -161,7 +161,9 @@ def check_data(sources: Sources) -> None:
     if not unreadable:
         log.info("Every image is readable.")
     if is_any_readable:
-        log.info(f"Flags for training: {training_flags(form, findings[0])}")
+        task = f"--task {sources['task']} " if sources.is_given("task") else ""
+        log.info("Pre-trained weights bring their own mean and std, so leave out those two flags with --pretrained.")
+        log.info(f"Flags for training: {task}{training_flags(form, findings[0])}")
     if not is_any_readable:
         raise UserError(f"Unreadable images: {unreadable}, and none is left. See the reasons above.")
     if unreadable:

@@ -18,3 +18,4 @@ READERS: dict[str, Reader] = {
     "metadata": Reader(metadata.recognises, metadata.read, has_columns=True),
     "Parquet": Reader(parquet.recognises, parquet.read, has_columns=True, needs_packing=True),
 }
+ANNOTATION_FORMATS = ("VOC", "COCO", "LabelMe", "YOLO")

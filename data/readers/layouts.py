@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from selfsight.data.errors import NoTargets
-from selfsight.data.readers import READERS
+from selfsight.data.readers import ANNOTATION_FORMATS, READERS
 from selfsight.data.readers.annotations.unread import describe_unread
 from selfsight.data.readers.groups import with_groups
 from selfsight.data.readers.left_out import NEEDS_PACKING
@@ -18,6 +18,7 @@ from selfsight.data.readers.splits import all_images, held_out_rows, in_same_cla
 from selfsight.data.readers.table_options import TEST, TRAIN, VAL, TableOptions
 from selfsight.data.readers.tables import TABLE_SUFFIXES
 from selfsight.data.sets.image_set import ImageSet, Splits
+from selfsight.data.sets.pixel_pairing import dense_kinds
 from selfsight.data.sets.target_kinds import with_targets
 from selfsight.data.sets.targets import TargetOptions
 from selfsight.utils.errors import UserError
@@ -50,6 +51,8 @@ def open_splits(
     splits = _grouped(splits, table, only_named=first_edition)
     if table.holds == "class":
         splits = in_same_classes(splits)
+        if table.needs_targets and not splits.train.targets and (why := _describe_other_targets(splits.train, root)):
+            splits = _each(splits, lambda images: replace(images, why_unlabelled=why))
     else:
         try:
             splits = _with_targets(splits, table.holds, target_options)
@@ -60,6 +63,18 @@ def open_splits(
             raise UserError(f"--test_root needs the targets that the training data has. {splits.test.why_unlabelled}")
         log.info(f"The test split of {root} is not scored. {splits.test.why_unlabelled}")
     return splits if splits.test and splits.test.targets else replace(splits, test=None)
+
+
+def _describe_other_targets(images: ImageSet, root: str) -> str:
+    """For images without classes. Empty if no other task would find targets for them either."""
+    for_masks = TableOptions(holds="mask", needs_targets=True)
+    if found := next((name for name in ANNOTATION_FORMATS if READERS[name].recognises(Path(root), for_masks)), None):
+        return f"{root} holds {found} annotations. To read them, give --task segment or --task multilabel."
+    cures = {
+        "mask": "masks. To read them, give --task segment.",
+        "depth": "depth maps. To read them, give --task depth.",
+    }
+    return " ".join(f"The images have {cures[kind]}" for kind in dense_kinds(images))
 
 
 def open_for_packing(root: str, val_root: str | None, table: TableOptions) -> Splits:

@@ -6,7 +6,6 @@ from selfsight.data.images.pixels import PixelFormat, range_flag
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.inspection import warn_about_range
 from selfsight.data.sets.labels import other_task
-from selfsight.data.sets.pixel_pairing import dense_kinds
 from selfsight.data.sets.pixel_targets import Masks
 from selfsight.data.sets.survey import Findings
 from selfsight.data.sets.table_targets import MultiLabels
@@ -20,11 +19,6 @@ def report_set(title: str, images: ImageSet, pixel_format: PixelFormat, found: F
     if images.targets and images.labels is None:
         _report_targets(title, images)
         _report_depths(found)
-    elif images.labels is None and (kinds := dense_kinds(images)):
-        log.info(
-            f"{title}: {len(images)} images, with targets beside them: {', '.join(kinds)}. Give --task to check those "
-            "too."
-        )
     elif images.labels is None:
         log.info(f"{title}: {len(images)} images without labels. {images.why_unlabelled}")
     else:

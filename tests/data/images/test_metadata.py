@@ -303,5 +303,5 @@ def test_a_hot_pixel_sets_no_range_and_a_masks_nodata_is_ignored(tmp_path):
         tifffile.imwrite(
             tmp_path / "masks" / f"{number}.tif", (RAMP % 3).astype("u1"), extratags=[(42113, "s", 0, "0")]
         )
-    assert "--value_range 0 1023" in (printed := checked(tmp_path)) and "targets beside them: mask" in printed
+    assert "--value_range 0 1023" in (printed := checked(tmp_path)) and "The images have masks" in printed
     assert "indices: 0 0.00%" in run("check_data", f"--root {tmp_path} --task segment --num_workers 0")

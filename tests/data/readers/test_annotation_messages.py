@@ -50,3 +50,20 @@ def test_roboflows_placeholder_is_no_class(drawn, options, names, tmp_path):
     splits = open_splits(str(tmp_path), table=MASKS)
     assert splits.train.classes == splits.val.classes == ("background", *names)
     assert splits.val.classes[splits.val.targets.read(0)[1, 1]] == "sky"
+
+
+@pytest.mark.parametrize("found", ["LabelMe annotations", "COCO annotations", "masks"])
+def test_images_without_classes_are_sent_to_the_task_that_reads_their_targets(found, tmp_path):
+    if found == "masks":
+        save(tmp_path / "images/a.png", PHOTO)
+        save(tmp_path / "masks/a.png", np.tri(8, dtype=np.uint8))
+    elif found == "COCO annotations":
+        write_roboflow(tmp_path / "train", 1)
+    else:
+        write_labelme(tmp_path, "car")
+    flags, advice = f"--root {tmp_path} --num_workers 0", f"{found}. To read them, give --task segment"
+    printed = run("check_data", flags)
+    assert advice in printed and "Flags for training: --img_dim" in printed
+    assert advice in refused("finetune", f"{flags} -m vit_nano --dry_run")
+    *_, on_weights, last = run("check_data", f"{flags} --task segment").splitlines()
+    assert "bring their own mean and std" in on_weights and "Flags for training: --task segment --img_dim" in last
