@@ -105,8 +105,8 @@ def require_same_classes(listed: ClassList | None, names: Sequence[str], owner: 
     own = [name for name in listed.names if name in names or not listed.colours] if listed else []
     if listed and own != list(names) and set(own) & set(names):
         raise UserError(
-            f"{listed.file} differs from the classes of {owner} ({', '.join(names[:3])}, ...). Use the same classes, "
-            "in the same order, for all masks."
+            f"{listed.file} differs from the classes of {owner} ({', '.join(names)}). Mask files must all give each "
+            "class the same value, so number and list the classes in that order."
         )
 
 

@@ -67,3 +67,12 @@ def test_images_without_classes_are_sent_to_the_task_that_reads_their_targets(fo
     assert advice in refused("finetune", f"{flags} -m vit_nano --dry_run")
     *_, on_weights, last = run("check_data", f"{flags} --task segment").splitlines()
     assert "bring their own mean and std" in on_weights and "Flags for training: --task segment --img_dim" in last
+
+
+def test_masks_in_another_order_are_refused_with_the_whole_order(tmp_path):
+    for split, names in (("train", "background car road sky tree"), ("val", "background sky road tree car")):
+        save(tmp_path / split / "images/a.png", PHOTO)
+        save(tmp_path / split / "masks/a.png", np.tri(8, dtype=np.uint8))
+        (tmp_path / split / "classes.txt").write_text(names.replace(" ", "\n"))
+    flags = f"--task segment --root {tmp_path}/train --val_root {tmp_path}/val"
+    assert "(background, car, road, sky, tree)" in refused("check_data", flags)
