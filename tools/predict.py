@@ -38,7 +38,9 @@ def predict(sources: Sources) -> None:
             )
         result.require_own(earlier)
     from selfsight.data.readers.layouts import open_everything
+    from selfsight.data.sets.class_lists import write_class_list
     from selfsight.models.tasks.dense import DenseTask
+    from selfsight.models.tasks.segment import Segment
     from selfsight.utils.evaluation.predictions import write_features, write_maps, write_table
     from selfsight.utils.setup.inputs import table_options
     from selfsight.utils.setup.trained_model import load_on_device
@@ -56,6 +58,10 @@ def predict(sources: Sources) -> None:
     if isinstance(task, DenseTask) and not embeds:
         with result.writing_folder(Role.TOOL_MAPS) as staging:
             write_maps(staging, results, images, task)
+            if isinstance(task, Segment):
+                write_class_list(staging, task.names)
+                values = ", ".join(f"{value} = {name}" for value, name in enumerate(task.names))
+                log.info(f"The masks' values, as in classes.txt: {values}")
     else:
         write = write_features if embeds else partial(write_table, task=task)
         with result.writing_file() as staged:

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from selfsight.data.errors import UnreadableImage
+from selfsight.data.sets.class_lists import write_class_list
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.table_targets import Numbers
-from selfsight.utils.log import log, printable
+from selfsight.utils.log import log
 from selfsight.utils.spreadsheet import write_csv
 
 
@@ -21,8 +22,7 @@ def write_dump(folder: Path, sets: Mapping[str, ImageSet]) -> None:
         for item, target in _targets(images, folder, split)
     )
     write_csv(folder / "targets.csv", ("path", "split", "target"), rows)
-    names = next(iter(sets.values())).classes
-    (folder / "classes.txt").write_text("".join(f"{printable(name)}\n" for name in names), "utf-8")
+    write_class_list(folder, next(iter(sets.values())).classes)
 
 
 def _targets(images: ImageSet, folder: Path, split: str) -> Iterator[tuple[int, str | float]]:

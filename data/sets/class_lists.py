@@ -8,6 +8,7 @@ from pathlib import Path
 
 from selfsight.data.sets.index import Index
 from selfsight.utils.errors import UserError
+from selfsight.utils.log import printable
 from selfsight.utils.text import read_text
 
 FILE_NAMES = ("classes.txt", "labelmap.txt", "class_names.txt", "class_dict.csv", "label_colors.txt", "_classes.csv")
@@ -51,6 +52,10 @@ class ClassList:
                 "names the mask value 0."
             )
         return found
+
+
+def write_class_list(folder: Path, names: Iterable[str]) -> None:
+    (folder / FILE_NAMES[0]).write_text("".join(f"{printable(name)}\n" for name in names), "utf-8")
 
 
 def find_class_list(source: Index, mask_rows: Iterable[int]) -> ClassList | None:

@@ -14,6 +14,7 @@ from selfsight.data.readers.table_options import TableOptions, split_named_in
 from selfsight.data.sets.class_lists import ClassList
 from selfsight.data.sets.index import IndexBuilder
 from selfsight.utils.errors import UserError
+from selfsight.utils.runs.file_names import MAP_LIST
 from selfsight.utils.text import read_lines, read_text
 
 
@@ -103,7 +104,9 @@ def _class_names(index: IndexBuilder, files: list[str], settings: dict[str, Any]
         return dict(
             enumerate(names) if isinstance(names, list) else sorted((int(n), name) for n, name in names.items())
         )
-    if listed := next((file for file in files if os.path.basename(file) in ("classes.txt", "obj.names")), None):
+    lists = (file for file in files if os.path.basename(file) in ("classes.txt", "obj.names"))
+    # The list beside predicted masks counts from the background.
+    if listed := next((file for file in lists if not (index.base / file).with_name(MAP_LIST).exists()), None):
         index.watch(listed)
         return dict(enumerate(ClassList.read(index.base / listed).names))
     return {}

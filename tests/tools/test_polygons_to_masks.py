@@ -1,0 +1,53 @@
+"""From a labelling tool's polygons to predicted masks: what the log, the pictures and the files tell."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from label_files import save, write_lines
+from PIL import Image
+from running import NANO, checkpoint, run
+
+from selfsight.data.readers.layouts import open_splits
+from selfsight.data.readers.table_options import TableOptions
+from selfsight.models.tasks.segment import class_colours
+from selfsight.utils.training.trainer import Trainer
+
+NAMES = ("background", "car", "sky")
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    root, random = tmp_path_factory.mktemp("polygons"), np.random.default_rng(0)
+    boxes = {"sky": [[0, 0], [15, 4]], "car": [[2, 8], [9, 13]]}
+    shapes = [{"label": name, "points": box, "shape_type": "rectangle"} for name, box in boxes.items()]
+    for number in range(7):
+        save(root / f"{number}.png", random.integers(0, 256, (16, 16, 3), np.uint8))
+        (root / f"{number}.json").write_text(json.dumps({"shapes": shapes}))
+    return f"--task segment --root {root} --img_size 16 --num_workers 0"
+
+
+@pytest.fixture(scope="module")
+def training(flags):
+    return f"{flags} {NANO} --config few_labels --batch_size 4 --folds 2 --max_epoch 2"
+
+
+@pytest.fixture(scope="module")
+def trained(training, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    return folder, run("finetune", f"{training} --output_dir {folder}")
+
+
+def test_predicted_masks_name_their_classes_and_read_back(trained, tmp_path):
+    save(tmp_path / "images/a.png", np.arange(768, dtype=np.uint8).reshape(16, 16, 3))
+    weights, output = trained[0] / "checkpoint_best.pth", tmp_path / "predicted"
+    printed = run("predict", f"--pretrained {weights} --root {tmp_path}/images --output {output} --num_workers 0")
+    assert "0 = background, 1 = car, 2 = sky" in printed
+    table = TableOptions(holds="mask", needs_targets=True, label_column=("file_predicted",))
+    masks = open_splits(str(output / "predictions.csv"), table=table).train.targets
+    assert masks.names == NAMES and np.array_equal(masks.read(0), Image.open(output / "000000_a.png"))
+
+    write_lines(tmp_path / "labels/a.txt", ["0 0 0 1 0 0 1"])  # YOLO's 0 is not that list's
+    as_yolo = open_splits(str(tmp_path), table=TableOptions(holds="mask", needs_targets=True)).train
+    assert as_yolo.classes == ("background", "class 0")
