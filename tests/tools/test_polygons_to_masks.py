@@ -51,3 +51,15 @@ def test_predicted_masks_name_their_classes_and_read_back(trained, tmp_path):
     write_lines(tmp_path / "labels/a.txt", ["0 0 0 1 0 0 1"])  # YOLO's 0 is not that list's
     as_yolo = open_splits(str(tmp_path), table=TableOptions(holds="mask", needs_targets=True)).train
     assert as_yolo.classes == ("background", "class 0")
+
+
+@pytest.mark.parametrize("unlabelled", [0, 12])
+def test_a_dry_run_counts_the_steps_that_the_folds_and_the_run_then_take(unlabelled, training, tmp_path, monkeypatch):
+    for number in range(unlabelled):
+        save(tmp_path / f"pool/{number}.png", np.random.default_rng(number + 1).integers(0, 256, (16, 16, 3), np.uint8))
+    flags = f"{training} --max_epoch 1 --output_dir {tmp_path}/run" + f" --unlabelled {tmp_path}/pool" * bool(unlabelled)
+    foretold = re.search(r"for (\d+) steps", run("finetune", f"{flags} --dry_run"))[1]
+    steps, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *arguments: steps.append(1) or step(*arguments))
+    run("finetune", flags)
+    assert int(foretold) == len(steps)

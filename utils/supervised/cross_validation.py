@@ -14,6 +14,7 @@ from selfsight.data.splits.folds import without_fold
 from selfsight.models.objective import Objective
 from selfsight.models.tasks.supervised import Supervised
 from selfsight.models.tasks.task import Records
+from selfsight.models.tasks.unimatch import UniMatch
 from selfsight.utils.atomic import atomic_file
 from selfsight.utils.batch import Batch
 from selfsight.utils.errors import UserError
@@ -29,6 +30,7 @@ from selfsight.utils.runs.file_names import LAST, REPORTS
 from selfsight.utils.runs.progress import START, CrossValidation, Progress
 from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.settings.declaration import Scope
+from selfsight.utils.settings.training_flags import BatchFlags
 from selfsight.utils.setup.checks import CheckedData
 from selfsight.utils.setup.run import Run
 from selfsight.utils.setup.training import Description, Training, loop_options, run_record
@@ -90,6 +92,15 @@ class CrossValidator:
         scores |= {"folds": len(self.folds), "epochs": 0 if weights == START else trainer.schedule.max_epoch}
         log_scores("Cross-validation", scores, self.metric)
         return CrossValidation(scores=scores, weights=weights, head=head, temperature=temperature)
+
+    def count_steps(self) -> int:
+        """Of all folds, if none is given up. An epoch is whole batches, so a fold's may be as long as the run's."""
+        assert self.data.folds is not None
+        pool, steps = self.data.pool if isinstance(self.template, UniMatch) else None, 0
+        for train in (without_fold(self.data.train, self.data.folds, fold) for fold in self.folds):
+            images = max(len(train), len(pool.items_for(train)) if pool else 0)
+            steps += images // self._batch_for(train).effective
+        return steps * self.run.settings.schedule.max_epoch
 
     def _run_folds(self) -> list[dict[Candidate, Records]]:
         """Training is given up once it trails a closed-form head, which costs next to nothing."""
@@ -172,6 +183,13 @@ class CrossValidator:
             shutil.rmtree(folder / str(fold), ignore_errors=True)
         return found
 
+    def _batch_for(self, train: ImageSet) -> BatchFlags:
+        """The run's batch may fit only with this fold's images."""
+        batch, ranks = self.run.settings.batch, self.run.job.world.size
+        if len(train) >= batch.effective:
+            return batch
+        return replace(batch, batch_size=max(len(train) // ranks, 1) * ranks, grad_accumulate=1)
+
     def _train(self, model: Supervised, train: ImageSet, path: Path, label: str) -> Trainer:
         run, world = self.run, self.run.job.world
         folder = RunFolder(path, writes=world.is_main)
@@ -179,12 +197,8 @@ class CrossValidator:
             path.mkdir(parents=True, exist_ok=True)
         is_begun = world.from_main((path / LAST).exists())
         resumed = load_checkpoint(path / LAST, verify=world.is_main) if is_begun else None
-        batch = run.settings.batch
-        if len(train) < batch.effective:  # the run's batch fits only with this fold's images
-            batch = replace(batch, batch_size=max(len(train) // world.size, 1) * world.size, grad_accumulate=1)
-        own = replace(
-            run, settings=replace(run.settings, batch=batch), job=replace(run.job, folder=folder), resumed=resumed
-        )
+        settings = replace(run.settings, batch=self._batch_for(train))
+        own = replace(run, settings=settings, job=replace(run.job, folder=folder), resumed=resumed)
         data = replace(self.data, train=train)
         training = self.prepare(own, model, data)
         options = replace(loop_options(own), fold=label, keeps_numbered=False)

@@ -51,11 +51,10 @@ class Scoring:
         assert evaluator
         sets = [images for images in (data.train, data.val, data.test) if images]  # the run's end evaluates each
         seconds, results = try_evaluation(trainer.weights_to_evaluate(), data.val or data.train, sets, evaluator.loader)
-        folds = len(self.cross_validator.folds) if self.cross_validator else 0
         return EvaluationCost(
             seconds if self.validation else 0.0,
             seconds_once=seconds + (self.head_start.seconds(trainer.weights_to_evaluate()) if self.head_start else 0),
             bytes_of_results=results,
             keeps_best=True,
-            further_trainings=max(folds - 1, 0),
+            steps_of_folds=self.cross_validator.count_steps() if self.cross_validator else 0,
         )

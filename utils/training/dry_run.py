@@ -32,7 +32,7 @@ class EvaluationCost:
     bytes_on_disk: int = 0  # exports, cached features
     bytes_of_results: int = 0  # of one model, for all of the images that are scored
     keeps_best: bool = False
-    further_trainings: int = 0  # K folds take as many steps as K - 1 runs
+    steps_of_folds: int = 0
 
     def plus(self, seconds_once: float, bytes_on_disk: int) -> "EvaluationCost":
         return replace(
@@ -94,7 +94,7 @@ class DryRun:
         options, schedule, world, device = self.options, self.trainer.schedule, self.job.world, self.job.compute.device
         effective, step_seconds = options.batch_size * options.grad_accumulate, max(model_seconds, loader_seconds)
         steps = max(schedule.total_steps - self.first_step, 0)
-        steps += 0 if self.first_step else steps * cost.further_trainings
+        steps += 0 if self.first_step else cost.steps_of_folds
         epochs = range(self.first_step // schedule.steps_per_epoch + 1, schedule.max_epoch + 1)
         evaluations = sum(epoch % options.eval_epoch == 0 or epoch == schedule.max_epoch for epoch in epochs)
         seconds = steps * step_seconds + evaluations * cost.seconds_per_evaluation + cost.seconds_once
