@@ -63,3 +63,10 @@ def test_a_dry_run_counts_the_steps_that_the_folds_and_the_run_then_take(unlabel
     monkeypatch.setattr(Trainer, "step", lambda *arguments: steps.append(1) or step(*arguments))
     run("finetune", flags)
     assert int(foretold) == len(steps)
+
+
+def test_the_log_has_no_closed_form_for_masks_and_the_same_command_resumes(trained, training):
+    folder, printed = trained
+    assert "closed_form" not in printed and "closed_form" not in checkpoint(folder)["settings"]
+    assert "The final weights, trained on every label" in printed
+    assert "Resuming" in run("finetune", f"{training} --output_dir {folder} --resume auto")

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from selfsight.data.readers.builtin import BUILT_IN
+from selfsight.models.tasks import find_task
+from selfsight.models.tasks.classify import Classify
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.runs.checkpoint import Checkpoint, DataRecord
@@ -112,6 +114,8 @@ def _contrast(flags: Sequence[str], saved: Mapping[str, Any], sources: Sources) 
 
 def _require_same_model(sources: Sources, saved: Mapping[str, Any]) -> None:
     for flag in filter(sources.is_given, sources.in_scope(Scope.FIXED)):
+        if flag == "closed_form" and not issubclass(find_task(saved.get("task", "classify")), Classify):
+            continue  # a recipe has it for classes, and other tasks do not store it
         value = list(sources.resolve(ViewFlags).size) if flag == "img_size" else sources[flag]
         if value != saved.get(flag, sources.flags[flag].default if flag in ALWAYS_APPLY else value):
             raise UserError(

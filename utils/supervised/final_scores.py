@@ -82,14 +82,14 @@ def write_scores(folder: RunFolder, scores: Mapping[str, Any], name: str = SCORE
 def _log_result(run: SupervisedRun, progress: Progress, scores: Scores) -> None:
     best, path = progress.best, run.job.folder.path / BEST
     assert best
-    weights = {"ema": "EMA", START: "closed-form"}.get(best.weights, "online")
+    weights = {"ema": "EMA weights", START: "closed-form weights"}.get(best.weights, "weights")
     if progress.needs_no_training:
         log.info(f"Training did not beat the closed-form head, so that is the result, fitted to every label: {path}")
     elif best.is_cross_validated:
-        log.info(f"The last {weights} weights, trained on every label: {path}")
+        log.info(f"The final {weights}, trained on every label: {path}")
     else:
         name = TITLES.get(best.metric, best.metric)
-        log.info(f"Best {name} {best.value:.3f}, at epoch {best.epoch} with the {weights} weights: {path}")
+        log.info(f"Best {name} {best.value:.3f}, with the {weights} of epoch {best.epoch}: {path}")
     titles = {"validation": "Validation, which chose these weights and so may be optimistic", "test": "Test"}
     for role, entry in scores.items():
         log_scores(titles.get(role) or f"Cross-validation in {entry['folds']} folds", entry, best.metric)

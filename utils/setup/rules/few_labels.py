@@ -29,6 +29,7 @@ def with_few_labels(sources: Sources, start: StartingPoint) -> Sources:
     if not issubclass(task, Classify):
         if sources["closed_form"] and sources.source("closed_form") == Source.COMMAND_LINE:
             raise UserError(f"--closed_form does not apply to --task {name}. Leave it out.")
+        sources = sources.clear("closed_form")
     elif sources["unlabelled"] and not sources["eval"]:
         sources = sources if start.is_resumed else sources.add(Source.RECIPE, closed_form=True)
         if not sources["closed_form"]:
