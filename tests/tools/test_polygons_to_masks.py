@@ -6,12 +6,15 @@ import re
 import numpy as np
 import pytest
 from label_files import save, write_lines
+from matplotlib.figure import Figure
 from PIL import Image
 from running import NANO, checkpoint, run
 
 from selfsight.data.readers.layouts import open_splits
 from selfsight.data.readers.table_options import TableOptions
 from selfsight.models.tasks.segment import class_colours
+from selfsight.utils.evaluation.pictures import LINE
+from selfsight.utils.evaluation.report import PREVIEW_WIDTH
 from selfsight.utils.training.trainer import Trainer
 
 NAMES = ("background", "car", "sky")
@@ -57,7 +60,9 @@ def test_predicted_masks_name_their_classes_and_read_back(trained, tmp_path):
 def test_a_dry_run_counts_the_steps_that_the_folds_and_the_run_then_take(unlabelled, training, tmp_path, monkeypatch):
     for number in range(unlabelled):
         save(tmp_path / f"pool/{number}.png", np.random.default_rng(number + 1).integers(0, 256, (16, 16, 3), np.uint8))
-    flags = f"{training} --max_epoch 1 --output_dir {tmp_path}/run" + f" --unlabelled {tmp_path}/pool" * bool(unlabelled)
+    flags = f"{training} --max_epoch 1 --output_dir {tmp_path}/run" + f" --unlabelled {tmp_path}/pool" * bool(
+        unlabelled
+    )
     foretold = re.search(r"for (\d+) steps", run("finetune", f"{flags} --dry_run"))[1]
     steps, step = [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *arguments: steps.append(1) or step(*arguments))
@@ -70,3 +75,16 @@ def test_the_log_has_no_closed_form_for_masks_and_the_same_command_resumes(train
     assert "closed_form" not in printed and "closed_form" not in checkpoint(folder)["settings"]
     assert "The final weights, trained on every label" in printed
     assert "Resuming" in run("finetune", f"{training} --output_dir {folder} --resume auto")
+
+
+def test_the_sheet_and_the_report_have_headings_and_a_legend(trained, flags, tmp_path, monkeypatch):
+    legends, legend = [], Figure.legend
+    monkeypatch.setattr(Figure, "legend", lambda *own, **options: legends.append(legend(*own, **options)))
+    run("check_data", f"{flags} --sheet {tmp_path}/sheet.png")
+    assert [text.get_text() for text in legends[0].get_texts()] == [*NAMES, "ignored"]
+    for file in (tmp_path / "sheet.png", trained[0] / "report/pictures.png"):
+        picture = np.asarray(Image.open(file))
+        assert all(column.min() < 128 < np.median(column) for column in np.hsplit(picture[:LINE], 3))
+        below = picture[LINE + (len(picture) - LINE) // PREVIEW_WIDTH * PREVIEW_WIDTH :]
+        places = [np.flatnonzero((below == colour).all(2).any(0))[0] for colour in class_colours(3)]
+        assert places == sorted(places)

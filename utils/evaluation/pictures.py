@@ -57,11 +57,18 @@ def lay_out(columns: Mapping[str, Tensor], notes: Sequence[str]) -> np.ndarray:
     shown = [_as_rgb(images) for images in columns.values()]
     width = shown[0].shape[2]
     picture = np.concatenate(shown, axis=2).reshape(-1, len(shown) * width, 3)
-    picture = np.pad(picture, ((LINE, LINE * len(notes) + GAP), (0, 0), (0, 0)), constant_values=255)
-    for column, title in enumerate(columns):
-        _write(picture, title, column * width + GAP, LINE - 4)
+    picture = with_headings(picture, list(columns))
+    picture = np.pad(picture, ((0, LINE * len(notes) + GAP), (0, 0), (0, 0)), constant_values=255)
     for lines_below, note in enumerate(reversed(notes)):
         _write(picture, note, GAP, len(picture) - LINE * lines_below - 8)
+    return picture
+
+
+def with_headings(picture: np.ndarray, titles: Sequence[str]) -> np.ndarray:
+    """Above columns of equal width."""
+    picture = np.pad(picture, ((LINE, 0), (0, 0), (0, 0)), constant_values=255)
+    for column, title in enumerate(titles):
+        _write(picture, title, column * picture.shape[1] // len(titles) + GAP, LINE - 4)
     return picture
 
 

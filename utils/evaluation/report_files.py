@@ -7,7 +7,7 @@ import numpy as np
 
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.models.tasks.task import Records, Task
-from selfsight.utils.evaluation.report import confusion_picture
+from selfsight.utils.evaluation.report import captioned, confusion_picture
 from selfsight.utils.runs.run_folder import RunFolder, Writer, png_writer
 from selfsight.utils.spreadsheet import write_csv
 
@@ -35,5 +35,5 @@ def write_report(
         files["confusion.csv"] = partial(write_csv, header=("truth", *task.names), rows=counts)
         files["confusion.png"] = png_writer(confusion_picture(confusion, task.names))
     if "previews" in records:
-        files["pictures.png"] = png_writer(records["previews"])
+        files["pictures.png"] = png_writer(captioned(records["previews"], ("image", "truth", "prediction"), task))
     folder.write_report(name, files | dict(more or {}))

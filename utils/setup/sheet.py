@@ -12,7 +12,7 @@ from selfsight.models.tasks.dense import DenseTask
 from selfsight.models.tasks.task import Task
 from selfsight.utils.batch import Batch
 from selfsight.utils.evaluation.pictures import lay_out, note_on_channels
-from selfsight.utils.evaluation.report import as_rgb, preview_row
+from selfsight.utils.evaluation.report import as_rgb, captioned, preview_row
 from selfsight.utils.settings.input_flags import CropFlags, ViewFlags
 from selfsight.utils.settings.script_flags import FinetuneSettings
 from selfsight.utils.setup.inputs import centre_view, random_view, whole_view
@@ -33,9 +33,8 @@ def draw_sheet(
         batch = load(task.training_view(plain, channels))
         pairs = zip(batch["images"].permute(0, 2, 3, 1).numpy(), batch["targets"].numpy(), strict=True)
         coloured = ((image, task.colours(target, target)) for image, target in pairs)
-        return np.vstack(
-            [preview_row(image, as_rgb(image) // 2 + colours // 2, colours) for image, colours in coloured]
-        )
+        rows = [preview_row(image, as_rgb(image) // 2 + colours // 2, colours) for image, colours in coloured]
+        return captioned(np.vstack(rows), ("image", "image and target", "target"), task)
 
     of_pretraining = RandomView(size=flags.size, vflip=plain.vflip, rot90=plain.rot90)
     recipe = task.fine_tuning_recipe("vit_b")

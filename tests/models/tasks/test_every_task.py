@@ -25,6 +25,8 @@ from selfsight.models.tasks import TASKS
 from selfsight.models.tasks.dense import DenseTask
 from selfsight.models.tasks.segment import class_colours
 from selfsight.models.tasks.supervised import Classifier
+from selfsight.utils.evaluation.pictures import LINE
+from selfsight.utils.evaluation.report import PREVIEW_WIDTH
 
 COMMON = "--img_dim 1 --img_size 32 --batch_size 8 -accu 1 --max_epoch 2 --eval_epoch 1 --num_workers 0"
 ROOTS = {
@@ -350,7 +352,7 @@ def test_check_data_counts_dense_targets_and_draws_them(tmp_path):
     Image.fromarray(np.uint8([[2, 2]])).save(tmp_path / "masks" / "a.png")
     printed = run("check_data", f"{flags} --task segment --sheet {tmp_path}/sheet.png")
     assert "1 0.00%, 2 100.00%" in printed
-    image, overlay, mask = np.hsplit(np.asarray(Image.open(tmp_path / "sheet.png")), 3)
+    image, overlay, mask = np.hsplit(np.asarray(Image.open(tmp_path / "sheet.png"))[LINE : LINE + PREVIEW_WIDTH], 3)
     assert not image.any() and (mask == class_colours(3)[2]).all() and (overlay == mask // 2).all()
 
 

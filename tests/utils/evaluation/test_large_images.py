@@ -17,6 +17,8 @@ from selfsight.models.tasks.depth import Depth
 from selfsight.models.tasks.heads import build_head
 from selfsight.models.tasks.segment import Segment
 from selfsight.models.tasks.supervised import HeadedModel
+from selfsight.utils.evaluation.pictures import LINE
+from selfsight.utils.evaluation.report import PREVIEW_WIDTH
 
 CLASSES, HEIGHT, WIDTH = 40, 530, 700
 ALL_LOGITS = 4 * CLASSES * HEIGHT * WIDTH  # bytes
@@ -50,7 +52,8 @@ def test_no_tensor_has_every_class_at_every_pixel_and_the_tiles_add_up(scenes, t
     found = json.loads((tmp_path / "scores.json").read_text())["validation"]
     assert found["pixel_acc"]["value"] == pytest.approx(100 * (predicted == truth).mean())
 
-    *_, of_truth, of_prediction = np.hsplit(np.asarray(Image.open(tmp_path / "report/pictures.png")), 3)
+    previews = np.asarray(Image.open(tmp_path / "report/pictures.png"))[LINE : LINE + PREVIEW_WIDTH * HEIGHT // WIDTH]
+    *_, of_truth, of_prediction = np.hsplit(previews, 3)
     rows, columns = (
         2 * (np.arange(shown) * (whole // 2) // shown)
         for shown, whole in zip(of_truth.shape, truth.shape, strict=False)
