@@ -74,7 +74,8 @@ def test_every_command_runs(clothes, sample, pretrained, tmp_path, monkeypatch):
         run(script, f"{words} {shorter} {'' if script in WITHOUT_WORKERS else '--num_workers 0'}")
         if words.endswith("--output to_label.csv"):
             fill_in(Path("to_label.csv"), sample)
-    assert all(Path(name).exists() for name in ("model.onnx", "more.csv", "predicted_masks", "top.csv", "curves.png"))
+    results = ("model.onnx", "more.csv", "predicted_masks/classes.txt", "runs/mask_probe", "top.csv", "curves.png")
+    assert all(Path(name).exists() for name in results)
 
 
 @pytest.mark.parametrize(("script", "words"), commands(are_marked=True))
