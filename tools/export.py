@@ -81,7 +81,8 @@ def export(sources: Sources) -> None:
     if is_file:
         log.info(
             f"The model's input is (batch, {model.spec.img_dim}, {model.spec.img_size[0]}, {model.spec.img_size[1]}): "
-            f"values from 0 to 1, minus {list(settings.images.mean)}, divided by {list(settings.images.std)}."
+            f"values from 0 to 1, minus {list(settings.images.mean)}, divided by {list(settings.images.std)}. "
+            "docs/weights.md shows how to resize an image and read the output."
         )
     elif settings.format == "timm" and ignores_pretrained(model.encoder):
         log.warning(

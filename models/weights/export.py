@@ -248,7 +248,9 @@ def write_onnx(model: Trained, file: Path) -> None:
             dynamo=True,
         )
     assert program is not None
-    program.model.metadata_props["selfsight"] = json.dumps(model.description() | {"classes": model.classes})
+    # In the other formats, num_classes sizes the library's own classifier, and is 0 beside any other head.
+    outputs = {"classes": model.classes, "num_classes": len(model.build_task().names) if model.has_head else 0}
+    program.model.metadata_props["selfsight"] = json.dumps(model.description() | outputs)
     program.save(file)  # weights beyond 2 GB go into a second file, FILE.data
 
 

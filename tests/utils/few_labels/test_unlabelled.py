@@ -14,6 +14,7 @@ from building import shake
 from image_files import texture
 from PIL import Image
 from running import NANO, assert_same_run, attempt, checkpoint, metrics, refused, run, torchrun
+from test_manual import example
 
 import selfsight
 from selfsight.models.encoders.block_features import block_features, top_features, trunk_features
@@ -72,7 +73,7 @@ def test_block_features_are_timms_own_wherever_the_trunk_ends(name, depth):
         torch.testing.assert_close(last, encoder(images), atol=1e-4, rtol=1e-4)
 
 
-def test_from_picking_through_a_spreadsheet_to_an_onnx_file(pool, pretrained, few, tmp_path):
+def test_from_picking_through_a_spreadsheet_to_an_onnx_file(pool, pretrained, few, tmp_path, monkeypatch):
     picking = f"--root {pool} --pretrained {pretrained}/encoder --num_workers 0"
     run("pick", f"{picking} --count 15 --output {tmp_path}/to_label.csv --copy_to {tmp_path}/copies")
     rows = rows_of(table := tmp_path / "to_label.csv")
@@ -112,6 +113,10 @@ def test_from_picking_through_a_spreadsheet_to_an_onnx_file(pool, pretrained, fe
     assert "--format onnx" in refused("export", f"--pretrained {best} --output {tmp_path}/timm")
     run("export", f"--pretrained {best} --output {tmp_path}/timm --encoder_only")
     run("export", f"--pretrained {best} --format onnx --output {tmp_path}/model.onnx")
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(guesses[0]["path"], "a.jpg")
+    exec(example("weights.md", "InferenceSession").replace('"RGB"', '"L"'), names := {})
+    assert names["chances"] == pytest.approx(expected[0], abs=0.02) and names["about"]["num_classes"] == 3
     images = torch.rand(2, 1, 32, 32)
     (logits,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": images.numpy()})
     np.testing.assert_allclose(logits, model.model(images).detach(), atol=1e-2)
