@@ -10,6 +10,7 @@ from selfsight.models.weights.model_io import DEFAULT_CROP_PCT, ModelIO
 from selfsight.models.weights.tensor_names import State, under
 from selfsight.models.weights.weights import Weights, classifier_prefixes, first_name
 from selfsight.utils.runs.checkpoint import FIRST_DECODING, Calibration, Checkpoint, TaskRecord
+from selfsight.utils.runs.progress import START
 from selfsight.utils.settings.declaration import field_names
 
 
@@ -29,7 +30,8 @@ def read_checkpoint(source: str, checkpoint: Checkpoint) -> Weights:
     settings, best_head = run.settings, latest.head if latest else 0
     ema = checkpoint.state.ema if latest and latest.weights == "ema" else None
     state = merge_adapters(ema or checkpoint.state.model)
-    kind = f"a {run.script} checkpoint at step {progress.step}" + (", EMA weights" if ema else "")
+    stage = "with a closed-form head" if latest and latest.weights == START else f"at step {progress.step}"
+    kind = f"a {run.script} checkpoint {stage}" + (", EMA weights" if ema else "")
     outputs = {"pool": run.pool, "classes": run.classes, "task": run.task, "held_out_of": run.data.held_out_of}
     io = ModelIO.of(settings | outputs | {"trained_on": run.data.digests})
     method = METHODS.get(run.method or "")  # a plugin's may not be loaded

@@ -110,7 +110,10 @@ class CrossValidator:
             by_fold.append(self._fold(fold, folder, trains=trains))
             if trains and self.fit_head and len(by_fold) >= min(TRIAL_FOLDS, len(self.folds)):
                 closed, trained = (self._score(by_fold, (name, 0)) for name in (START, "model"))
-                log.info(f"  So far, {self.metric} is {closed:.4g} in closed form, and {trained:.4g} after training.")
+                log.info(
+                    f"  In these folds, {self.metric} is {closed:.4g} with the closed-form head alone, and "
+                    f"{trained:.4g} after gradient steps. The better way is kept."
+                )
                 trains = self._best(by_fold)[0] != START
         return by_fold if trains else [{(START, 0): own[START, 0]} for own in by_fold]
 

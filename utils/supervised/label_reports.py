@@ -37,7 +37,10 @@ def write_suspects(loader: EvaluationLoader, train: ImageSet, probabilities: np.
     captions = [f"rank {number}: {label}\nor {other}?" for _, label, other, _, number in shown]
     picture = draw_contact_sheet(train, order[: len(shown)], captions, loader.pixel_format)
     folder.write_optional("suspect_labels.png", Role.LABELS, png_writer(picture))
-    log.info(f"For {len(doubted)} of the {len(rows)} labels, the other images suggest another class: {path}")
+    log.info(
+        f"For {len(doubted)} of the {len(rows)} labels, the other images suggest another class. Look at them again, "
+        f"and change only those that you see to be wrong: {path}"
+    )
 
 
 @torch.no_grad()

@@ -31,6 +31,8 @@ def with_pool(run: Run[FinetuneSettings], data: CheckedData) -> CheckedData:
     log.info(f"Unlabelled: {len(pool)} images. {pool.describe_left_out()}".strip())
     if held:
         log.info(f"  The {sum(map(len, held))} images of its own validation and test sets are not used either.")
+    if pool and run.settings.closed_form:
+        log.info("  The labels will spread to them from neighbour to neighbour, and the head will learn from all.")
     if not pool and run.settings.unlabelled:
         raise UserError(
             f"All images of --unlabelled {run.settings.unlabelled} were left out, for the reasons above. Give other "
