@@ -22,13 +22,15 @@ from selfsight.models.encoders.build import count_gflops, is_vit
 
 ROOT = Path(__file__).resolve().parents[2]
 NANO = "-m vit_nano --patch_size 8"
+SMALL_CONVNEXT = """-m convnext_atto --model_args '{"depths": [1, 1, 2, 1], "dims": [16, 24, 32, 48]}'"""
+SMALL_RESNET = """-m resnet18 --model_args '{"layers": [1, 2, 1, 1], "channels": [16, 24, 32, 48]}'"""
 SMALL_MOCO = "--method moco --moco_dim 16 --moco_mlp_dim 32"
 TEACHER = ROOT / "tests" / "format_1" / "export"  # a small trained ConvNet
 METHODS = {
     "mae": NANO,
     "cross": f"{NANO} --decoder cross",
     "simmim": f"{NANO} --method simmim",
-    "spark": "-m convnext_atto --img_size 64 --decoder_dim 32 --drop_path 0.1",
+    "spark": f"{SMALL_CONVNEXT} --img_size 64 --decoder_dim 32 --drop_path 0.1",
     "moco": f"{NANO} {SMALL_MOCO}",
     "fastmim": f"{NANO} --method fastmim --decoder_dim 32",
     "dinov2": f"{NANO} --method dinov2 --prototypes 32 --head_dim 32 --bottleneck_dim 16 --local_crops 2",

@@ -11,7 +11,7 @@ import pytest
 import tifffile
 import timm
 from PIL import Image, ImageOps
-from running import NANO, ROOT, checkpoint, finish, metrics, refused, run
+from running import NANO, ROOT, SMALL_CONVNEXT, checkpoint, finish, metrics, refused, run
 
 from selfsight.data.errors import UnreadableImage, WrongFormat
 from selfsight.data.images.decode import decode
@@ -238,7 +238,7 @@ def test_deep_and_many_band_sets_go_all_the_way(bands, method, tmp_path):
     data = write_set(
         tmp_path / "data", lambda rng: rng.integers(0, 4096, shape, np.uint16), suffix="png" if bands == 1 else "tif"
     )
-    model = {"spark": "-m convnext_atto --decoder_dim 32", "moco": "-m vit_nano --moco_mlp_dim 32"}.get(
+    model = {"spark": f"{SMALL_CONVNEXT} --decoder_dim 32", "moco": "-m vit_nano --moco_mlp_dim 32"}.get(
         method, "-m vit_nano"
     )
     form = f"--img_dim {bands} --img_size 64 96 --value_range 0 4095 --mean 0.5 --std 0.3"

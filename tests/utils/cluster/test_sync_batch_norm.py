@@ -3,7 +3,7 @@
 import pytest
 import torch
 from building import ALL, build_method, make_batch
-from running import ROOT, SMALL_MOCO, checkpoint, losses, metrics, on_ranks, run, torchrun
+from running import ROOT, SMALL_MOCO, SMALL_RESNET, checkpoint, losses, metrics, on_ranks, run, torchrun
 from torch._dynamo.testing import CompileCounter
 
 from selfsight.utils.cluster.sync_batch_norm import SyncBatchNorm, synchronise_batch_norms
@@ -43,7 +43,7 @@ def test_moco_compiles_into_its_two_graphs():
 
 def test_runs_on_two_ranks_are_the_run_on_one_and_older_runs_go_on_as_they_began(tiny, tmp_path):
     shared = f"{tiny} --knn_images 0 --max_epoch 1 -opt sgd --base_lr 0.01"
-    methods = {"moco": f"-m test_resnet {SMALL_MOCO}", "spark": "-m resnet18 --img_size 64 --decoder_dim 32"}
+    methods = {"moco": f"-m test_resnet {SMALL_MOCO}", "spark": f"{SMALL_RESNET} --img_size 64 --decoder_dim 32"}
     for name, flags in methods.items():
         run("pretrain", f"{shared} {flags} --output_dir {tmp_path}/{name}-one")
     moco = f"{shared} {methods['moco']} --output_dir {tmp_path}"

@@ -16,6 +16,7 @@ from running import (
     NANO,
     ROOT,
     SMALL_MOCO,
+    SMALL_RESNET,
     TEACHER,
     checkpoint,
     losses,
@@ -32,7 +33,7 @@ from selfsight.utils.optim.skipping import step_and_undo
 pytestmark = pytest.mark.xdist_group("cuda_path")
 RUNS = {name: ("pretrain", f"{flags} --knn_images 8") for name, flags in METHODS.items()} | {
     "muon": ("pretrain", f"{NANO} -opt muon --decorrelation 0.3 --ema 0.9 --max_grad_norm 1 --knn_images 0"),
-    "spark-resnet": ("pretrain", "-m resnet18 --img_size 64 --decoder_dim 32 --knn_images 0"),
+    "spark-resnet": ("pretrain", f"{SMALL_RESNET} --img_size 64 --decoder_dim 32 --knn_images 0"),
     "moco-resnet": ("pretrain", f"-m test_resnet {SMALL_MOCO} --base_lr 0.1 --knn_images 0"),
     "finetune": ("finetune", f"{NANO} --ema 0.9"),
     "finetune-partial": ("finetune", f"--config few_labels --no_closed_form --pretrained {TEACHER}"),
