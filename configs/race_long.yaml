@@ -8,7 +8,7 @@ decoder_depth: 1
 optimizer: muon
 base_lr: 1e-2  # a peak of 5e-3
 weight_decay: 0.05
-max_epoch: 25
+max_epoch: 45
 batch_size: 128
 grad_accumulate: 1
 crop_min: 1
