@@ -1,4 +1,4 @@
-# MAE on the bundled sample: about a minute on two cores, offline.
+# Plain MAE on the bundled sample: about a minute on two cores, offline. small_fast learns more.
 dataset: sample
 model: vit_nano
 mask_ratio: 0.6  # keeps 6 of the 16 patches
