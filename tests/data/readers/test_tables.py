@@ -328,7 +328,7 @@ def test_masks_that_disagree(tmp_path):
         for number in range(3):
             for folder in ("images", "masks"):
                 Image.fromarray(np.uint8([[0, 255]])).save(tmp_path / split / folder / f"{number}.png")
-    with pytest.raises(UserError, match="Use the same classes"):
+    with pytest.raises(UserError, match="give each class the same value"):
         open_splits(f"{tmp_path}/train", f"{tmp_path}/other", table=TableOptions(holds="mask"))
     (tmp_path / "train" / "classes.txt").unlink()
     Image.fromarray(np.uint8([[0, 255, 128]])).save(tmp_path / "train" / "masks" / "1.png")
