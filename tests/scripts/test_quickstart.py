@@ -21,7 +21,7 @@ def pixels(paths):
 
 def test_it_prints_what_three_models_score_from_the_same_labels(sample, tmp_path, monkeypatch, capsys):
     few = replace(sample, train=sample.train.select(np.arange(200)), val=sample.val.select(np.arange(100)))
-    shorter = ["--max_epoch", "1", "--knn_images", "0"]
+    shorter = ["--max_epoch", "1", "--knn_images", "0", "--patch_size", "14", "--batch_size", "500"]
     monkeypatch.setattr(quickstart, "open_built_in", lambda _: few)
     monkeypatch.setitem(quickstart.PROGRAMS, "main_pretrain.py", lambda flags: main_pretrain.main([*flags, *shorter]))
     monkeypatch.chdir(tmp_path)
