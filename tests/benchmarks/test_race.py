@@ -1,11 +1,11 @@
 """The race's arithmetic, its runs through the real scripts, and what won it."""
 
 import json
-import shlex
 import threading
 from unittest.mock import Mock
 
 import numpy as np
+import preloaded
 import pytest
 import torch
 import yaml
@@ -46,10 +46,10 @@ def test_a_small_race_reports_what_its_runs_logged_and_repeats_none(clothes, tmp
     timed = Runner._time
 
     def launch(runner, command, environment, output):
-        """Only pre-training's time is read, so the other scripts may run in this process."""
+        """Only pre-training's time is read, so the other scripts may skip their imports."""
         if command[1].endswith("main_pretrain.py"):
             return timed(runner, command, environment, output)
-        run(command[1].rpartition("main_")[2].removesuffix(".py"), shlex.join(command[2:]))
+        preloaded.python(*command[1:])
         return 0
 
     monkeypatch.setattr(Runner, "_time", launch)
