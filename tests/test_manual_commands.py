@@ -1,6 +1,5 @@
 """The manual's commands run in its order, on small images and for one epoch."""
 
-import csv
 import glob
 import importlib
 import re
@@ -14,6 +13,8 @@ import tifffile
 from PIL import Image
 from running import ROOT, run
 from test_manual import example
+
+from selfsight.scripts.quickstart import class_names, fill_in
 
 PAGES = ["../README", "few_labels", "data", "pretraining", "finetuning", "tasks", "weights", "extending", "runs"]
 PAGES += ["clusters", "benchmarks", "flags"]
@@ -55,14 +56,6 @@ def write_inputs(clothes, sample):
     Path("wide.py").write_text(example("extending.md", "def resnet_wide8"))
 
 
-def fill_in(table, sample):
-    rows = list(csv.DictReader(table.read_text("utf-8-sig").splitlines()))
-    with table.open("w", newline="") as file:
-        (writer := csv.DictWriter(file, rows[0])).writeheader()
-        for row in rows:
-            writer.writerow(row | {"label": sample.train.classes[sample.train.labels[int(Path(row["path"]).stem)]]})
-
-
 def test_every_command_runs(clothes, sample, pretrained, tmp_path, monkeypatch):
     assert {page.stem for page in (ROOT / "docs").glob("*.md")} == set(PAGES[1:])
     monkeypatch.chdir(tmp_path)
@@ -73,7 +66,7 @@ def test_every_command_runs(clothes, sample, pretrained, tmp_path, monkeypatch):
         shorter = "" if "--eval" in words else SHORTER.get(script, "")
         run(script, f"{words} {shorter} {'' if script in WITHOUT_WORKERS else '--num_workers 0'}")
         if words.endswith("--output to_label.csv"):
-            fill_in(Path("to_label.csv"), sample)
+            fill_in("to_label.csv", "to_label.csv", class_names(sample.train))
     results = ("model.onnx", "more.csv", "predicted_masks/classes.txt", "runs/mask_probe", "top.csv", "curves.png")
     assert all(Path(name).exists() for name in results)
 
