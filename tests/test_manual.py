@@ -12,6 +12,7 @@ import torch
 from running import NANO, ROOT, assert_same_losses, assert_same_run, checkpoint, finish, metrics, refused, run, torchrun
 
 import selfsight
+from selfsight.benchmarks.race_runs import recipe_entry
 from selfsight.models.methods import METHODS
 from selfsight.models.tasks import TASKS
 from selfsight.utils.optim import OPTIMIZERS
@@ -58,6 +59,10 @@ def test_a_plugins_flag_is_like_any_other(rotation, tiny, tmp_path):
     assert len(checkpoint(tmp_path / "run")["model"]["head.weight"]) == 2
     METHODS.pop("rotation")
     assert "the --plugin that began" in refused("pretrain", f"--resume auto --output_dir {tmp_path}/run")
+
+
+def test_a_race_knows_the_flags_of_its_recipes_plugin(rotation):
+    assert recipe_entry(f"race_long --plugin {rotation} --method rotation --turns 2 --max_epoch 7").epochs == 7
 
 
 def test_the_tool_finds_a_copied_image(pretrained, clothes, tmp_path):
