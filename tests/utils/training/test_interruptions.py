@@ -73,7 +73,8 @@ def test_ranks_save_when_torchrun_is_stopped_or_killed(number, tiny, tmp_path):
 
 def test_a_live_job_blocks_its_folder_and_a_dead_one_does_not(tiny, tmp_path):
     flags = " ".join(endless(tiny, tmp_path))
-    with started([sys.executable, ROOT / "main_pretrain.py", *flags.split()], "epoch 2/") as (process, family):
+    # The first epoch's checkpoint is written beside the second, and is sure to be on disk only when the third begins.
+    with started([sys.executable, ROOT / "main_pretrain.py", *flags.split()], "epoch 3/") as (process, family):
         process.send_signal(signal.SIGSTOP)
         assert "Another job is writing" in refused("pretrain", f"{flags} --resume auto")
         process.kill()
