@@ -56,11 +56,18 @@ def finish(run: SupervisedRun, data: CheckedData, progress: Progress, loader: Ev
             scored = Scored(finisher.model.task, records, images, data.left_out.get(role, 0))
             scores[role] = scored.report(folder, REPORTS[role]) if world.is_main else {}
     if data.pool and data.train.labels is not None:
-        write_pool_labels(finisher.model.to(run.job.compute.device), data.pool.images, loader, finisher.calibration)
+        model = finisher.model.to(run.job.compute.device)
+        write_pool_labels(model, data.pool.images, loader, finisher.calibration, _accuracy_in(scores))
     if world.is_main:
         _log_result(run, progress, scores)
         write_scores(folder, scores)
     remove_work_folders(folder)
+
+
+def _accuracy_in(scores: Scores) -> float:
+    """As a fraction, or 1 if it is unknown. The test set decides nothing."""
+    scored = scores.get("validation") or scores.get("cross_validation") or {}
+    return scored["acc1"]["value"] / 100 if "acc1" in scored else 1.0
 
 
 def _folds_apply(progress: Progress) -> bool:

@@ -8,6 +8,7 @@ import torch
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.models.tasks.familiarity import is_unfamiliar
 from selfsight.models.tasks.supervised import Supervised
+from selfsight.utils.evaluation.calibration import with_mean_at_most
 from selfsight.utils.evaluation.loader import EvaluationLoader
 from selfsight.utils.few_labels.contact_sheet import draw_contact_sheet
 from selfsight.utils.few_labels.suspects import suspicion
@@ -45,9 +46,9 @@ def write_suspects(loader: EvaluationLoader, train: ImageSet, probabilities: np.
 
 @torch.no_grad()
 def write_pool_labels(
-    model: Supervised, images: ImageSet, loader: EvaluationLoader, calibration: Calibration | None
+    model: Supervised, images: ImageSet, loader: EvaluationLoader, calibration: Calibration | None, accuracy: float
 ) -> None:
-    """A collective. `model` is as it was trained, without its calibration."""
+    """A collective. `model` is as it was trained, without its calibration. Rank 0 has its `accuracy`, as a fraction."""
     job, known = loader.job, calibration and calibration.familiarity
     temperature = (calibration and calibration.temperature) or 1.0
     own: list[tuple[int, int, float, int | None]] = []
@@ -58,7 +59,12 @@ def write_pool_labels(
         marks = is_unfamiliar(summaries.cpu().numpy(), known).astype(int).tolist() if known else [None] * len(labels)
         own += zip(batch["items"].tolist(), labels.tolist(), confidence.tolist(), marks, strict=True)
     found = [row for of_rank in job.world.gather(own) for row in of_rank]
-    rows = ((images.name(item), model.task.names[label], round(p, 6), mark) for item, label, p, mark in found)
+    # The head was fitted to its own guesses at these images, so it is surer of them than its calibration allows for.
+    probabilities = with_mean_at_most(np.array([row[2] for row in found]), accuracy).round(6).tolist()
+    rows = (
+        (images.name(item), model.task.names[label], probability, mark)
+        for (item, label, _, mark), probability in zip(found, probabilities, strict=True)
+    )
     write = partial(write_csv, header=("path", "predicted", "probability", "unfamiliar"), rows=rows)
     if path := job.folder.write_optional("unlabelled_predictions.csv", Role.LABELS, write):
         log.info(f"The unlabelled images' predicted classes: {path}")

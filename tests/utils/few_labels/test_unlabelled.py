@@ -23,6 +23,7 @@ from selfsight.models.objective import Normalise
 from selfsight.models.tasks import unimatch
 from selfsight.models.tasks.heads import build_head
 from selfsight.models.tasks.segment import Segment
+from selfsight.utils.evaluation.calibration import with_mean_at_most
 from selfsight.utils.few_labels.spreading import Spreader
 
 NAMES = {1: "trouser", 5: "sandal", 8: "bag"}
@@ -108,7 +109,10 @@ def test_from_picking_through_a_spreadsheet_to_an_onnx_file(pool, pretrained, fe
     assert np.mean([f"/{row['predicted']}_" in row["path"] for row in guesses]) > 0.85
     model = selfsight.load(best)
     expected = model.predict([row["path"] for row in guesses])
-    assert [float(row["probability"]) for row in guesses] == pytest.approx(expected.max(1), abs=1e-4)
+    assert [row["predicted"] for row in guesses] == [model.classes[label] for label in expected.argmax(1)]
+    accuracy = json.loads((tmp_path / "run/scores.json").read_text())["cross_validation"]["acc1"]["value"] / 100
+    lowered = with_mean_at_most(expected.max(1).astype(float), accuracy)
+    assert [float(row["probability"]) for row in guesses] == pytest.approx(lowered, abs=1e-3)
 
     assert "--format onnx" in refused("export", f"--pretrained {best} --output {tmp_path}/timm")
     run("export", f"--pretrained {best} --output {tmp_path}/timm --encoder_only")
@@ -120,6 +124,30 @@ def test_from_picking_through_a_spreadsheet_to_an_onnx_file(pool, pretrained, fe
     images = torch.rand(2, 1, 32, 32)
     (logits,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"images": images.numpy()})
     np.testing.assert_allclose(logits, model.model(images).detach(), atol=1e-2)
+
+
+def test_the_pool_is_labelled_with_no_more_confidence_than_the_score_bears_out(sample, few, tmp_path):
+    """On shirts, coats and pullovers, which are hard to tell apart."""
+    paths = []
+    for label in (2, 4, 6):
+        for item in np.flatnonzero(sample.train.labels == label)[:30]:
+            paths.append(tmp_path / f"c{label}_{item}.png")
+            Image.fromarray(sample.train.decode(item).pixels[..., 0]).save(paths[-1])
+    table = table_of(tmp_path / "labels.csv", paths, paths[::3])
+    run("finetune", f"{few} --root {table} --output_dir {tmp_path}/run")
+    accuracy = json.loads((tmp_path / "run/scores.json").read_text())["cross_validation"]["acc1"]["value"] / 100
+    guesses = rows_of(tmp_path / "run/unlabelled_predictions.csv")
+    unlowered = selfsight.load(tmp_path / "run/checkpoint_best.pth").predict([row["path"] for row in guesses]).max(1)
+    probabilities = np.array([float(row["probability"]) for row in guesses])
+    assert unlowered.mean() > accuracy + 0.01, "this case must be one that needs lowering"
+    assert probabilities.mean() == pytest.approx(accuracy, abs=1e-4)
+    assert (np.diff(probabilities[unlowered.argsort()]) > -1e-4).all()
+
+
+@pytest.mark.parametrize(("accuracy", "expected"), [(0.5, [0.25, 0.75]), (0.9, [0.5, 0.9]), (0, [0, 0])])
+def test_probabilities_are_lowered_by_one_factor_of_their_odds_and_never_raised(accuracy, expected):
+    assert with_mean_at_most(np.array([0.5, 0.9]), accuracy) == pytest.approx(expected, abs=1e-6)
+    assert with_mean_at_most(np.ones(3), accuracy) == pytest.approx([accuracy] * 3, abs=1e-6)
 
 
 def test_no_fit_sees_an_image_that_scores_it_nor_its_copy_nor_its_group(pool, few, tmp_path, monkeypatch):
