@@ -103,6 +103,9 @@ class LabelFlags(TaskFlags):
         metavar="X",
         title="data",
     )
+    accept_similar_labels: bool = switch(
+        "train even though a rare label looks like a misspelling of another", scope=Scope.LAUNCH, title="data"
+    )
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 from selfsight.data.readers.splits import is_train_only
 from selfsight.data.sets.image_set import ImageSet
 from selfsight.data.sets.labels import other_task
+from selfsight.data.sets.misspellings import describe_misspellings
 from selfsight.data.splits.folds import deal_folds
 from selfsight.data.splits.leaks import Relations, conflicts, unseen, with_copies_grouped
 from selfsight.data.splits.trained_on import TrainedOn
@@ -37,6 +38,8 @@ def open_labelled(run: SupervisedRun, default_folds: int = 5) -> CheckedData:
     train = _require_labels(splits.train)
     if train.labels is not None:
         _check_classes(train, is_meant=run.sources.is_set("task") or run.resumed is not None)
+    if not (run.resumed or flags.accept_similar_labels) and (slips := describe_misspellings(train)):
+        raise UserError(f"{slips} Correct them, or give --accept_similar_labels if they are right.")
     scored = {role: _require_labels(images) for role, images in _roles(splits.val, splits.test).items()}
     inherited = run.resumed.run.data.inherited if run.resumed else run.weights.trained_on if run.weights else None
     earlier, relations = TrainedOn.unpack(inherited), None
