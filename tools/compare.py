@@ -81,8 +81,8 @@ def compare(sources: Sources) -> None:
     header, rows = tabulate(groups, metrics, differing, is_for_reading=settings.format != "csv")
     {"text": print_text, "csv": print_csv, "markdown": print_markdown}[settings.format](header, rows)
     for group in groups[1:] if settings.format == "text" else ():
-        if line := verdict(group, groups[0], metrics):
-            print(f"\n{printable(line)}")
+        if lines := verdicts(group, groups[0], metrics):
+            print("", *map(printable, lines), sep="\n")
 
 
 def full_name(metric: str, results: Sequence[Result]) -> str:
@@ -96,26 +96,30 @@ def full_name(metric: str, results: Sequence[Result]) -> str:
     return meanings[0]
 
 
-def verdict(group: Sequence[Result], first: Sequence[Result], metrics: Sequence[str]) -> str | None:
-    """A row against the first, by the last of the metrics for which both were scored on the same images."""
+def verdicts(group: Sequence[Result], first: Sequence[Result], metrics: Sequence[str]) -> list[str]:
+    """A row against the first, by each of the metrics for which both were scored on the same images."""
     results = [*group, *first]
     shared = [metric for metric in metrics if all(result.score(metric) is not None for result in results)]
     kept = [metric for metric in shared if all(_images_of(result, metric) for result in results)]
     if paired := [metric for metric in kept if len({_images_of(result, metric) for result in results}) == 1]:
-        difference, margin = paired_difference(group, first, paired[-1])
-        return (
-            f"{name_of(group)} against {name_of(first)}: {paired[-1]} {difference:+.3g} "
-            f"({difference - margin:+.3g} to {difference + margin:+.3g}, paired, 95%), "
-            f"so {'they really differ' if abs(difference) > margin else 'that may be chance'}."
-        )
+        return [_verdict(group, first, metric) for metric in paired]
     if kept:
-        reason = "their images or groups differ"
+        reason = "their images, labels or groups differ"
     elif shared:
         reason = f"an interval needs results by image, and the runs keep none for {shared[-1]}"
     else:
         reason = "no column has a score for both"
     have_ended = all(result.final_scores for result in results)
-    return f"{name_of(group)} cannot be paired with {name_of(first)}: {reason}." if have_ended else None
+    return [f"{name_of(group)} cannot be paired with {name_of(first)}: {reason}."] if have_ended else []
+
+
+def _verdict(group: Sequence[Result], first: Sequence[Result], metric: str) -> str:
+    difference, margin = paired_difference(group, first, metric)
+    return (
+        f"{name_of(group)} against {name_of(first)}: {metric} {difference:+.3g} "
+        f"({difference - margin:+.3g} to {difference + margin:+.3g}, paired, 95%), "
+        f"so {'they really differ' if abs(difference) > margin else 'that may be chance'}."
+    )
 
 
 def _images_of(result: Result, metric: str) -> str | None:

@@ -251,6 +251,8 @@ def test_compare_tells_a_real_difference_from_chance(probed, clothes, pretrained
     run("lincls", f"{flags} --lr 1e-9 --max_epoch 1 --cache_features --output_dir {tmp_path}/untrained")
     alike, untrained = run("compare", f"{probed[0]} {tmp_path}/alike {tmp_path}/untrained").split("\n\n")[1:]
     assert "test_acc1" in alike and "may be chance" in alike and "really differ" in untrained
+    both = run("compare", f"{tmp_path}/alike {tmp_path}/untrained --metric test_acc1 cv_acc1").split("\n\n")[1]
+    assert [line.split(": ")[1].split()[0] for line in both.splitlines()] == ["test_acc1", "cv_acc1"]
 
 
 def test_every_way_out_gives_the_calibrated_probabilities(probed, clothes, tmp_path):
