@@ -77,8 +77,8 @@ class CrossValidator:
         by_fold = self._run_folds()
 
         # A fold does not choose for itself, or the best of several heads would flatter.
-        others = (by_fold[:at] + by_fold[at + 1 :] or by_fold for at in range(len(by_fold)))
-        records = joined([own[self._best(rest)] for own, rest in zip(by_fold, others, strict=True)])
+        choices = [self._best(by_fold[:at] + by_fold[at + 1 :] or by_fold) for at in range(len(by_fold))]
+        records = joined([own[choice] for own, choice in zip(by_fold, choices, strict=True)])
         weights, head = best = self._best(by_fold)
         of_best = joined([own[best] for own in by_fold])
         is_learnt = self._is_learnt_elsewhere()[of_best["items"]]
@@ -91,6 +91,8 @@ class CrossValidator:
         scores = scored.report(job.folder, REPORTS["cross_validation" if self.data.val else "validation"])
         scores |= {"folds": len(self.folds), "epochs": 0 if weights == START else trainer.schedule.max_epoch}
         log_scores("Cross-validation", scores, self.metric)
+        if self.fit_head and set(choices) != {best}:
+            log.info("  So that the choice does not flatter, each fold counts with the way that won in the others.")
         return CrossValidation(scores=scores, weights=weights, head=head, temperature=temperature)
 
     def count_steps(self) -> int:
