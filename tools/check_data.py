@@ -96,7 +96,7 @@ def check_data(sources: Sources) -> None:
     from selfsight.data.readers.table_options import SeveralColumns
     from selfsight.data.sets.inspection import measure_values
     from selfsight.data.sets.survey import advise_range, guess_channels
-    from selfsight.data.sets.survey_report import report_set, training_flags
+    from selfsight.data.sets.survey_report import normalising_flags, report_set, training_flags
     from selfsight.data.splits.leaks import relate
     from selfsight.data.splits.report import has_copies, report_relations, write_copies
     from selfsight.models.tasks import find_task
@@ -162,8 +162,9 @@ def check_data(sources: Sources) -> None:
         log.info("Every image is readable.")
     if is_any_readable:
         task = f"--task {sources['task']} " if sources.is_given("task") else ""
-        log.info("Pre-trained weights bring their own mean and std, so leave out those two flags with --pretrained.")
-        log.info(f"Flags for training: {task}{training_flags(form, findings[0])}")
+        flags = task + training_flags(form)
+        log.info(f"Flags for training with --pretrained, which brings its own mean and std: {flags}")
+        log.info(f"Flags for training from scratch: {flags} {normalising_flags(findings[0])}")
     if not is_any_readable:
         raise UserError(f"Unreadable images: {unreadable}, and none is left. See the reasons above.")
     if unreadable:

@@ -94,14 +94,16 @@ def _report_classes(title: str, images: ImageSet) -> None:
         )
 
 
-def training_flags(pixel_format: PixelFormat, found: Findings) -> str:
-    mean, std = found.mean_and_std()
-    std[std < 1e-6] = 1  # a band of one value, which no flag could divide by
+def training_flags(pixel_format: PixelFormat) -> str:
     words = [f"--img_dim {pixel_format.channels}"]
     if pixel_format.bands:
         words.append(f"--bands {' '.join(map(str, pixel_format.bands))}")
     if pixel_format.value_range:
         words.append(range_flag(pixel_format.value_range))
-    for flag, values in (("--mean", mean), ("--std", std)):
-        words += [flag, *(f"{value:.4g}" for value in values)]
     return " ".join(words)
+
+
+def normalising_flags(found: Findings) -> str:
+    mean, std = found.mean_and_std()
+    std[std < 1e-6] = 1  # a band of one value, which no flag could divide by
+    return " ".join(["--mean", *(f"{value:.4g}" for value in mean), "--std", *(f"{value:.4g}" for value in std)])

@@ -20,7 +20,7 @@ def test_bands_and_their_ranges_go_from_check_data_through_training_to_an_export
         np.save(tmp_path / "data" / "ab"[number == 7] / f"{number}.npy", cube)
     data = f"--root {tmp_path}/data --num_workers 0"
     printed = run("check_data", f"{data} --bands 4 1 2 --sheet {tmp_path}/sheet.png --img_size 16 --rot90")
-    flags = printed.splitlines()[-1].partition("training: ")[2]
+    flags = printed.splitlines()[-1].partition("from scratch: ")[2]
     scaled = cubes[..., [3, 0, 1]] / tops[[3, 0, 1]]
     mean, std = (
         " ".join(f"{value:.4g}" for value in values) for values in (scaled.mean((0, 1, 2)), scaled.std((0, 1, 2)))

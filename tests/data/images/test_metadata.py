@@ -42,7 +42,7 @@ def test_nodata_counts_in_no_range_or_mean_and_becomes_zero(name, white, tmp_pat
     stored = tifffile.imread(root / "tile.tif").astype(float)
     is_valid = (stored >= 0) & (stored <= white)
     assert not is_valid.all()
-    flags = checked(root).splitlines()[-1].partition("training: ")[2]
+    flags = checked(root).splitlines()[-1].partition("from scratch: ")[2]
     scale = "" if white == 1 else f" --value_range 0 {white}"
     valid = stored[is_valid] / white
     assert flags == f"--img_dim 1{scale} --mean {valid.mean():.4g} --std {valid.std():.4g}"

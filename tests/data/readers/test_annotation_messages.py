@@ -63,16 +63,18 @@ def test_images_without_classes_are_sent_to_the_task_that_reads_their_targets(fo
         write_labelme(tmp_path, "car")
     flags, advice = f"--root {tmp_path} --num_workers 0", f"{found}. To read them, give --task segment"
     printed = run("check_data", flags)
-    assert advice in printed and "Flags for training: --img_dim" in printed
+    assert advice in printed and "Flags for training from scratch: --img_dim" in printed
     assert advice in refused("finetune", f"{flags} -m vit_nano --dry_run")
     *_, on_weights, last = run("check_data", f"{flags} --task segment").splitlines()
-    assert "bring their own mean and std" in on_weights and "Flags for training: --task segment --img_dim" in last
+    assert "with --pretrained" in on_weights and on_weights.endswith(": --task segment --img_dim 3")
+    assert "from scratch: --task segment --img_dim 3 --mean" in last
 
 
-def test_masks_in_another_order_are_refused_with_the_whole_order(tmp_path):
+def test_masks_in_another_order_are_matched_by_name(tmp_path):
     for split, names in (("train", "background car road sky tree"), ("val", "background sky road tree car")):
         save(tmp_path / split / "images/a.png", PHOTO)
         save(tmp_path / split / "masks/a.png", np.tri(8, dtype=np.uint8))
         (tmp_path / split / "classes.txt").write_text(names.replace(" ", "\n"))
-    flags = f"--task segment --root {tmp_path}/train --val_root {tmp_path}/val"
-    assert "(background, car, road, sky, tree)" in refused("check_data", flags)
+    val = open_splits(f"{tmp_path}/train", f"{tmp_path}/val", table=MASKS).val
+    assert val.classes == ("background", "car", "road", "sky", "tree")
+    np.testing.assert_array_equal(val.targets.read(0), 3 * np.tri(8))
