@@ -39,6 +39,7 @@ def predict(sources: Sources) -> None:
         result.require_own(earlier)
     from selfsight.data.readers.layouts import open_everything
     from selfsight.data.sets.class_lists import write_class_list
+    from selfsight.data.sets.mask_rule import predicted_palette
     from selfsight.models.tasks.dense import DenseTask
     from selfsight.models.tasks.segment import Segment
     from selfsight.utils.evaluation.predictions import write_features, write_maps, write_table
@@ -59,7 +60,7 @@ def predict(sources: Sources) -> None:
         with result.writing_folder(Role.TOOL_MAPS) as staging:
             write_maps(staging, results, images, task)
             if isinstance(task, Segment):
-                write_class_list(staging, task.names)
+                write_class_list(staging, task.names, predicted_palette(task.names, task.state))
                 values = ", ".join(f"{value} = {name}" for value, name in enumerate(task.names))
                 log.info(f"The masks' values, as in classes.txt: {values}")
     else:

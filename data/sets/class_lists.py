@@ -1,10 +1,12 @@
 """The file that names the classes of a set's masks, and perhaps their colours or values."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
+
+import numpy as np
 
 from selfsight.data.sets.index import Index
 from selfsight.utils.errors import UserError
@@ -25,7 +27,7 @@ HEADER = re.compile(
 
 @dataclass(frozen=True)
 class ClassList:
-    file: Path
+    file: Path = field(compare=False)
     names: tuple[str, ...]
     colours: tuple[int, ...] = ()  # 0xRRGGBB
     values: tuple[int, ...] = ()  # where the lines begin with them
@@ -54,13 +56,16 @@ class ClassList:
         return found
 
 
-def write_class_list(folder: Path, names: Iterable[str]) -> None:
-    (folder / FILE_NAMES[0]).write_text("".join(f"{printable(name)}\n" for name in names), "utf-8")
+def write_class_list(folder: Path, names: Iterable[str], palette: np.ndarray | None = None) -> None:
+    """`palette` is (classes, 3)."""
+    lines = list(map(printable, names))
+    if palette is not None and len(np.unique(palette, axis=0)) == len(palette):
+        lines = [f"{name}:{red},{green},{blue}" for name, (red, green, blue) in zip(lines, palette, strict=True)]
+    (folder / FILE_NAMES[0]).write_text("".join(f"{line}\n" for line in lines), "utf-8")
 
 
 def find_class_list(source: Index, mask_rows: Iterable[int]) -> ClassList | None:
     """The nearest one from the masks up to --root, or beside --root if that is one split."""
-    base = Path(source.base)
     folders = list(dict.fromkeys(Path(source.name(row)).parent for row in mask_rows))
     own = {ClassList.read(file).names: file for folder in folders if (file := folder / OF_ONE_MASK).is_file()}
     if len(own) > 1:
@@ -69,7 +74,21 @@ def find_class_list(source: Index, mask_rows: Iterable[int]) -> ClassList | None
             f"{first} and {second} differ, so each mask numbers its classes in its own way. Give the folder of "
             "LabelMe's JSON files as --root instead."
         )
-    above = [folder for folder in (folders[0], *folders[0].parents) if folder.is_relative_to(base)] if folders else []
+    base, is_file = Path(source.base), cache(Path.is_file)
+    nearest = (next(filter(is_file, _places_of_list(folder, base)), None) for folder in folders or [base])
+    lists = list(map(ClassList.read, dict.fromkeys(filter(None, nearest)) or own.values()))
+    fullest = max(lists, key=lambda listed: len(listed.colours), default=None)
+    for listed in lists:
+        if fullest and fullest != replace(listed, colours=listed.colours or fullest.colours):
+            raise UserError(
+                f"{listed.file} and {fullest.file} differ, and the masks of one split must number their classes "
+                "alike. Export them with the same classes, or give one part as --val_root."
+            )
+    return fullest
+
+
+def _places_of_list(masks: Path, base: Path) -> Iterator[Path]:
+    """The nearest first. A table may name masks that lie outside its own folder."""
+    above = [masks, *(folder for folder in masks.parents if folder.is_relative_to(base))]
     above += [base, base.parent] if base.name.lower().startswith(("train", "val", "test")) else [base]
-    files = (folder / name for folder in above for name in FILE_NAMES)
-    return next(map(ClassList.read, chain(filter(Path.is_file, files), own.values())), None)
+    return (folder / name for folder in above for name in FILE_NAMES)

@@ -25,6 +25,9 @@ class Form(IntEnum):
     ONE_HOT = 3  # Its values are the number of the channel from 1, or 0 for none.
 
 
+COLOURED = (Form.PALETTE, Form.COLOUR)
+
+
 @dataclass(frozen=True)
 class StoredMask:
     """A whole number for each pixel, before anything is known about classes."""
@@ -39,19 +42,19 @@ class StoredMask:
         pixels, opacity = decoded.pixels, None
         if decoded.palette is not None:
             palette = np.zeros(max(len(decoded.palette), 256), np.int32)
-            palette[: len(decoded.palette)] = _packed(decoded.palette)
+            palette[: len(decoded.palette)] = packed(decoded.palette)
             return cls(pixels[..., 0], Form.PALETTE, palette, decoded.nodata)
         if decoded.has_alpha:
             pixels, opacity = pixels[..., :-1], pixels[..., -1]
         if opacity is not None and (is_clear := opacity <= np.iinfo(opacity.dtype).max // 2).any():
-            colours = _packed(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+            colours = packed(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
             return cls(np.where(is_clear, CLEAR, colours), Form.COLOUR)
         if pixels.shape[2] == 1 or (pixels == pixels[..., :1]).all():
             return cls(_whole(pixels[..., 0]), nodata=decoded.nodata)
         if is_lossy and np.ptp(pixels, axis=2).max() <= JPEG_COLOUR_NOISE:
             return cls(pixels[..., 1])
         if pixels.shape[2] == 3 and pixels.dtype == np.uint8 and pixels.max() > 1:
-            return cls(_packed(pixels), Form.COLOUR)
+            return cls(packed(pixels), Form.COLOUR)
         is_on = pixels == pixels.max()
         if (is_on | (pixels == 0)).all() and is_on.sum(2).max() == 1:
             return cls(np.where(is_on.any(2), is_on.argmax(2) + 1, 0), Form.ONE_HOT)
@@ -124,8 +127,12 @@ def of_target(source: Index, row: int, what: str, error: UnreadableImage | OSErr
     return kind(f"its {what} {source.name(row)}: {getattr(error, 'strerror', None) or error}")
 
 
-def _packed(rgb: np.ndarray) -> np.ndarray:
+def packed(rgb: np.ndarray) -> np.ndarray:
     return rgb[..., 0].astype(np.int32) << 16 | rgb[..., 1].astype(np.int32) << 8 | rgb[..., 2]
+
+
+def unpacked(colours: Sequence[int] | np.ndarray) -> np.ndarray:
+    return (np.asarray(colours)[:, None] >> np.array([16, 8, 0])).astype(np.uint8)
 
 
 def _whole(values: np.ndarray) -> np.ndarray:

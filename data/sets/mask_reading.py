@@ -1,9 +1,13 @@
 """Decides what the values of a set's masks stand for, and refuses what could be read in two ways."""
 
+from dataclasses import replace
+from itertools import compress
+
 import numpy as np
 
 from selfsight.data.sets.class_lists import ClassList
-from selfsight.data.sets.map_files import CLEAR, Form
+from selfsight.data.sets.map_files import CLEAR, COLOURED, Form
+from selfsight.data.sets.mask_colours import require_one_palette, rule_for_coloured
 from selfsight.data.sets.mask_rule import BACKGROUND, MaskRule, name_of_colour
 from selfsight.data.sets.mask_survey import MaskSurvey
 from selfsight.data.sets.targets import TargetOptions
@@ -16,11 +20,14 @@ VOID = ("void", "ignore", "ignored")
 
 
 def decide_rule(survey: MaskSurvey, listed: ClassList | None, options: TargetOptions) -> MaskRule:
+    may_be_indices = options.mask_values in (None, "indices", "colours")
+    if listed and may_be_indices and (by_list := _of_edited_masks(survey, listed, options)):
+        return by_list
     forms = set(survey.distinct("form"))
     if options.mask_values == "colours" or Form.COLOUR in forms or _has_listed_colours(survey, listed):
         return _by_colour(survey, listed, options)
     if options.mask_values is None:
-        _require_one_palette(survey)
+        require_one_palette(survey)
     ignored = _ignored_values(survey, options)
     survey = survey.where((survey["value"] >= 0) & ~np.isin(survey["value"], ignored))
     if not len(survey.counts):
@@ -38,6 +45,45 @@ def decide_rule(survey: MaskSurvey, listed: ClassList | None, options: TargetOpt
     if options.ignore_index is None and max(len(listed.names) if listed else 0, options.num_classes or 0) <= 255:
         ignored, values = (*ignored, 255), [value for value in values if value != 255]
     return _by_index(survey, values, ignored, listed, options)
+
+
+def rule_beside(known: MaskRule, survey: MaskSurvey, listed: ClassList | None, options: TargetOptions) -> MaskRule:
+    """For masks that are to have the classes of a model or its training data. Their own list comes first."""
+    if listed and _says_otherwise(listed, known):
+        return decide_rule(survey, listed, options)
+    if options.mask_values in ("binary", "soft", "levels") and known.reading not in (options.mask_values, "colours"):
+        if len((own := decide_rule(survey, None, options)).names) != len(known.names):
+            raise UserError(
+                f"--mask_values {options.mask_values} gives these masks {len(own.names)} classes, and the model has "
+                f"{len(known.names)}. Leave it out, or name the masks' classes in classes.txt."
+            )
+        return replace(own, names=known.names)
+    rule = MaskRule.of_indices(known.names) if known.reading == "shapes" else known
+    if options.ignore_index is None or rule.is_by_colour or options.ignore_index in rule.ignored:
+        return rule
+    return replace(rule, ignored=(*rule.ignored, options.ignore_index))
+
+
+def _says_otherwise(listed: ClassList, known: MaskRule) -> bool:
+    if set(listed.names).isdisjoint(known.names):  # The training data had no list, so its classes have no names.
+        return False
+    is_kept = [name in known.names or not (listed.colours and name.lower() in VOID) for name in listed.names]
+    values = listed.colours if known.is_by_colour else listed.values
+    names, values = tuple(compress(listed.names, is_kept)), tuple(compress(values, is_kept))
+    return names != known.names or values not in ((), known.values)
+
+
+def _of_edited_masks(survey: MaskSurvey, listed: ClassList, options: TargetOptions) -> MaskRule | None:
+    """For masks whose coloured files show their classes by colour, while any grey ones hold indices."""
+    if listed.colours and np.isin(survey["colour"][survey["form"] == Form.GREY], listed.colours).all():
+        return None  # The colours alone will do.
+    rule = MaskRule.of_indices(listed.names)
+    ignored = rule.ignored if options.ignore_index is None else (options.ignore_index,)
+    rule = replace(rule, values=listed.values or rule.values, ignored=ignored)
+    shown = rule_for_coloured(survey, rule, listed, replace(options, mask_values="colours"))
+    is_coloured = np.isin(survey["form"], COLOURED)
+    fits = shown and np.isin(survey["colour"][is_coloured], shown.values).all()
+    return rule if fits or rule_for_coloured(survey, rule, listed, options) else None
 
 
 def _ignored_values(survey: MaskSurvey, options: TargetOptions) -> tuple[int, ...]:
@@ -147,18 +193,6 @@ def _require_no_instances(survey: MaskSurvey) -> None:
         )
 
 
-def _require_one_palette(survey: MaskSurvey) -> None:
-    own = survey.where(survey["form"] == Form.PALETTE)
-    pairs = np.unique(np.column_stack([own["value"], own["colour"]]), axis=0)
-    if len(twice := pairs[1:, 0][np.diff(pairs[:, 0]) == 0]):
-        first, second = pairs[pairs[:, 0] == twice[0]][:2, 1]
-        files = [own.example((own["value"] == twice[0]) & (own["colour"] == colour)) for colour in (first, second)]
-        raise UserError(
-            f"The palettes of {files[0]} and {files[1]} differ. Give --mask_values colours if each colour stands for a "
-            "class, or --mask_values indices if each palette index does."
-        )
-
-
 def _by_index(
     survey: MaskSurvey, values: list[int], ignored: tuple[int, ...], listed: ClassList | None, options: TargetOptions
 ) -> MaskRule:
@@ -230,10 +264,7 @@ def _by_colour(survey: MaskSurvey, listed: ClassList | None, options: TargetOpti
             "without smoothing."
         )
     elif listed and len(colours) != 2:
-        raise UserError(
-            f"The masks are in colour, but {listed.file} does not give each class's colour. Write each line as "
-            "NAME:R,G,B."
-        )
+        raise colours_not_named(listed)
     else:
         is_binary = len(colours) == 2 and colours[0] in (0, CLEAR)
         names = _names(listed, colours, BINARY if is_binary else list(map(name_of_colour, colours)))
@@ -244,6 +275,11 @@ def _by_colour(survey: MaskSurvey, listed: ClassList | None, options: TargetOpti
             f"All masks are {name_of_colour(colours[0])} throughout. Segmentation needs at least two classes."
         )
     return MaskRule("colours", names, tuple(colours), tuple(ignored))
+
+
+def colours_not_named(listed: ClassList | None) -> UserError:
+    lack = f"{listed.file} does not give" if listed else "no classes.txt gives"
+    return UserError(f"The masks are in colour, but {lack} each class's colour. Write each line as NAME:R,G,B.")
 
 
 def _names(listed: ClassList | None, values: list[int], unnamed: tuple[str, ...] | list[str] = ()) -> tuple[str, ...]:

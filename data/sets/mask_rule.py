@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import cv2
 import numpy as np
 
 from selfsight.data.errors import WrongFormat
-from selfsight.data.sets.map_files import CLEAR, GREY_TO_COLOUR, StoredMask
+from selfsight.data.sets.map_files import CLEAR, GREY_TO_COLOUR, StoredMask, unpacked
 from selfsight.data.sets.targets import UNKNOWN
 
 NO_CLASS = -2
+ABSENT = -1  # in place of the value or the colour of a class that a set of masks lacks
 BACKGROUND = re.compile(
     r"back|^bg$|^n(o|on|ot|one|ull|othing)(\W|_|$)|other|void|^un(l|k|c|d)|ignore|normal|good|^ok$|health|empty|outside"
     r"|clutter|clear|rest$|negative|hintergrund|^fond|^0$",
@@ -26,10 +28,15 @@ class MaskRule:
     names: tuple[str, ...]
     values: tuple[int, ...]  # of each class; for "binary" and "soft", the least one that it has
     ignored: tuple[int, ...] = ()  # besides the negative ones
+    colours: tuple[int, ...] = ()  # of each class in the training masks' palette, which shows one in another order
+
+    @classmethod
+    def of_indices(cls, names: Sequence[str]) -> "MaskRule":
+        return cls("indices", tuple(names), tuple(range(len(names))), (255,) * (len(names) <= 255))
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "MaskRule":
-        return cls(state["reading"], *(tuple(state[key]) for key in ("names", "values", "ignored")))
+        return cls(state["reading"], *(tuple(state.get(key, ())) for key in ("names", "values", "ignored", "colours")))
 
     @property
     def is_by_colour(self) -> bool:
@@ -44,9 +51,15 @@ class MaskRule:
         return 0 if self.names[0].isdigit() or self.names[0].startswith(("#", "transparent")) else None
 
     def for_drawings(self, names: Sequence[str]) -> "MaskRule":
-        """For an annotation file, which numbers its classes in its own way."""
-        values = tuple(names.index(name) if name in names else len(names) for name in self.names)
-        return replace(self, reading="shapes", values=(0, *values[1:]), ignored=())
+        """For an annotation file, which numbers its classes in its own way, and has no name for what is not drawn."""
+        undrawn = self.names[self.background or 0]
+        own = names if undrawn in names else (undrawn, *names[1:])
+        return MaskRule("shapes", tuple(own), tuple(range(len(names))))
+
+    def for_classes(self, names: Sequence[str], places: Sequence[int]) -> "MaskRule":
+        """`places` has the number that each of `names` has here, or ABSENT."""
+        values = tuple(ABSENT if place == ABSENT else self.values[place] for place in places)
+        return MaskRule(self.reading, tuple(names), values, self.ignored)
 
     def classes_of(self, values: np.ndarray) -> np.ndarray:
         """UNKNOWN for what is ignored, and NO_CLASS for a value that the rule does not know."""
@@ -85,14 +98,28 @@ class MaskRule:
     def show(self, value: int) -> str:
         return name_of_colour(value) if self.is_by_colour else str(value)
 
-    def palette(self) -> np.ndarray | None:
-        """(classes, 3) with which a predicted mask looks as the user's own do. None for indices, which show nothing."""
+    def palette(self) -> np.ndarray:
+        """(classes, 3) for predicted masks. They look as the user's own do, unless those hold indices."""
         if self.reading in ("indices", "shapes") or max(self.values) > (CLEAR if self.is_by_colour else 255):
-            return None
+            return class_colours(len(self.names))
         greys = (0, 255) if self.reading in ("binary", "soft") else self.values
-        colours = np.array(self.values) if self.is_by_colour else np.array(greys) * GREY_TO_COLOUR
-        rgb = (colours[:, None] >> np.array([16, 8, 0])).astype(np.uint8)
-        return rgb if len(np.unique(rgb, axis=0)) == len(rgb) else None
+        rgb = unpacked(np.array(self.values) if self.is_by_colour else np.array(greys) * GREY_TO_COLOUR)
+        return rgb if len(np.unique(rgb, axis=0)) == len(rgb) else class_colours(len(self.names))
+
+
+def predicted_palette(names: Sequence[str], task_state: Mapping[str, Any]) -> np.ndarray | None:
+    """None if a PNG's palette is too short. The first weights stored no rule."""
+    stored = task_state.get("mask_rule")
+    rule = MaskRule.from_state(stored) if stored else MaskRule.of_indices(names)
+    return rule.palette() if len(names) <= 256 else None
+
+
+def class_colours(count: int) -> np.ndarray:
+    """(count, 3). Neighbours differ widely in hue. Saved predictions are read by these, so they must not change."""
+    hues = (np.arange(count) * 0.618034 % 1 * 255).astype(np.uint8)
+    values = (255 - np.arange(count) % 3 * 50).astype(np.uint8)
+    hsv = np.stack([hues, np.full_like(hues, 190), values], axis=1)
+    return cv2.cvtColor(hsv[None], cv2.COLOR_HSV2RGB_FULL)[0]
 
 
 def name_of_colour(colour: int) -> str:

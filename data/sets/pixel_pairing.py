@@ -13,9 +13,15 @@ from selfsight.data.errors import NoTargets
 from selfsight.data.images.decoded import Decoded
 from selfsight.data.sets.class_lists import ClassList, find_class_list
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.data.sets.index import NO_LABEL
-from selfsight.data.sets.map_files import read_map
-from selfsight.data.sets.mask_reading import decide_rule
+from selfsight.data.sets.index import NO_LABEL, Index
+from selfsight.data.sets.map_files import COLOURED, Form, read_map
+from selfsight.data.sets.mask_colours import (
+    colours_in_palette,
+    require_colours_kept,
+    require_one_palette,
+    rule_for_coloured,
+)
+from selfsight.data.sets.mask_reading import colours_not_named, decide_rule, rule_beside
 from selfsight.data.sets.mask_rule import NO_CLASS, MaskRule
 from selfsight.data.sets.mask_survey import MaskSurvey, survey_targets
 from selfsight.data.sets.pixel_targets import Depths, Masks, is_in_metres, measured_depths
@@ -33,25 +39,24 @@ def read_masks(sets: Sequence[ImageSet], options: TargetOptions) -> list[Masks]:
         raise _no_targets(sets[0], Masks.kind)
     survey = MaskSurvey.of(sets, rows, options.target_orientation)
     lists = [find_class_list(images.index, own[own >= 0].tolist()) for images, own in zip(sets, rows, strict=True)]
+    surveys = [survey.where(survey["set"] == number) for number in range(len(sets))]
+    first_list = next((own for images, own in zip(sets, lists, strict=True) if own and not images.index.is_drawn), None)
     if options.mask_rule:
-        rule = MaskRule.from_state(options.mask_rule)
-        if options.ignore_index is not None and not (rule.is_by_colour or options.ignore_index in rule.ignored):
-            rule = replace(rule, ignored=(*rule.ignored, options.ignore_index))
+        known = MaskRule.from_state(options.mask_rule)
     elif sets[0].index.is_drawn:
-        names = tuple(sets[0].index.tables.classes)
-        rule = MaskRule("indices", names, tuple(range(len(names))), (255,) * (len(names) <= 255))
+        known = MaskRule.of_indices(sets[0].index.tables.classes)
     else:
-        rule = decide_rule(survey, next(filter(None, lists), None), options)
-        if len(rule.names) == 2 and options.mask_values is None:
+        alike = [at for at, own in enumerate(lists) if own in (None, first_list) and not sets[at].index.is_drawn]
+        known = decide_rule(survey.where(np.isin(survey["set"], alike)), first_list, options)
+        if len(known.names) == 2 and options.mask_values is None:
             _require_one_class(sets[0], rows[0])
+        if options.mask_values is None and not rule_for_coloured(surveys[0], known, first_list, options):
+            known = replace(known, colours=colours_in_palette(surveys[0], known))
     found = []
-    for number, (images, own, listed) in enumerate(zip(sets, rows, lists, strict=True)):
-        source = images.index
-        if not source.is_drawn:
-            require_same_classes(listed, rule.names, "the model" if options.mask_rule else "the training data")
-        if (own < 0).any() and rule.background is None:
+    for number, (images, own) in enumerate(zip(sets, rows, strict=True)):
+        if (own < 0).any() and known.background is None:
             raise UserError(
-                f"--missing_is_background needs a class called background among {', '.join(rule.names[:8])}. Give the "
+                f"--missing_is_background needs a class called background among {', '.join(known.names[:8])}. Give the "
                 "background class that name."
             )
         if number and (own < 0).all():
@@ -59,13 +64,42 @@ def read_masks(sets: Sequence[ImageSet], options: TargetOptions) -> list[Masks]:
                 f"No image in the split that holds {images.name(0)} has a mask, so that split cannot be scored. Add "
                 "its masks."
             )
-        own_rule = rule.for_drawings(source.tables.classes) if source.is_drawn else rule
-        measured = _measure(survey.where(survey["set"] == number), own_rule, int((own < 0).sum()))
-        orientation = options.target_orientation
-        found.append(
-            Masks(source=source, image_rows=images.rows, rows=own, orientation=orientation, rule=own_rule, **measured)
-        )
+        masks = _masks_of(images, own, surveys[number], lists[number], known, options)
+        found.append(masks.in_order(known.names, "the model" if options.mask_rule else "the training data"))
     return found
+
+
+def _masks_of(
+    images: ImageSet,
+    rows: np.ndarray,
+    survey: MaskSurvey,
+    listed: ClassList | None,
+    known: MaskRule,
+    options: TargetOptions,
+) -> Masks:
+    """In their own classes."""
+    source, coloured = images.index, None
+    if source.is_drawn:
+        rule = known.for_drawings(source.tables.classes)
+    else:
+        rule = rule_beside(known, survey, listed, options)
+        coloured = rule_for_coloured(survey, rule, listed, options)
+        if not (rule.reading == "levels" and (options.mask_values or options.mask_rule)):
+            require_colours_kept(survey, rule, listed)
+        if not (coloured or rule.is_by_colour or rule.reading == "binary"):
+            if Form.COLOUR in survey["form"] or (options.mask_values == "colours" and Form.PALETTE in survey["form"]):
+                raise colours_not_named(listed)
+            if options.mask_values is None:
+                require_one_palette(survey)
+    return Masks(
+        source=source,
+        image_rows=images.rows,
+        rows=rows,
+        orientation=options.target_orientation,
+        rule=rule,
+        coloured_rule=coloured,
+        **_measure(survey, _classes_in(survey, rule, coloured), rule, int((rows < 0).sum())),
+    )
 
 
 def _require_one_class(images: ImageSet, rows: np.ndarray) -> None:
@@ -85,11 +119,20 @@ def _require_one_class(images: ImageSet, rows: np.ndarray) -> None:
         )
 
 
-def _measure(survey: MaskSurvey, rule: MaskRule, without_mask: int) -> dict[str, Any]:
-    """The fields of `Masks` that describe the set. A value that the rule does not know is refused."""
-    values, count = survey["colour" if rule.is_by_colour else "value"], len(rule.names)
-    if (is_stranger := (classes := rule.classes_of(values)) == NO_CLASS).any():
-        raise UserError(f"{survey.example(is_stranger)}: {rule.describe_stranger(int(values[is_stranger][0]))}.")
+def _classes_in(survey: MaskSurvey, rule: MaskRule, coloured_rule: MaskRule | None) -> np.ndarray:
+    """For each row of the survey. A value that its rule does not know is refused."""
+    classes, is_coloured = np.empty(len(survey.counts), np.int16), np.isin(survey["form"], COLOURED)
+    for own, is_own in ((rule, ~is_coloured), (coloured_rule or rule, is_coloured)):
+        values = survey["colour" if own.is_by_colour else "value"]
+        classes[is_own] = own.classes_of(values[is_own])
+        if (is_stranger := is_own & (classes == NO_CLASS)).any():
+            raise UserError(f"{survey.example(is_stranger)}: {own.describe_stranger(int(values[is_stranger][0]))}.")
+    return classes
+
+
+def _measure(survey: MaskSurvey, classes: np.ndarray, rule: MaskRule, without_mask: int) -> dict[str, Any]:
+    """The fields of `Masks` that describe the set."""
+    count = len(rule.names)
     places = classes % (count + 1)  # which puts UNKNOWN last
     pixels = np.bincount(places, survey["pixels"], count + 1).astype(float)
     # A shape's rim is two pixels of its width.
@@ -98,16 +141,6 @@ def _measure(survey: MaskSurvey, rule: MaskRule, without_mask: int) -> dict[str,
     pixels[rule.background or 0] += without_mask * max(pixels.sum(), 1) / max(len(survey.distinct("row")), 1)
     found = np.unique(np.column_stack([survey["row"], classes]), axis=0)
     return {"found": found, "shares": (pixels / pixels.sum()).tolist(), "thinnest": float(thinnest)}
-
-
-def require_same_classes(listed: ClassList | None, names: Sequence[str], owner: str) -> None:
-    """A mask's values would mean other things."""
-    own = [name for name in listed.names if name in names or not listed.colours] if listed else []
-    if listed and own != list(names) and set(own) & set(names):
-        raise UserError(
-            f"{listed.file} differs from the classes of {owner} ({', '.join(names)}). Mask files must all give each "
-            "class the same value, so number and list the classes in that order."
-        )
 
 
 def read_depths(sets: Sequence[ImageSet], options: TargetOptions) -> list[Depths]:
@@ -214,6 +247,13 @@ def paired_rows(images: ImageSet, kind: str, name: str | None = None) -> np.ndar
     of_images = np.full(len(source), NO_LABEL)
     of_images[owners[targets]] = targets
     return of_images[images.rows]
+
+
+def target_owners(source: Index) -> np.ndarray:
+    """For each row of the source, the row of the image whose mask or depth it is; negative for any other."""
+    if source.tables.target_kind:
+        return np.where(source.is_nameless(), NO_LABEL, np.arange(len(source)) - source.image_count)
+    return source.columns["image_row"]
 
 
 def dense_targets(images: ImageSet, name: str | None = None) -> dict[str, np.ndarray]:

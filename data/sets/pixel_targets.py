@@ -11,9 +11,10 @@ import numpy as np
 from selfsight.data.errors import UnreadableImage, WrongFormat
 from selfsight.data.images.decoded import Decoded
 from selfsight.data.sets.index import Index
-from selfsight.data.sets.map_files import of_target, read_map, read_mask
-from selfsight.data.sets.mask_rule import MaskRule
+from selfsight.data.sets.map_files import COLOURED, of_target, read_map, read_mask
+from selfsight.data.sets.mask_rule import ABSENT, NO_CLASS, MaskRule
 from selfsight.data.sets.targets import UNKNOWN, Targets
+from selfsight.utils.errors import UserError
 
 SAMPLED_FILES, MOST_DESCRIBED = 32, 20
 
@@ -71,6 +72,7 @@ class Masks(PixelTargets):
     kind = "mask"
 
     rule: MaskRule
+    coloured_rule: MaskRule | None = None  # for the files with colours or a palette, if `rule` would misread those
     found: np.ndarray  # (pairs, 2): a mask's row and a class that it has, over the whole set
     shares: Sequence[float]  # of the whole set's pixels, for each class and then for the ignored ones
     thinnest: float  # the mean width of the narrowest class's shapes, as a fraction of their images' short side
@@ -81,6 +83,27 @@ class Masks(PixelTargets):
     @property
     def names(self) -> tuple[str, ...]:
         return self.rule.names
+
+    def in_order(self, names: Sequence[str], owner: str) -> Self:
+        own = [name if name in names else name.strip("_") for name in self.names]  # LabelMe writes _background_
+        if self.names == tuple(names) or set(own).isdisjoint(names):
+            return self
+        numbers = np.array([*(names.index(name) if name in names else NO_CLASS for name in own), UNKNOWN])
+        rows, classes = self.found.T
+        if (is_lacking := numbers[classes] == NO_CLASS).any():
+            row, number = self.found[is_lacking.argmax()].tolist()
+            raise UserError(
+                f"{self.source.name(row)} has the class {self.names[number]!r}, which is not among those of {owner}: "
+                f"{', '.join(names[:MOST_DESCRIBED])}. Rename or remove it."
+            )
+        places = [own.index(name) if name in own else ABSENT for name in names]
+        return replace(
+            self,
+            rule=self.rule.for_classes(names, places),
+            coloured_rule=self.coloured_rule and self.coloured_rule.for_classes(names, places),
+            found=np.column_stack([rows, numbers[classes]]),
+            shares=[*(0.0 if place == ABSENT else self.shares[place] for place in places), self.shares[-1]],
+        )
 
     def classes_in_masks(self) -> list[int]:
         rows, classes = self.found.T
@@ -98,8 +121,9 @@ class Masks(PixelTargets):
         return f"masks of {len(self.names)} classes"
 
     def describe_rule(self) -> str:
-        rule, start = self.rule, "from " if self.rule.reading in ("binary", "soft") else ""
-        values = ["" if rule.reading == "shapes" else f"{start}{rule.show(value)}" for value in rule.values]
+        rule = self.coloured_rule or self.rule
+        start, is_drawn = "from " if rule.reading in ("binary", "soft") else "", rule.reading == "shapes"
+        values = ["" if is_drawn or value == ABSENT else f"{start}{rule.show(value)}" for value in rule.values]
         parts = [
             f"{f'{value} = ' if value not in ('', name) else ''}{name} {share:.2%}"
             for name, value, share in zip(self.names, values, self.shares, strict=False)
@@ -112,7 +136,9 @@ class Masks(PixelTargets):
     def _read(self, row: int, image: Decoded) -> tuple[np.ndarray, np.generic]:
         if row < 0:
             return np.full(image.pixels.shape[:2], self.rule.background, np.int16), np.int16(UNKNOWN)
-        return self.rule.apply(read_mask(self.source, row, image, self.orientation)), np.int16(UNKNOWN)
+        mask = read_mask(self.source, row, image, self.orientation)
+        rule = self.coloured_rule if self.coloured_rule and mask.form in COLOURED else self.rule
+        return rule.apply(mask), np.int16(UNKNOWN)
 
 
 @dataclass(frozen=True, kw_only=True)

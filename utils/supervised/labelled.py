@@ -6,7 +6,6 @@ from timm.data import ImageNetInfo
 
 from selfsight.data.sets.class_lists import find_class_list
 from selfsight.data.sets.image_set import ImageSet
-from selfsight.data.sets.pixel_pairing import require_same_classes
 from selfsight.data.sets.pixel_targets import Masks
 from selfsight.models.tasks import find_task
 from selfsight.models.tasks.task import Task
@@ -49,9 +48,10 @@ def in_order_of(images: ImageSet, weights: Weights, outputs: int) -> ImageSet:
     """With its targets in the order of the weights' `outputs`."""
     if images.labels is not None:
         return _in_classes_of_head(images, weights, outputs)
-    if isinstance(images.targets, Masks):
-        listed = None if images.index.is_drawn else find_class_list(images.index, images.targets.files()[:1].tolist())
-        require_same_classes(listed, weights.classes or (), "the model")
+    if isinstance(images.targets, Masks) and not (
+        images.index.is_drawn or find_class_list(images.index, images.targets.files()[:1].tolist())
+    ):
+        return images  # Nothing names their classes, so their numbers hold.
     return replace(images, targets=images.targets and images.targets.in_order(weights.classes or (), "the model"))
 
 

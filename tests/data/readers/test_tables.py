@@ -328,8 +328,8 @@ def test_masks_that_disagree(tmp_path):
         for number in range(3):
             for folder in ("images", "masks"):
                 Image.fromarray(np.uint8([[0, 255]])).save(tmp_path / split / folder / f"{number}.png")
-    with pytest.raises(UserError, match="give each class the same value"):
-        open_splits(f"{tmp_path}/train", f"{tmp_path}/other", table=TableOptions(holds="mask"))
+    splits = open_splits(f"{tmp_path}/train", f"{tmp_path}/other", table=TableOptions(holds="mask"))
+    assert splits.train.targets.read(0).tolist() == [[0, 1]] and splits.val.targets.read(0).tolist() == [[1, 0]]
     (tmp_path / "train" / "classes.txt").unlink()
     Image.fromarray(np.uint8([[0, 255, 128]])).save(tmp_path / "train" / "masks" / "1.png")
     Image.new("L", (3, 1)).save(tmp_path / "train" / "images" / "1.png")
