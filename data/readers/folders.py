@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections import Counter
+from itertools import filterfalse
 from pathlib import Path
 
 from selfsight.data.images.extra_formats import LIBRARIES, is_dicom, missing_libraries
@@ -21,6 +22,7 @@ from selfsight.data.readers.shards import (
 )
 from selfsight.data.readers.table_options import TableOptions
 from selfsight.data.sets.index import IMAGE_SUFFIXES, Index, IndexBuilder
+from selfsight.data.sets.pixel_pairing import FOLDERS
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.runs import manifest
@@ -53,14 +55,13 @@ def _list_folder(root: Path) -> Index:
         if relative and RUN_FOLDER_FILES.issubset(files):
             del index.tables.stamps[relative]
             continue
-        files = _without_results(root / relative, files, is_root=not relative)
+        files = _without_results(root / relative, files, keeps_maps=not relative or _is_for_targets(root, relative))
+        files = list(filterfalse(is_clutter, files))
         if not relative and (tables := [name for name in files if name.lower().endswith((".csv", ".tsv", ".jsonl"))]):
             index.tables.remarks.append(f"{root / tables[0]} is not read. To use that table, give it as --root.")
         prefix, images = relative and f"{relative}/", []
         converted = _converted(files)
         for name in files:
-            if is_clutter(name):
-                continue
             if name in converted:
                 twins += 1
             elif name.lower().endswith(readable):
@@ -112,13 +113,20 @@ def _list_folder(root: Path) -> Index:
     return index.finish()
 
 
-def _without_results(folder: Path, files: list[str], *, is_root: bool) -> list[str]:
-    """What a tool has written is no image of the user's, even once corrected. Masks are read if --root names them."""
+def _without_results(folder: Path, files: list[str], *, keeps_maps: bool) -> list[str]:
+    """What a tool has written is no image of the user's, even once corrected."""
     if manifest.MANIFEST not in files:
         return files
-    roles = [manifest.Role.TOOL_FILE, *([] if is_root else [manifest.Role.TOOL_MAPS])]
+    roles = [manifest.Role.TOOL_FILE, *([] if keeps_maps else [manifest.Role.TOOL_MAPS])]
     results = set(manifest.Manifest(folder).listed(*roles))
     return [name for name in files if folder / name not in results]
+
+
+def _is_for_targets(root: Path, relative: str) -> bool:
+    """Whether it is, or lies in, a folder such as masks/ beside images/."""
+    names = {name for own in FOLDERS.values() for name in own}
+    above = (Path(relative), *Path(relative).parents)
+    return any(folder.name.lower() in names and (root / folder.parent / "images").is_dir() for folder in above)
 
 
 def _converted(files: list[str]) -> set[str]:

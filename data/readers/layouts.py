@@ -8,9 +8,10 @@ import numpy as np
 
 from selfsight.data.errors import NoTargets
 from selfsight.data.readers import ANNOTATION_FORMATS, READERS
+from selfsight.data.readers.annotations.labelme import require_no_polygons
 from selfsight.data.readers.annotations.unread import describe_unread
 from selfsight.data.readers.groups import with_groups
-from selfsight.data.readers.left_out import NEEDS_PACKING
+from selfsight.data.readers.left_out import NEEDS_PACKING, without_predictions
 from selfsight.data.readers.packed_rows import as_table
 from selfsight.data.readers.reader import Listing, Reader
 from selfsight.data.readers.shards import refuse_compressed
@@ -18,7 +19,7 @@ from selfsight.data.readers.splits import all_images, held_out_rows, in_same_cla
 from selfsight.data.readers.table_options import TEST, TRAIN, VAL, TableOptions
 from selfsight.data.readers.tables import TABLE_SUFFIXES
 from selfsight.data.sets.image_set import ImageSet, Splits
-from selfsight.data.sets.pixel_pairing import dense_kinds
+from selfsight.data.sets.pixel_pairing import FOLDERS, dense_kinds
 from selfsight.data.sets.target_kinds import with_targets
 from selfsight.data.sets.targets import TargetOptions
 from selfsight.utils.errors import UserError
@@ -154,7 +155,10 @@ def _open_sets(
     if test_root:
         found = sets_of("--test_root", splits.train.classes)
         splits = replace(splits, test=found.test or found.val or found.train)
-    return splits
+    if table.holds == "mask":
+        for images in filter(None, (splits.train, splits.val, splits.test)):
+            require_no_polygons(images)
+    return _each(splits, without_predictions) if table.holds in FOLDERS else splits
 
 
 def _grouped(splits: Splits, table: TableOptions, *, only_named: bool = False) -> Splits:

@@ -30,6 +30,7 @@ IMAGE = re.compile(r"images?(t[rs])?|imgs?|inputs?|jpegimages|leftimg|photos?|rg
 TARGET = re.compile(f"{MASK}|(?P<depth>{DEPTH})")
 TARGET_IN_PATH = re.compile(rf"(?<![a-z])({MASK}|{DEPTH})(?![a-z])".encode())
 SUFFIXED = re.compile(r"(.+)[_.-](0000|\d*[a-z][a-z\d]*)", re.DOTALL)  # nnU-Net calls an image's first channel 0000
+NUMBERED = re.compile(r"(?:[a-z]+_)?\d{6}_(.+)", re.DOTALL)  # as tools.predict and --dump name their files
 LOOKED_AT, SAMPLED, MOST_COMPARED = 5, 1000, 100
 
 Words = tuple[str, ...]
@@ -196,6 +197,7 @@ class _Images:
     def owner_of(self, target: File, *, anywhere: bool) -> int:
         """Its image's row, or -1 if there is none, or if several are alike."""
         place, stems = target.place(), target.stems()
+        stems += [_words(numbered[1])] if (numbered := NUMBERED.fullmatch(target.stem)) else []
         found = next((own for stem in stems if (own := self.in_folder.get((place, stem)))), [])
         if anywhere and not found:
             found = next((own for stem in stems if stem and (own := self.by_stem.get(stem))), [])

@@ -62,7 +62,7 @@ def _has_targets(top: TableTop, holds: str) -> bool:
     if holds not in FOLDERS:
         return max(len(top.headings), len(list(filter(None, top.cells)))) > 1
     names = list(map(plain_heading, top.headings))
-    return any(re.fullmatch(rf"{holds}s?(_path)?", name) for name in names)
+    return any(re.fullmatch(rf"{holds}s?(_path)?|file_predicted", name) for name in names)
 
 
 def _has_class_folders(folder: Path) -> bool:

@@ -47,9 +47,13 @@ def test_predicted_masks_name_their_classes_and_read_back(trained, tmp_path):
     weights, output = trained[0] / "checkpoint_best.pth", tmp_path / "predicted"
     printed = run("predict", f"--pretrained {weights} --root {tmp_path}/images --output {output} --num_workers 0")
     assert "0 = background, 1 = car, 2 = sky" in printed
-    table = TableOptions(holds="mask", needs_targets=True, label_column=("file_predicted",))
-    masks = open_splits(str(output / "predictions.csv"), table=table).train.targets
-    assert masks.names == NAMES and np.array_equal(masks.read(0), Image.open(output / "000000_a.png"))
+    with Image.open(file := output / "000000_a.png") as mask:
+        predicted, colours = np.array(mask), np.reshape(mask.getpalette(), (-1, 3))
+        mask.convert("RGB").save(file)
+    lines = [f"{name}:{red},{green},{blue}" for name, (red, green, blue) in zip(NAMES, colours, strict=True)]
+    assert (output / "classes.txt").read_text().splitlines() == lines
+    masks = open_splits(str(output), table=TableOptions(holds="mask", needs_targets=True)).train.targets
+    assert masks.names == NAMES and np.array_equal(masks.read(0), predicted)
 
     write_lines(tmp_path / "labels/a.txt", ["0 0 0 1 0 0 1"])  # YOLO's 0 is not that list's
     as_yolo = open_splits(str(tmp_path), table=TableOptions(holds="mask", needs_targets=True)).train

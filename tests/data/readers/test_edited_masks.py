@@ -1,0 +1,162 @@
+"""Predicted masks that an editor has saved again are read as they look, or are refused with the cause."""
+
+import json
+import shutil
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+from label_files import paint, save, write_lines
+from PIL import Image
+from running import run
+
+from selfsight.data.readers.layouts import open_for_packing, open_splits
+from selfsight.data.readers.table_options import TableOptions
+from selfsight.data.sets.mask_rule import MaskRule
+from selfsight.data.sets.targets import TargetOptions
+from selfsight.utils.errors import UserError
+from selfsight.utils.runs.manifest import Manifest, Role
+
+NAMES = ("background", "car", "sky")
+PREDICTED = np.uint8([(255, 65, 65), (52, 99, 205), (107, 155, 40)])  # as in the predictions that users have kept
+OWN = np.uint8([(0, 0, 0), (200, 200, 0), (0, 0, 128)])
+TRUTH = np.uint8([[0, 0, 0, 0], [0, 1, 2, 0], [0, 1, 1, 0], [0, 0, 0, 0]]).repeat(4, 0).repeat(4, 1)
+OF_POLYGONS = asdict(MaskRule("shapes", NAMES, (0, 1, 2)))
+MASKS = TableOptions(holds="mask", needs_targets=True)
+
+
+def saved_as(form, colours=PREDICTED):
+    if form == "indices":
+        return Image.fromarray(TRUTH)
+    order = np.uint8([2, 0, 1] if form == "reordered" else [0, 1, 2])
+    mask = Image.fromarray(order[TRUTH])
+    mask.putpalette(colours[np.argsort(order)].tobytes())
+    return mask if form == "reordered" else mask.convert(form)
+
+
+def write_set(root, forms, colours=PREDICTED, lines=NAMES):
+    (root / "masks").mkdir(parents=True)
+    for number, form in enumerate(forms):
+        save(root / f"images/{number}a.png", paint(TRUTH, number))
+        saved_as(form, colours).save(root / f"masks/{number:06d}_{number}a.png")
+    if lines:
+        write_lines(root / "classes.txt", lines)
+    return root
+
+
+def write_polygons(root, label="car"):
+    save(root / "drawn.jpg", paint(TRUTH, 9))
+    boxes = {label: [[4, 4], [11, 11]], "sky": [[8, 4], [11, 7]]}
+    shapes = [{"label": name, "points": box, "shape_type": "rectangle"} for name, box in boxes.items()]
+    (root / "drawn.json").write_text(json.dumps({"shapes": shapes}))
+    return root
+
+
+def with_colours(colours):
+    return [f"{name}:{red},{green},{blue}" for name, (red, green, blue) in zip(NAMES, colours, strict=True)]
+
+
+def opened(root, test_root=None, **options):
+    splits = open_splits(str(root), test_root=test_root, table=MASKS, target_options=TargetOptions(**options))
+    return (splits.test or splits.train).targets
+
+
+def assert_true(masks, count):
+    named = np.array(masks.names)[[masks.read(item) for item in range(len(masks.rows))]]
+    np.testing.assert_array_equal(named, [np.array(NAMES)[TRUTH]] * count)
+    assert [masks.shares[masks.names.index(name)] for name in NAMES] == [12 / 16, 3 / 16, 1 / 16]
+
+
+@pytest.mark.parametrize("forms", ["P reordered", "reordered reordered", "P RGBA", "RGB RGB", "indices reordered"])
+@pytest.mark.parametrize(("colours", "lines"), [(PREDICTED, NAMES), (OWN, with_colours(OWN))])
+def test_colours_tell_the_classes_in_training_and_for_any_model(forms, colours, lines, tmp_path):
+    root = write_set(tmp_path / "masks", forms.split(), colours, lines)
+    assert_true(opened(root), 2)
+    assert_true(opened(root, mask_rule=OF_POLYGONS), 2)
+    assert_true(opened(root, mask_rule=OF_POLYGONS, mask_values="colours"), 2)
+    assert_true(opened(write_polygons(tmp_path / "polygons"), str(root)), 2)
+    other = MaskRule("levels", ("background", "sky", "tree", "car"), (0, 50, 100, 150))
+    masks = opened(root, mask_rule=asdict(other))
+    assert masks.names == other.names
+    assert_true(masks, 2)
+
+
+def test_a_model_knows_its_predictions_colours_and_its_training_palette_without_a_list(tmp_path):
+    stored = opened(write_set(tmp_path / "train", ["P"], OWN)).state()
+    for name, colours in (("own", OWN), ("predicted", PREDICTED)):
+        assert_true(opened(write_set(tmp_path / name, ["reordered"], colours, ()), **stored), 1)
+
+
+def test_predictions_of_soft_masks_keep_their_foreground(tmp_path):
+    root = write_set(tmp_path, ["P"], np.uint8([[0] * 3, [255] * 3, [255] * 3]), ())
+    masks = opened(root, mask_rule=asdict(MaskRule("soft", ("background", "foreground"), (0, 128))))
+    np.testing.assert_array_equal(masks.read(0), TRUTH > 0)
+
+
+@pytest.mark.parametrize("rule", [None, OF_POLYGONS])
+@pytest.mark.parametrize(
+    ("forms", "colours", "lines", "words"),
+    [
+        (["L"], PREDICTED, NAMES, "saved in grey"),
+        (["P", "L"], OWN, with_colours(OWN), "saved in grey"),
+        (["RGB"], OWN, NAMES, "does not give each class's colour"),
+        (["P", "reordered"], OWN, NAMES, "palettes of .* differ"),
+        (["reordered"], np.uint8([*PREDICTED[:2], (1, 2, 3)]), NAMES, "the colour #010203"),
+    ],
+)
+def test_what_has_lost_its_colours_is_refused(forms, colours, lines, words, rule, tmp_path):
+    with pytest.raises(UserError, match=words):
+        opened(write_set(tmp_path, forms, colours, lines), mask_rule=rule)
+
+
+def test_a_class_that_the_model_lacks_is_named(tmp_path):
+    masks = write_set(tmp_path / "masks", ["indices"], lines=["background", "van", "sky"])
+    for root in (masks, write_polygons(tmp_path / "polygons", "van")):
+        with pytest.raises(UserError, match="has the class 'van'"):
+            opened(root, mask_rule=OF_POLYGONS)
+
+
+def write_predictions(folder, images):
+    with Manifest(folder).writing_set(folder, Role.TOOL_MAPS, print) as staging:
+        rows = [f"{images}/{number}a.png,{number:06d}_{number}a.png" for number in range(3)]
+        write_lines(staging / "predictions.csv", ["path,file_predicted", *rows])
+        write_lines(staging / "classes.txt", with_colours(PREDICTED))
+        for number in range(3):
+            save(images / f"{number}a.png", paint(TRUTH, number))
+            Image.fromarray(TRUTH.T).save(staging / f"{number:06d}_{number}a.png")
+
+
+def test_only_corrected_predictions_are_truth(tmp_path):
+    write_predictions(folder := tmp_path / "predicted", tmp_path / "new")
+    with pytest.raises(UserError, match="predictions that nobody has changed"):
+        opened(folder / "predictions.csv")
+    saved_as("RGB").save(folder / "000001_1a.png")
+    for root in (folder, folder / "predictions.csv"):
+        assert_true(opened(root), 1)
+        assert len(open_for_packing(str(root), None, MASKS).train) == 1
+
+
+@pytest.mark.parametrize("layout", ["subfolders", "beside", "table"])
+def test_polygons_beside_mask_files_are_refused(layout, tmp_path):
+    root = write_polygons(tmp_path / "polygons")
+    if layout == "subfolders":
+        root = write_set(tmp_path / "corrected", ["P"]).parent
+    elif layout == "beside":
+        save(root / "new.jpg", paint(TRUTH, 0))
+        saved_as("P").save(root / "new.png")
+    else:
+        write_lines(root := root / "table.csv", ["path,mask", "drawn.jpg,drawn.json"])
+    with pytest.raises(UserError, match="Polygons and mask files are not read together"):
+        opened(root, missing_is_background=True)
+
+
+def test_polygons_and_corrected_masks_combine_as_the_manual_says(tmp_path):
+    polygons, every = write_polygons(tmp_path / "polygons"), tmp_path / "all"
+    run("check_data", f"--task segment --root {polygons} --dump {every}/masks/polygons --num_workers 0")
+    write_predictions(every / "masks/corrected", every / "images")
+    shutil.copy(polygons / "drawn.jpg", every / "images")
+    saved_as("reordered").save(every / "masks/corrected/000002_2a.png")
+    assert_true(opened(every), 2)
+    write_lines(every / "masks/polygons/classes.txt", ["background", "sky", "car"])
+    with pytest.raises(UserError, match="must number their classes alike"):
+        opened(every)
