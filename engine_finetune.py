@@ -13,7 +13,7 @@ from selfsight.models.tasks.segment import Segment
 from selfsight.models.tasks.supervised import BlocksClassifier, Classifier, HeadedModel, Supervised
 from selfsight.models.tasks.task import Task
 from selfsight.models.tasks.unimatch import UniMatch
-from selfsight.models.weights.loading import load_encoder
+from selfsight.models.weights.stored_head import load_for_task
 from selfsight.utils.cluster.preemption import StopRequest
 from selfsight.utils.evaluation.validation import Validation
 from selfsight.utils.log import log
@@ -112,17 +112,13 @@ def build_model(
     settings = run.settings
     spec = encoder_spec(settings, pool=choose_pooling(run, head), num_classes=0 if head else len(task.names))
     encoder, normalise = build_encoder(spec, settings.drop_path), normalisation(settings.images)
-    if weights := run.weights:
-        outputs, is_same_task = weights.head_size(spec.model), weights.task_name == settings.labels.task
-        may_reuse = outputs and is_same_task and task.reuses_head and not head
-        with_head = weights.with_classes(task.names, spec.model) if may_reuse else None
-        load_encoder(encoder, spec, with_head or weights, keep_head=with_head is not None).print(weights)
-        if not (with_head or head) and outputs == len(task.names):
-            log.info("  The stored head has the right size, but does not name the data's classes, so it starts fresh.")
+    map_head = build_head(head, encoder, spec, len(task.names)) if head else None
+    if run.weights:
+        load_for_task(run.weights, encoder, spec, map_head, task, settings.labels.task)
     model: Supervised
-    if head:
+    if map_head:
         kind = BlocksClassifier if head == "blocks" else UniMatch if has_pool else HeadedModel
-        model = kind(encoder, normalise, task, head=build_head(head, encoder, spec, len(task.names)), spec=spec)
+        model = kind(encoder, normalise, task, head=map_head, spec=spec)
     else:
         model = Classifier(encoder, normalise, task)
     model.mixer = task.mixer(settings.rep_aug)

@@ -57,6 +57,9 @@ class Depth(DenseTask[DepthOptions]):
             raise UserError("No depth lies within --depth_range. Check --depth_range and --depth_scale.")
         return {"mean_log": float(np.log(targets[targets > 0]).mean()), "range": list(options.depth_range)}
 
+    def offset_from(self, state: State) -> float:
+        return state["mean_log"] - self.state["mean_log"]
+
     def is_known(self, targets: Tensor) -> Tensor:
         return targets > 0
 

@@ -95,6 +95,10 @@ class Task(nn.Module, Generic[OwnOptions]):
         """May move its state into the last layer, so that an export is right without it."""
         return weight, bias, state
 
+    def offset_from(self, state: State) -> float:
+        """What to add to the outputs of a head that was trained with `state`, so that here it predicts as it did."""
+        return 0.0
+
     # Each view is made from the one that a classifier would get, for images of `channels`.
 
     def training_view(self, view: RandomView, channels: int) -> Transform:

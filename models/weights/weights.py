@@ -1,8 +1,8 @@
 """Weights as they were read from any format, with all that their file tells about them."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -51,14 +51,10 @@ class Weights:
     def task_name(self) -> str:
         return self.task["name"] if self.task else TaskFlags.task
 
-    def with_classes(self, classes: Sequence[str], model: str) -> "Weights | None":
-        """The same, with the classifier's rows in the order of `classes`. None unless it names just those."""
-        if self.classes is None or sorted(self.classes) != sorted(classes):
-            return None
-        row_of = {name: row for row, name in enumerate(self.classes)}
-        rows, heads = [row_of[name] for name in classes], classifier_prefixes(model)
-        state = {name: tensor[rows] if name.startswith(heads) else tensor for name, tensor in self.encoder.items()}
-        return replace(self, encoder=state, classes=list(classes))
+    @property
+    def head_name(self) -> str | None:
+        """The key of HEADS, if they have a head outside the encoder."""
+        return self.task["head"] if self.task else None
 
     def head_size(self, model: str) -> int:
         """The number of classes of the classifier; 0 if there is none."""

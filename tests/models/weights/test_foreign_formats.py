@@ -137,7 +137,7 @@ def test_a_head_without_names_starts_fresh_and_its_order_is_not_guessed(tiny, cl
     torch.nn.init.ones_(model.head.weight)
     torch.save({"model": model.state_dict()}, tmp_path / "classifier.pth")
     flags = f"{tiny} --pretrained {tmp_path}/classifier.pth --mean 0.5 --std 0.5 --output_dir {tmp_path}"
-    assert "so it starts fresh" in run("finetune", f"{flags}/run --base_lr 0 --max_epoch 1")
+    assert "does not name its outputs" in run("finetune", f"{flags}/run --base_lr 0 --max_epoch 1")
     assert checkpoint(tmp_path / "run")["model"]["encoder.head.weight"].abs().max() < 0.01
     assert "cannot be matched" in refused("finetune", f"{flags}/eval --eval")
 
