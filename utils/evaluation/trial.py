@@ -21,12 +21,12 @@ LEAST_BATCHES = 3
 
 def try_evaluation(
     models: Iterable[tuple[str, Objective]], scored: ImageSet, sets: Sequence[ImageSet], loader: EvaluationLoader
-) -> tuple[float, int]:
-    """The seconds that all of `scored` will take with each of the models, and the bytes of one model's results.
+) -> tuple[list[float], int]:
+    """The seconds that an image of `scored` takes with each of the models, and the bytes of one model's results.
 
     Where images are evaluated whole, the largest of each of `sets` is run too, so that the peak of memory has it.
     """
-    world, seconds, size = loader.job.world, 0.0, 0
+    world, seconds, size = loader.job.world, [], 0
     count = max(loader.workers, LEAST_BATCHES) * loader.batch_size * world.size
     for number, (_, model) in enumerate(models):
         assert isinstance(model, Supervised)
@@ -34,8 +34,8 @@ def try_evaluation(
             largest = world.from_main(_largest(images) if world.is_main else 0)
             _records(model, images.select(np.union1d(images.spread(2), [largest])), loader)  # It may be unreadable.
         began, by_head = time.perf_counter(), _records(model, scored.select(scored.spread(count)), loader)
+        seconds.append((time.perf_counter() - began) / len(by_head[0]["items"]))
         factor = len(scored) / len(by_head[0]["items"])
-        seconds += factor * (time.perf_counter() - began)
         size = round(factor * sum(own.nbytes for each in by_head for key, own in each.items() if is_by_image(key)))
     return seconds, size
 

@@ -13,7 +13,7 @@ from selfsight.models.objective import Objective
 from selfsight.models.tasks.heads import BlocksHead
 from selfsight.utils.evaluation.features import seconds_to_extract
 from selfsight.utils.evaluation.loader import EvaluationLoader
-from selfsight.utils.few_labels.embedding import BlockEncoder
+from selfsight.utils.few_labels.embedding import CHUNK_IMAGES, COMPONENTS, MOST_CACHED, BlockEncoder
 from selfsight.utils.few_labels.ridge import Linear
 from selfsight.utils.few_labels.spreading import Spreader
 from selfsight.utils.setup.checks import CheckedData
@@ -57,6 +57,13 @@ class HeadStart:
         """For --dry_run. The unlabelled images are encoded for the fit, and again for their predictions."""
         train = self.data.train
         return seconds_to_extract(models, train, self.loader) * (1 + 2 * len(self.data.pool or ()) / len(train))
+
+    def count_bytes(self, model: Objective) -> int:
+        """For --dry_run: the most that the fit holds."""
+        images, width = len(self.data.train) + len(self.data.pool or ()), sum(_head_of(model).standardise.widths)
+        features = 2 * width * min(images, MOST_CACHED)  # in fp16
+        chunk = (2 + 4 * 4) * width * min(images, CHUNK_IMAGES)  # in fp16, and as Standardise's four tensors in fp32
+        return features + chunk + 4 * 2 * COMPONENTS * images
 
     def _fit(self, spreader: Spreader, train: ImageSet) -> Linear:
         assert train.labels is not None

@@ -7,8 +7,9 @@ from selfsight.utils.evaluation.validation import Validation
 from selfsight.utils.runs.progress import START, Progress, Score
 from selfsight.utils.setup.checks import CheckedData
 from selfsight.utils.supervised.cross_validation import CrossValidator
+from selfsight.utils.supervised.final_scores import GAUSSIAN_IMAGES
 from selfsight.utils.supervised.head_start import HeadStart
-from selfsight.utils.training.dry_run import EvaluationCost
+from selfsight.utils.training.dry_run import EvaluationCost, bytes_in
 from selfsight.utils.training.loop import Evaluation
 from selfsight.utils.training.trainer import Trainer
 
@@ -49,12 +50,17 @@ class Scoring:
     def cost(self, trainer: Trainer) -> EvaluationCost:
         data, evaluator = self.data, self.validation or self.cross_validator
         assert evaluator
+        models, start = trainer.weights_to_evaluate, self.head_start
         sets = [images for images in (data.train, data.val, data.test) if images]  # the run's end evaluates each
-        seconds, results = try_evaluation(trainer.weights_to_evaluate(), data.val or data.train, sets, evaluator.loader)
+        seconds, results = try_evaluation(models(), data.val or data.train, sets, evaluator.loader)
+        at_end = min(len(data.train), GAUSSIAN_IMAGES) + sum(map(len, sets[1:]))
+        copies = [bytes_in(model.state_dict()) for _, model in models()]
         return EvaluationCost(
-            seconds if self.validation else 0.0,
-            seconds_once=seconds + (self.head_start.seconds(trainer.weights_to_evaluate()) if self.head_start else 0),
+            sum(seconds) * len(data.val or ()),
+            seconds_once=seconds[0] * at_end + (start.seconds(models()) if start else 0),
             bytes_of_results=results,
+            bytes_of_copy=sum(copies) if self.cross_validator else copies[0],
+            bytes_of_head_fit=start.count_bytes(trainer.objective) if start else 0,
             keeps_best=True,
             steps_of_folds=self.cross_validator.count_steps() if self.cross_validator else 0,
         )

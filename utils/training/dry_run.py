@@ -31,6 +31,8 @@ class EvaluationCost:
     seconds_once: float = 0.0
     bytes_on_disk: int = 0  # exports, cached features
     bytes_of_results: int = 0  # of one model, for all of the images that are scored
+    bytes_of_copy: int = 0  # of the weights beside the trainer's: a fold's, or those that the run's end loads
+    bytes_of_head_fit: int = 0  # on the host
     keeps_best: bool = False
     steps_of_folds: int = 0
 
@@ -98,9 +100,11 @@ class DryRun:
         epochs = range(self.first_step // schedule.steps_per_epoch + 1, schedule.max_epoch + 1)
         evaluations = sum(epoch % options.eval_epoch == 0 or epoch == schedule.max_epoch for epoch in epochs)
         seconds = steps * step_seconds + evaluations * cost.seconds_per_evaluation + cost.seconds_once
-        memory, size = max(world.gather(peak_memory(device))), _bytes_in(vars(self.trainer.state()))
-        # A GPU holds its part of the results. The host holds a save's copy, and results before and after calibration.
-        memory += cost.bytes_of_results // world.size if device.type == "cuda" else size + 2 * cost.bytes_of_results
+        memory, size = max(world.gather(peak_memory(device))) + cost.bytes_of_copy, bytes_in(vars(self.trainer.state()))
+        if device.type == "cuda":
+            memory += cost.bytes_of_results // world.size
+        else:  # a checkpoint that is being saved or read, and the results before and after calibration
+            memory += size + 2 * cost.bytes_of_results + cost.bytes_of_head_fit
         files = 1 + cost.keeps_best + evaluations * options.keeps_numbered
 
         log.info("Dry run: every check has passed, and nothing was written.")
@@ -126,9 +130,9 @@ class DryRun:
             log.warning(f"Data loading limits the speed; the model could take {possible:.0f} images/s. {STARVING_CURE}")
 
 
-def _bytes_in(state: Any) -> int:
+def bytes_in(state: Any) -> int:
     if isinstance(state, Mapping):
-        return sum(map(_bytes_in, state.values()))
+        return sum(map(bytes_in, state.values()))
     return state.nbytes if isinstance(state, torch.Tensor) else 0
 
 
