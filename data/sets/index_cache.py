@@ -20,7 +20,7 @@ from selfsight.utils.atomic import atomic_files
 from selfsight.utils.cache import UNUSED_S, cache_folder, temporary_cache_folder
 from selfsight.utils.log import log
 
-CACHE_VERSION = 8
+CACHE_VERSION = 9
 TABLES, CHECKSUM = "tables.json", "crc32"  # beside an .npy file for each column
 
 

@@ -4,14 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
-import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from selfsight.data.sets.mask_rule import MaskRule
+from selfsight.data.sets.mask_rule import class_colours, predicted_palette
 from selfsight.data.sets.mask_survey import SAMPLED_DRAWINGS
 from selfsight.data.sets.pixel_targets import Masks
 from selfsight.data.sets.targets import TargetOptions, Targets
@@ -110,18 +109,9 @@ class Segment(DenseTask[SegmentOptions]):
 
     def save_prediction(self, predicted: np.ndarray, folder: Path, stem: str) -> Path:
         """A PNG of class indices, with a palette if they fit one. That has the colours of the user's own masks."""
-        fits_palette = len(self.names) <= 256
-        mask = Image.fromarray(predicted.astype(np.uint8 if fits_palette else np.uint16))
-        if fits_palette:
-            own = MaskRule.from_state(self.state["mask_rule"]).palette() if "mask_rule" in self.state else None
-            mask.putpalette((class_colours(len(self.names)) if own is None else own).tobytes())
+        palette = predicted_palette(self.names, self.state)
+        mask = Image.fromarray(predicted.astype(np.uint16 if palette is None else np.uint8))
+        if palette is not None:
+            mask.putpalette(palette.tobytes())
         mask.save(file := folder / f"{stem}.png")
         return file
-
-
-def class_colours(count: int) -> np.ndarray:
-    """(count, 3). Neighbours differ widely in hue."""
-    hues = (np.arange(count) * 0.618034 % 1 * 255).astype(np.uint8)
-    values = (255 - np.arange(count) % 3 * 50).astype(np.uint8)
-    hsv = np.stack([hues, np.full_like(hues, 190), values], axis=1)
-    return cv2.cvtColor(hsv[None], cv2.COLOR_HSV2RGB_FULL)[0]

@@ -12,7 +12,7 @@ from running import NANO, checkpoint, run
 
 from selfsight.data.readers.layouts import open_splits
 from selfsight.data.readers.table_options import TableOptions
-from selfsight.models.tasks.segment import class_colours
+from selfsight.data.sets.mask_rule import class_colours
 from selfsight.utils.evaluation.pictures import LINE
 from selfsight.utils.evaluation.report import PREVIEW_WIDTH
 from selfsight.utils.training.trainer import Trainer

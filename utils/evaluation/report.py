@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 import cv2
 import numpy as np
 
-from selfsight.models.tasks.segment import Segment, class_colours
+from selfsight.data.sets.mask_rule import class_colours
+from selfsight.models.tasks.segment import Segment
 from selfsight.models.tasks.task import Task
 from selfsight.utils.evaluation.pictures import with_headings
 

@@ -17,13 +17,13 @@ from sklearn import metrics as reference
 import selfsight
 from selfsight.data.readers.layouts import open_splits
 from selfsight.data.readers.table_options import TableOptions
+from selfsight.data.sets.mask_rule import class_colours
 from selfsight.data.sets.targets import TargetOptions
 from selfsight.data.views.dense import DenseView
 from selfsight.models.encoders.build import EncoderSpec, build_encoder
 from selfsight.models.objective import Normalise
 from selfsight.models.tasks import TASKS
 from selfsight.models.tasks.dense import DenseTask
-from selfsight.models.tasks.segment import class_colours
 from selfsight.models.tasks.supervised import Classifier
 from selfsight.utils.evaluation.pictures import LINE
 from selfsight.utils.evaluation.report import PREVIEW_WIDTH
