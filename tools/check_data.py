@@ -95,6 +95,7 @@ def check_data(sources: Sources) -> None:
     from selfsight.data.readers.layouts import open_splits
     from selfsight.data.readers.table_options import SeveralColumns
     from selfsight.data.sets.inspection import measure_values
+    from selfsight.data.sets.misspellings import describe_misspellings
     from selfsight.data.sets.survey import advise_range, guess_channels
     from selfsight.data.sets.survey_report import normalising_flags, report_set, training_flags
     from selfsight.data.splits.leaks import relate
@@ -139,6 +140,8 @@ def check_data(sources: Sources) -> None:
         log.info(f"Copies and their labels: {table_of_copies.path}")
     elif has_copies(relations):
         log.info("To list every copy, add --copies FILE.csv.")
+    if slips := describe_misspellings(splits.train):
+        log.warning(f"{slips} Training refuses them without --accept_similar_labels.")
     if (scored := splits.val or splits.train).targets:
         try:
             kind(scored.classes).require_scorable(

@@ -69,3 +69,4 @@ def test_a_slip_in_a_polygons_label(clothes, tmp_path):
         (root / f"{number}.json").write_text(json.dumps({"shapes": [shape]}))
     error = refused("lincls", f"{root} {PROBE} --task segment --output_dir {tmp_path}/run")
     assert f"'raod', as for {root}/3.png, may be a slip for 'road'" in error
+    assert "may be a slip for 'road'" in run("check_data", f"--root {root} --task segment --num_workers 0")
