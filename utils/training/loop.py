@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from itertools import islice, takewhile
 from typing import Any, Protocol
 
@@ -21,6 +22,7 @@ from selfsight.utils.runs.checkpoint_writer import CheckpointWriter
 from selfsight.utils.runs.file_names import BEST, LAST, numbered
 from selfsight.utils.runs.occupancy import tidy_after_save
 from selfsight.utils.runs.progress import Meter, Progress, Score
+from selfsight.utils.runs.run_folder import RunFolder
 from selfsight.utils.training.job import Job
 from selfsight.utils.training.meter import DataWatch, Utilisation, describe_steps
 from selfsight.utils.training.supply import StepSupply, until_stopped
@@ -105,7 +107,9 @@ class Loop:
         self._saved = (self.progress.step, self.progress.epoch) if self.progress.has_baseline else None
         self._skips_in_a_row = 0
         self._unreadable: set[str] = set()
-        self._writer = CheckpointWriter(self.job.folder.path, self._after_save)
+        # Not a method: that would make a cycle, which keeps a finished fold's model until Python searches for garbage.
+        after_save = partial(_after_save, self.job.folder, self.record.run_id, self.options.keep_checkpoints)
+        self._writer = CheckpointWriter(self.job.folder.path, after_save)
         self._data_watch = DataWatch()
         self._clock = 0.0  # when the step before was recorded
         # A step's result is read once the next is queued, so that a GPU always has work.
@@ -339,10 +343,6 @@ class Loop:
                 self._writer.start(checkpoint.content(), copies)
         self._saved, self._saved_at = (self.progress.step, self.progress.epoch), time.monotonic()
 
-    def _after_save(self, names: Sequence[str]) -> None:
-        self.job.folder.add_checkpoints(names, self.record.run_id)
-        tidy_after_save(self.job.folder, self.options.keep_checkpoints)
-
     def _print(self, label: str, lr: float) -> None:
         if self.options.fold and self._recent.seconds < FOLD_PRINT_S:
             return
@@ -388,3 +388,8 @@ class Loop:
                 "tools.check_data, restore them under the same names, and continue with --resume auto "
                 "--accept_changed_data."
             )
+
+
+def _after_save(folder: RunFolder, run_id: str, keep_checkpoints: int | None, names: Sequence[str]) -> None:
+    folder.add_checkpoints(names, run_id)
+    tidy_after_save(folder, keep_checkpoints)
