@@ -47,6 +47,9 @@ def open_labelled(run: SupervisedRun, default_folds: int = 5) -> CheckedData:
     if not run.opener.keeps_protocol(run.sources):
         relations, *others = run.opener.relate(run.sources, [train, *scored.values()], run.workers)
         _describe_relations(train, relations)
+        if run.weights and not inherited and (is_listed := _listed_for_training(run, run.weights, train)).any():
+            earlier = earlier.with_images(relations.select(is_listed))
+            inherited = earlier.pack()
         scored, left_out = _without_leaks(scored, others, [relations, *earlier.seen_among([relations, *others])])
         train = with_copies_grouped(train, relations)
 
@@ -207,15 +210,21 @@ def _as_first_held_out(
     if not has_val and weights.held_out_of == val.fingerprint():
         log.info("These weights were trained on the same data, so only the tenth that was held out is evaluated.")
         return {"validation": val.hold_out()[1]}, {}
-    files = RunFolder(Path(weights.source).parent, writes=False).manifest.listed(Role.SPLIT)[-1:]
-    rows = (row for file in files if run.job.world.is_main for row in csv.reader(read_lines(file)))
-    trained = run.job.world.from_main({row[0] for row in rows if row[1:] == ["train"]})
-    kept = np.array([val.name(item) not in trained for item in range(len(val))])
+    kept, listing = ~_listed_for_training(run, weights, val), f"split.csv beside {weights.source}"
     if not kept.any():
-        raise UserError(f"{files[0]} shows that these weights were trained on all of these images. Give other images.")
+        raise UserError(f"{listing} shows that these weights were trained on all of these images. Give other images.")
     if not kept.all():
-        log.warning(f"Left out of the {len(val)} images: {(~kept).sum()} that {files[0]} lists for training.")
+        log.warning(f"Left out of the {len(val)} images: {(~kept).sum()} that {listing} lists for training.")
     return {"validation": val.select(kept)}, {"validation": int((~kept).sum())}
+
+
+def _listed_for_training(run: SupervisedRun, weights: Weights, images: ImageSet) -> np.ndarray:
+    """(N,) by the split.csv of the run that made the weights, for those that keep no record of their images."""
+    is_read = run.job.world.is_main and weights.held_out_of
+    files = RunFolder(Path(weights.source).parent, writes=False).manifest.listed(Role.SPLIT)[-1:] if is_read else ()
+    rows = (row for file in files for row in csv.reader(read_lines(file)))
+    trained = run.job.world.from_main({row[0] for row in rows if row[1:] == ["train"]})
+    return np.array([bool(trained) and images.name(item) in trained for item in range(len(images))])
 
 
 def _check_classes(train: ImageSet, *, is_meant: bool) -> None:

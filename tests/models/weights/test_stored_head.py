@@ -1,6 +1,7 @@
 """Further training from weights that have a head. At a learning rate of 0, a kept head must predict as it did."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -79,3 +80,15 @@ def test_a_classifier_goes_on_from_its_weights_before_calibration(tiny, tmp_path
 def test_the_log_says_why_a_head_is_not_kept(task, names, reason, segmenter, tmp_path):
     root = write_scenes(tmp_path / "data", range(4, 9), names)
     assert f"not kept: {reason}" in train(task, root, tmp_path / "run", f"--pretrained {segmenter} --folds 0 --dry_run")
+
+
+def test_folds_leave_out_what_weights_without_a_record_of_their_images_were_trained_on(segmenter, tmp_path):
+    folder = shutil.copytree(segmenter.parent, tmp_path / "released")
+    content = checkpoint(folder, "best")
+    del content["data"]["digests"]
+    torch.save(content, folder / segmenter.name)
+    train(
+        "segment", segmenter.parents[1] / "data", tmp_path / "run", f"--pretrained {folder / segmenter.name} --folds 2"
+    )
+    scores = json.loads((tmp_path / "run/scores.json").read_text())["cross_validation"]
+    assert scores["left_out"] == (folder / "split.csv").read_text().count(",train") > 0
