@@ -23,7 +23,8 @@ def describe_misspellings(images: ImageSet) -> str | None:
         if len(items[name]) > MOST_USES:
             break
         example = f"{name!r}, as for {images.name(int(items[name][0]))},"
-        if meant := next((other for other in rarest_first[:place:-1] if is_slip(name, other)), None):
+        commoner = rarest_first[:place:-1]
+        if meant := next((other for other in commoner if is_slip(name, other) or is_short_for(name, other)), None):
             slips.append(f"{example} may be a slip for {meant!r}.")
         elif "".join(_words(name)) in DOUBTS and name != "-":  # which is a class only beside "+"
             slips.append(f"{example} may stand for no label, which is a blank.")
@@ -37,6 +38,13 @@ def is_slip(first: str, second: str) -> bool:
         return not any(map(str.isdigit, first))  # 1-12 is not 11-2
     differing = [pair for pair in zip(own, other, strict=False) if pair[0] != pair[1]]
     return len(own) == len(other) and len(differing) == 1 and _is_one_keystroke(*differing[0])
+
+
+def is_short_for(short: str, whole: str) -> bool:
+    """As "Resid" is for "Residential". The first words of a name, as "road" of "road sign", are a name too."""
+    start = short.rstrip(".").casefold()
+    rest = whole[len(start) :]
+    return len(start) >= SHORTEST_WORD and whole.casefold().startswith(start) and rest[:1].islower()
 
 
 def _words(label: str) -> list[str]:

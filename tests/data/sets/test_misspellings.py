@@ -6,7 +6,7 @@ import shutil
 import pytest
 from running import NANO, refused, run
 
-from selfsight.data.sets.misspellings import is_slip
+from selfsight.data.sets.misspellings import is_short_for, is_slip
 
 PROBE = f"{NANO} --pretrained random --img_size 32 --img_dim 1 --num_workers 0 --folds 2"
 
@@ -33,6 +33,12 @@ def test_slips(pair):
 def test_other_classes(pair):
     first, second = pair.split("|")
     assert not is_slip(first, second) and not is_slip(second, first)
+
+
+def test_a_word_that_is_cut_short():
+    assert is_short_for("Resid", "Residential") and is_short_for("resid.", "Residential")
+    others = [("car", "carpet"), ("road", "road sign"), ("Annual", "AnnualCrop"), ("Residential", "Resid")]
+    assert not any(is_short_for(*pair) for pair in others)
 
 
 def table_with(folder, clothes, changed):
