@@ -21,6 +21,7 @@ from selfsight.data.readers.shards import (
     refuse_compressed,
 )
 from selfsight.data.readers.table_options import TableOptions
+from selfsight.data.sets.class_lists import FILE_NAMES
 from selfsight.data.sets.index import IMAGE_SUFFIXES, Index, IndexBuilder
 from selfsight.data.sets.pixel_pairing import FOLDERS
 from selfsight.utils.errors import UserError
@@ -57,7 +58,7 @@ def _list_folder(root: Path) -> Index:
             continue
         files = _without_results(root / relative, files, keeps_maps=not relative or _is_for_targets(root, relative))
         files = list(filterfalse(is_clutter, files))
-        if not relative and (tables := [name for name in files if name.lower().endswith((".csv", ".tsv", ".jsonl"))]):
+        if not relative and (tables := [name for name in files if _is_table(name)]):
             index.tables.remarks.append(f"{root / tables[0]} is not read. To use that table, give it as --root.")
         prefix, images = relative and f"{relative}/", []
         converted = _converted(files)
@@ -111,6 +112,10 @@ def _list_folder(root: Path) -> Index:
     if twins:
         index.tables.notes.append(f"{twins} DICOM or HEIC files are left out, as each has a converted copy beside it.")
     return index.finish()
+
+
+def _is_table(name: str) -> bool:
+    return name.lower().endswith((".csv", ".tsv", ".jsonl")) and name not in FILE_NAMES
 
 
 def _without_results(folder: Path, files: list[str], *, keeps_maps: bool) -> list[str]:
