@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from selfsight.data.sets.pixel_targets import Masks
 from selfsight.models.tasks.task import Task
 from selfsight.utils.errors import UserError
 from selfsight.utils.evaluation.loader import EvaluationLoader
@@ -57,6 +58,9 @@ def evaluate(run: SupervisedRun) -> None:
     model, (height, width) = trained.objective().to(run.job.compute.device), settings.images.size
     count = sum(map(len, sets.values()))
     log.info(f"Data: {settings.data.root or settings.data.dataset}, {count} images to evaluate at {height} × {width}")
+    for images in sets.values():
+        if isinstance(images.targets, Masks):
+            log.info(images.targets.describe_rule())
     run.claim_folder()
 
     folder, loader, metric, scores = run.job.folder, task_loader(run, model.task), settings.labels.metric, {}
