@@ -14,7 +14,8 @@ from selfsight.data.sets.pixel_pairing import target_owners
 from selfsight.utils.errors import UserError
 from selfsight.utils.log import log
 from selfsight.utils.runs.file_names import MAP_LIST
-from selfsight.utils.runs.manifest import Manifest, Role
+from selfsight.utils.runs.manifest import MANIFEST, Manifest, Role
+from selfsight.utils.text import read_lines
 
 UNSUPPORTED_IMAGES = {".nii", ".nii.gz", ".jxl", ".exr", ".dng", ".cr2", ".nef", ".fits", ".svg", ".npz"}
 SIDE_FILES = {"", ".txt", ".csv", ".tsv", ".json", ".jsonl", ".md", ".xml", ".yaml", ".yml", ".db", ".ini", ".tfw"}
@@ -81,4 +82,14 @@ def _unchanged_predictions(source: Index, rows: np.ndarray) -> list[int]:
         if any(entry[:2] == (MAP_LIST, Role.TOOL_MAPS) for entry in manifest.entries()):  # and not those of --dump
             files = {Path(source.name(row)): row for row in own}
             found += [files[file] for file in manifest.unchanged(files)]
+        elif _lists_predictions(table := Path(folder, MAP_LIST)):
+            raise UserError(
+                f"{folder} holds predictions, but not the hidden file {MANIFEST}, which tells which of them were "
+                "corrected. Copy that file too. If you have checked them all, rename the column file_predicted of "
+                f"{table} to mask or depth."
+            )
     return found
+
+
+def _lists_predictions(table: Path) -> bool:
+    return table.is_file() and "file_predicted" in next(read_lines(table), "")

@@ -1,5 +1,6 @@
 """The file that names the classes of a set's masks, and perhaps their colours or values."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,16 @@ from selfsight.utils.errors import UserError
 from selfsight.utils.log import printable
 from selfsight.utils.text import read_text
 
-FILE_NAMES = ("classes.txt", "labelmap.txt", "class_names.txt", "class_dict.csv", "label_colors.txt", "_classes.csv")
+FILE_NAMES = (
+    "classes.txt",
+    "labelmap.txt",
+    "class_names.txt",
+    "class_dict.csv",
+    "label_colors.txt",
+    "_classes.csv",
+    "id2label.json",
+)
+VOID = ("void", "ignore", "ignored", "__ignore__")  # names of a colour that is no class
 OF_ONE_MASK = "label_names.txt"
 RGB = r"(?P<r>\d{1,3})[\s,;]+(?P<g>\d{1,3})[\s,;]+(?P<b>\d{1,3})"
 NAME_THEN_COLOUR = re.compile(rf"(?P<name>.*?\S)[\s:,;]+{RGB}(?::.*|[\s,;]*)")
@@ -34,7 +44,7 @@ class ClassList:
 
     @classmethod
     def read(cls, file: Path) -> "ClassList":
-        lines = [line.strip().strip(",;") for line in read_text(file).splitlines() if not line.startswith("# ")]
+        lines = [line.strip().strip(",;") for line in _lines_of(file) if not line.startswith("# ")]
         lines = [line.strip('"') for line in "\n".join(lines).strip().splitlines() if line != "__ignore__"]
         lines = lines[1:] if lines and HEADER.fullmatch(lines[0]) else lines
         found = cls(file, tuple(lines))
@@ -54,6 +64,20 @@ class ClassList:
                 "names the mask value 0."
             )
         return found
+
+    @property
+    def void_colours(self) -> list[int]:
+        return [colour for name, colour in zip(self.names, self.colours, strict=False) if name.lower() in VOID]
+
+
+def _lines_of(file: Path) -> list[str]:
+    if file.suffix != ".json":
+        return read_text(file).splitlines()
+    try:
+        names = {int(value): name for value, name in json.loads(read_text(file)).items()}
+    except (ValueError, AttributeError):
+        raise UserError(f'{file} does not give each mask value a name. Write it as {{"0": "background"}}.') from None
+    return [f"{value}: {names[value]}" for value in sorted(names)]
 
 
 def write_class_list(folder: Path, names: Iterable[str], palette: np.ndarray | None = None) -> None:

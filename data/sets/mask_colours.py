@@ -3,13 +3,14 @@
 import numpy as np
 
 from selfsight.data.sets.class_lists import ClassList
-from selfsight.data.sets.map_files import CLEAR, COLOURED, Form, packed
+from selfsight.data.sets.map_files import CLEAR, COLOURED, GREY_TO_COLOUR, Form, packed
 from selfsight.data.sets.mask_rule import ABSENT, MaskRule, class_colours
 from selfsight.data.sets.mask_survey import MaskSurvey
 from selfsight.data.sets.targets import TargetOptions
 from selfsight.utils.errors import UserError
 
 LUMA = (0.299, 0.587, 0.114)  # by which Pillow and OpenCV make grey
+VOC_BORDER = 0xE0E0C0  # the colour of the index 255 in VOC's palette
 
 
 def rule_for_coloured(
@@ -21,7 +22,9 @@ def rule_for_coloured(
         return None
     ignored = [number for number, value in enumerate(rule.values) if value in rule.ignored]
     colours = max(_palettes(rule, listed), key=lambda own: np.isin(survey["colour"], own).sum())
-    by_colour = MaskRule("colours", rule.names, colours, tuple(colours[number] for number in ignored))
+    void = {VOC_BORDER, *(listed.void_colours if listed else ())}.difference(colours)
+    by_colour = MaskRule("colours", rule.names, colours, (*(colours[number] for number in ignored), *sorted(void)))
+    survey = survey.where(~np.isin(survey["colour"], list(void)))
     is_known = np.isin(survey["colour"], colours)
     if options.mask_values == "colours":
         return by_colour if is_known.any() else None
@@ -47,6 +50,17 @@ def colours_in_palette(survey: MaskSurvey, rule: MaskRule) -> tuple[int, ...]:
     if rule.is_by_colour or not found or len(set(found.values())) < len(found):
         return ()
     return tuple(found.get(value, ABSENT) for value in rule.values)
+
+
+def has_foreign_palette(survey: MaskSurvey, rule: MaskRule) -> bool:
+    """Whether its indices have other colours than in training and in predictions, and so may be other classes."""
+    if not rule.colours or not (own := colours_in_palette(survey, rule)):
+        return False
+    greys = tuple(value * GREY_TO_COLOUR for value in rule.values)
+    return not any(
+        all(first == second or ABSENT in (first, second) for first, second in zip(own, palette, strict=True))
+        for palette in (*_palettes(rule, None), greys)
+    )
 
 
 def require_one_palette(survey: MaskSurvey) -> None:

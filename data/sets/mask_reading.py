@@ -5,9 +5,9 @@ from itertools import compress
 
 import numpy as np
 
-from selfsight.data.sets.class_lists import ClassList
+from selfsight.data.sets.class_lists import VOID, ClassList
 from selfsight.data.sets.map_files import CLEAR, COLOURED, Form
-from selfsight.data.sets.mask_colours import require_one_palette, rule_for_coloured
+from selfsight.data.sets.mask_colours import VOC_BORDER, has_foreign_palette, require_one_palette, rule_for_coloured
 from selfsight.data.sets.mask_rule import BACKGROUND, MaskRule, name_of_colour
 from selfsight.data.sets.mask_survey import MaskSurvey
 from selfsight.data.sets.targets import TargetOptions
@@ -15,8 +15,8 @@ from selfsight.utils.errors import UserError
 
 BINARY = ("background", "foreground")
 VISIBLE_STEP = 25  # between grey levels that someone chose so that they can be told apart
+MOST_NAMED = 20  # classes in a message
 MOST_COLOURS = 64  # without a list that names them
-VOID = ("void", "ignore", "ignored")
 
 
 def decide_rule(survey: MaskSurvey, listed: ClassList | None, options: TargetOptions) -> MaskRule:
@@ -62,6 +62,25 @@ def rule_beside(known: MaskRule, survey: MaskSurvey, listed: ClassList | None, o
     if options.ignore_index is None or rule.is_by_colour or options.ignore_index in rule.ignored:
         return rule
     return replace(rule, ignored=(*rule.ignored, options.ignore_index))
+
+
+def require_matchable(survey: MaskSurvey, known: MaskRule, listed: ClassList | None, *, is_by_colour: bool) -> None:
+    """Without names in common, a value is taken for the class that it was in training. Refuses signs that it is not."""
+    if known.is_by_colour or len(known.names) == 2 or (listed and not set(listed.names).isdisjoint(known.names)):
+        return
+    classes = ", ".join(known.names[:MOST_NAMED])
+    cure = "If these masks number their classes as in training, give --mask_values indices."
+    if listed:
+        raise UserError(
+            f"{listed.file} names none of the model's classes ({classes}), so they cannot be matched. {cure} If not, "
+            "write the model's name for each class in that file."
+        )
+    if not is_by_colour and has_foreign_palette(survey, known):
+        raise UserError(
+            f"{survey.example(survey['form'] == Form.PALETTE)} has another palette than the training masks, so its "
+            f"indices may be other classes. {cure} If not, list the classes ({classes}) in a classes.txt, in the order "
+            "of these masks' indices."
+        )
 
 
 def _says_otherwise(listed: ClassList, known: MaskRule) -> bool:
@@ -256,6 +275,7 @@ def _by_colour(survey: MaskSurvey, listed: ClassList | None, options: TargetOpti
     if listed and listed.colours:
         named = dict(zip(listed.names, listed.colours, strict=True))
         ignored += [named.pop(name) for name in listed.names if name.lower() in VOID]
+        ignored += [VOC_BORDER] * (VOC_BORDER in colours and VOC_BORDER not in listed.colours)
         names, colours = tuple(named), list(named.values())
     elif len(colours) > MOST_COLOURS or survey["is_lossy"].any():
         raise UserError(

@@ -90,16 +90,18 @@ class MaskRule:
     def describe_stranger(self, value: int) -> str:
         if self.reading == "shapes":
             return "it has a class that the training data lacks; rename or remove it"
-        return (
-            f"it has the {'colour' if self.is_by_colour else 'value'} {self.show(value)}, which is none of the "
-            f"{len(self.names)} classes; check classes.txt, --ignore_index and --mask_values"
-        )
+        stranger = f"{self.show(value)}, which is none of the {len(self.names)} classes"
+        if self.is_by_colour:
+            return f"it has the colour {stranger}; paint without smoothing, or list it in classes.txt as void:R,G,B"
+        return f"it has the value {stranger}; check classes.txt, --ignore_index and --mask_values"
 
     def show(self, value: int) -> str:
         return name_of_colour(value) if self.is_by_colour else str(value)
 
     def palette(self) -> np.ndarray:
-        """(classes, 3) for predicted masks. They look as the user's own do, unless those hold indices."""
+        """(classes, 3) for predicted masks. They look as the user's own do, unless those hold bare indices."""
+        if self.colours and ABSENT not in self.colours:
+            return unpacked(self.colours)
         if self.reading in ("indices", "shapes") or max(self.values) > (CLEAR if self.is_by_colour else 255):
             return class_colours(len(self.names))
         greys = (0, 255) if self.reading in ("binary", "soft") else self.values

@@ -21,7 +21,7 @@ from selfsight.data.sets.mask_colours import (
     require_one_palette,
     rule_for_coloured,
 )
-from selfsight.data.sets.mask_reading import colours_not_named, decide_rule, rule_beside
+from selfsight.data.sets.mask_reading import colours_not_named, decide_rule, require_matchable, rule_beside
 from selfsight.data.sets.mask_rule import NO_CLASS, MaskRule
 from selfsight.data.sets.mask_survey import MaskSurvey, survey_targets
 from selfsight.data.sets.pixel_targets import Depths, Masks, is_in_metres, measured_depths
@@ -91,6 +91,8 @@ def _masks_of(
                 raise colours_not_named(listed)
             if options.mask_values is None:
                 require_one_palette(survey)
+        if options.mask_values is None:
+            require_matchable(survey, known, listed, is_by_colour=coloured is not None)
     return Masks(
         source=source,
         image_rows=images.rows,

@@ -160,3 +160,56 @@ def test_polygons_and_corrected_masks_combine_as_the_manual_says(tmp_path):
     write_lines(every / "masks/polygons/classes.txt", ["background", "sky", "car"])
     with pytest.raises(UserError, match="must number their classes alike"):
         opened(every)
+
+
+def test_a_list_that_a_model_without_names_cannot_match_is_refused(tmp_path):
+    stored = opened(write_set(tmp_path / "train", ["P"], OWN, ())).state()
+    root = write_set(tmp_path / "named", ["P"], OWN)
+    with pytest.raises(UserError, match=r"names none of the model's classes \(0, 1, 2\)"):
+        opened(root, **stored)
+    np.testing.assert_array_equal(opened(root, **stored, mask_values="indices").read(0), TRUTH)
+
+
+def test_another_palette_without_a_list_is_refused(tmp_path):
+    stored = opened(write_set(tmp_path / "train", ["P"], OWN)).state()
+    root = write_set(tmp_path / "other", ["P"], np.uint8([(0, 0, 0), (9, 90, 9), (90, 9, 9)]), ())
+    with pytest.raises(UserError, match="another palette than the training masks"):
+        opened(root, **stored)
+    assert_true(opened(root, **stored, mask_values="indices"), 1)
+    for number, colours in enumerate((OWN, PREDICTED, np.uint8([[0] * 3, [1] * 3, [2] * 3]))):
+        assert_true(opened(write_set(tmp_path / str(number), ["P"], colours, ()), **stored), 1)
+
+
+def test_hugging_faces_id2label_names_the_classes(tmp_path):
+    root = write_set(tmp_path, ["indices"], lines=())
+    (root / "id2label.json").write_text('{"2": "sky", "0": "background", "1": "car"}')
+    assert_true(opened(root), 1)
+    assert_true(opened(root, mask_rule=asdict(MaskRule.of_indices(["background", "sky", "car"]))), 1)
+    (root / "id2label.json").write_text('{"sky": 2}')
+    with pytest.raises(UserError, match="does not give each mask value a name"):
+        opened(root)
+
+
+@pytest.mark.parametrize(("border", "line"), [((224, 224, 192), []), ((7, 7, 70), ["void:7,7,70"])])
+def test_a_border_of_vocs_colour_or_of_a_void_one_is_ignored(border, line, tmp_path):
+    stored = opened(write_set(tmp_path / "train", ["P"], OWN)).state()
+    root = write_set(tmp_path / "rgb", ["RGB"], OWN, [*with_colours(OWN), *line])
+    painted, expected = OWN[TRUTH], TRUTH.astype(int)
+    painted[:2], expected[:2] = border, -1
+    Image.fromarray(painted).save(root / "masks/000000_0a.png")
+    for options in ({}, stored):
+        np.testing.assert_array_equal(opened(root, **options).read(0), expected)
+
+
+def test_predictions_have_the_palette_of_the_training_masks(tmp_path):
+    np.testing.assert_array_equal(opened(write_set(tmp_path, ["P"], OWN)).rule.palette(), OWN)
+
+
+def test_predictions_that_were_copied_without_their_manifest_are_refused(tmp_path):
+    root = write_set(tmp_path, ["P"])
+    table = root / "masks/predictions.csv"
+    write_lines(table, ["path,file_predicted", "../images/0a.png,000000_0a.png"])
+    with pytest.raises(UserError, match="but not the hidden file"):
+        opened(table)
+    table.write_text(table.read_text().replace("file_predicted", "mask"))
+    assert_true(opened(table, mask_rule=OF_POLYGONS), 1)
