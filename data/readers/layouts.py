@@ -8,7 +8,7 @@ import numpy as np
 
 from selfsight.data.errors import NoTargets
 from selfsight.data.readers import ANNOTATION_FORMATS, READERS
-from selfsight.data.readers.annotations.labelme import require_no_polygons
+from selfsight.data.readers.annotations.beside_masks import require_polygons_or_masks
 from selfsight.data.readers.annotations.unread import describe_unread
 from selfsight.data.readers.groups import with_groups
 from selfsight.data.readers.left_out import NEEDS_PACKING, without_predictions
@@ -155,9 +155,6 @@ def _open_sets(
     if test_root:
         found = sets_of("--test_root", splits.train.classes)
         splits = replace(splits, test=found.test or found.val or found.train)
-    if table.holds == "mask":
-        for images in filter(None, (splits.train, splits.val, splits.test)):
-            require_no_polygons(images)
     return _each(splits, without_predictions) if table.holds in FOLDERS else splits
 
 
@@ -224,4 +221,6 @@ def _read(reader: Reader, root: str, table: TableOptions) -> list[Listing]:
             log.warning(note)
         for remark in filter(None, (listing.remark, *listing.index.tables.remarks)):
             log.info(remark)
+        if table.holds == "mask":
+            require_polygons_or_masks(listing.index, Path(root))
     return listings

@@ -1,5 +1,6 @@
 """COCO's JSON: one file, or a folder with one for each split."""
 
+import contextlib
 import os
 import re
 from collections import defaultdict
@@ -39,6 +40,17 @@ def read(path: Path, options: TableOptions) -> list[Listing]:
         return images, names
 
     return listing.list_annotations(path, options, "COCO", parse)
+
+
+def polygon_files(root: Path) -> dict[Path, Path]:
+    """From each image that has polygons to their file. A file that is not valid COCO has none."""
+    found = {}
+    for file in _files_in(root):
+        with contextlib.suppress(UserError, KeyError, TypeError, ValueError, AttributeError):
+            for image in _images(listing.read_json(file), file, root, None, None):
+                if any(region.kind for region in image.regions or ()):
+                    found[root / image.path] = file
+    return found
 
 
 def _class_names(content: Any) -> list[str]:

@@ -28,6 +28,18 @@ def read(path: Path, options: TableOptions) -> list[Listing]:
     return listing.list_annotations(path, options, "YOLO", _parse)
 
 
+def polygon_file(image: Path) -> Path | None:
+    """A line for a box has five numbers, and a line for a polygon has more."""
+    file = Path(_label_file(str(image)))
+    return file if file.is_file() and any(len(line.split()) > 5 for line in read_lines(file)) else None
+
+
+def _label_file(image: str) -> str:
+    """Empty for an image outside images/."""
+    above, is_in_images, below = f"/{image}".rpartition("/images/")
+    return f"{above}/labels/{os.path.splitext(below)[0]}.txt"[1:] if is_in_images else ""
+
+
 def _has_labels(root: Path) -> bool:
     folders = (folder for folder, names in listing.walk(root, 4) if any(name.endswith(".txt") for name in names))
     return any("labels" in Path(folder).relative_to(root).parts for folder in folders)
@@ -42,9 +54,7 @@ def _parse(index: IndexBuilder) -> tuple[list[Annotated], list[str]]:
     names, splits, texts, images = _class_names(index, files, settings), _splits(index, settings), set(files), []
     labelled_folders = {os.path.dirname(file) for file in files if file.endswith(".txt")}
     for path in filter(listing.is_image, files):
-        above, is_in_images, below = f"/{path}".rpartition("/images/")
-        file = f"{above}/labels/{os.path.splitext(below)[0]}.txt"[1:]
-        if not is_in_images:
+        if not (file := _label_file(path)):
             continue
         regions: list[Region] | None = [] if os.path.dirname(file) in labelled_folders else None  # no file, no objects
         if file in texts:

@@ -150,6 +150,64 @@ def test_polygons_beside_mask_files_are_refused(layout, tmp_path):
         opened(root, missing_is_background=True)
 
 
+def write_coco(root):
+    save(root / "images/drawn.jpg", paint(TRUTH, 9))
+    content = {
+        "images": [{"id": 1, "file_name": "drawn.jpg"}],
+        "categories": [{"id": 1, "name": "car"}],
+        "annotations": [{"image_id": 1, "category_id": 1, "segmentation": [[4, 4, 11, 4, 11, 11]]}],
+    }
+    (root / "annotations.json").write_text(json.dumps(content))
+
+
+def write_yolo(root):
+    save(root / "images/drawn.jpg", paint(TRUTH, 9))
+    write_lines(root / "labels/drawn.txt", ["0 .2 .2 .7 .2 .7 .7"])
+    write_lines(root / "data.yaml", ["names: [car]"])
+
+
+EXPORTS = [write_coco, write_yolo, lambda root: write_polygons(root / "images")]
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+@pytest.mark.parametrize("mask", ["masks/new.png", "labels/new.png", "gt/new.png", "images/new_mask.png"])
+def test_a_mask_that_is_added_to_any_export_is_refused(export, mask, tmp_path):
+    export(tmp_path)
+    assert opened(tmp_path).read(0).any()
+    save(tmp_path / "images/new.jpg", paint(TRUTH, 0))
+    save(tmp_path / mask, TRUTH)
+    for missing_is_background in (False, True):
+        with pytest.raises(UserError, match="Polygons and mask files are not read together"):
+            opened(tmp_path, missing_is_background=missing_is_background)
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_predictions_inside_an_export_are_refused_once_they_are_corrected(export, tmp_path):
+    export(tmp_path)
+    write_predictions(tmp_path / "predicted", tmp_path / "images")
+    opened(tmp_path)
+    saved_as("RGB").save(tmp_path / "predicted/000001_1a.png")
+    with pytest.raises(UserError, match=r"000001_1a\.png is a corrected mask"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+@pytest.mark.parametrize("folder", ["masks", "gt"])
+def test_masks_that_were_exported_from_the_same_polygons_do_no_harm(export, folder, tmp_path):
+    export(tmp_path)
+    save(tmp_path / folder / "drawn.png", TRUTH)
+    assert opened(tmp_path).read(0).any()
+
+
+def test_cocos_file_chooses_its_own_images_and_yolos_does_not(tmp_path):
+    write_coco(tmp_path)
+    write_yolo(tmp_path)
+    write_set(tmp_path, ["P"])
+    assert len(opened(tmp_path / "annotations.json").rows) == 1
+    with pytest.raises(UserError, match=r"0a\.png has the mask"):
+        opened(tmp_path / "data.yaml")
+
+
 def test_polygons_and_corrected_masks_combine_as_the_manual_says(tmp_path):
     polygons, every = write_polygons(tmp_path / "polygons"), tmp_path / "all"
     run("check_data", f"--task segment --root {polygons} --dump {every}/masks/polygons --num_workers 0")
