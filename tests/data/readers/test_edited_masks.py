@@ -10,7 +10,7 @@ from label_files import paint, save, write_lines
 from PIL import Image
 from running import run
 
-from selfsight.data.readers.layouts import open_for_packing, open_splits
+from selfsight.data.readers.layouts import open_everything, open_for_packing, open_splits
 from selfsight.data.readers.table_options import TableOptions
 from selfsight.data.sets.mask_rule import MaskRule
 from selfsight.data.sets.targets import TargetOptions
@@ -246,6 +246,13 @@ def test_hugging_faces_id2label_names_the_classes(tmp_path):
     (root / "id2label.json").write_text('{"sky": 2}')
     with pytest.raises(UserError, match="does not give each mask value a name"):
         opened(root)
+
+
+def test_a_list_of_classes_is_not_called_an_unread_table(tmp_path):
+    write_lines(write_set(tmp_path, ["RGB"], OWN, ()) / "class_dict.csv", ["name,r,g,b"])
+    write_lines(tmp_path / "notes.csv", ["day,weather"])
+    remarks = open_everything(str(tmp_path)).index.tables.remarks
+    assert [remark.split()[0] for remark in remarks if "is not read" in remark] == [f"{tmp_path}/notes.csv"]
 
 
 @pytest.mark.parametrize(("border", "line"), [((224, 224, 192), []), ((7, 7, 70), ["void:7,7,70"])])

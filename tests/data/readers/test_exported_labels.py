@@ -177,7 +177,8 @@ def test_the_rule_stays_with_the_weights_and_predicted_masks_look_as_the_users_o
         tmp_path / "new", scenes([2]), lambda item: (item.mask > 0) * np.uint8(255)
     )  # alone, 255 would be class 1
     best = tmp_path / "run/checkpoint_best.pth"
-    run("finetune", f"--eval --pretrained {best} --root {tmp_path}/new --num_workers 0 --output_dir {tmp_path}/eval")
+    scoring = f"--eval --pretrained {best} --root {tmp_path}/new --num_workers 0 --output_dir {tmp_path}/eval"
+    assert "Masks, read as levels" in run("finetune", scoring)
     pixels = {
         row["class"]: int(row["pixels"]) for row in csv.DictReader((tmp_path / "eval/report_eval/per_class.csv").open())
     }
