@@ -103,11 +103,13 @@ def with_targets_paired(index: Index, expected: str | None) -> Index:
     pairs = _Pairs(index, np.full(len(index), -1), np.zeros(len(index), np.int8))
     pairs.add({key: files for key, files in series.items() if key.evidence == Evidence.STATED}, {}, anywhere=True)
     for evidence in (Evidence.NAMED, Evidence.NONE):
-        if evidence == Evidence.NONE and (pairs.is_target & (pairs.is_depth == (expected == "depth"))).any():
-            break
         open_series = {
             key: files for key, files in series.items() if key.evidence == evidence and not pairs.owns_any(files)
         }
+        is_found = pairs.is_target & (pairs.is_depth == (expected == "depth"))
+        if evidence == Evidence.NONE and is_found.any():
+            folders = pairs.folders_of(is_found)  # which may hold more, as gt/img_1.png beside gt/new_1.png
+            open_series = {key: files for key, files in open_series.items() if files[0].folder in folders}
         looks = {key: _look_of(index, files, key.kind) for key, files in open_series.items()}
         # Dark photos look as soft masks do. If that leaves no images, only the sharp ones are targets.
         for least in (Look.SOFT, Look.SHARP, Look.PLAIN):
@@ -149,6 +151,14 @@ class _Pairs:
     @property
     def is_target(self) -> np.ndarray:
         return self.index.columns["folder"] < 0
+
+    def folders_of(self, is_chosen: np.ndarray) -> set[str]:
+        """The folders that hold the chosen targets, and none of their images."""
+        targets = np.flatnonzero(is_chosen & (self.owners >= 0))
+        of_targets, of_images = (
+            {File.at(self.index, row).folder for row in rows.tolist()} for rows in (targets, self.owners[targets])
+        )
+        return of_targets - of_images
 
     def owns_any(self, files: Sequence[File]) -> bool:
         return files[0].row in self.owners or files[-1].row in self.owners
@@ -196,8 +206,9 @@ class _Images:
 
     def owner_of(self, target: File, *, anywhere: bool) -> int:
         """Its image's row, or -1 if there is none, or if several are alike."""
-        place, stems = target.place(), target.stems()
-        stems += [_words(numbered[1])] if (numbered := NUMBERED.fullmatch(target.stem)) else []
+        place, (whole, *parts) = target.place(), target.stems()
+        parts += [_words(numbered[1])] if (numbered := NUMBERED.fullmatch(target.stem)) else []
+        stems = [whole, *sorted(parts, key=len, reverse=True)]  # A short part, such as a number, fits other images too.
         found = next((own for stem in stems if (own := self.in_folder.get((place, stem)))), [])
         if anywhere and not found:
             found = next((own for stem in stems if stem and (own := self.by_stem.get(stem))), [])

@@ -1,0 +1,56 @@
+"""Each photo gets its own mask, however the two are named."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from label_files import paint, save
+
+from selfsight.data.readers.layouts import open_splits
+from selfsight.data.readers.table_options import TableOptions
+from selfsight.data.sets.targets import TargetOptions
+
+PHOTOS = [
+    ("img_000", "new_000", "img_001", "new_001"),
+    ("img_000", "a_000", "img_001", "a_001"),
+    ("IMG_0030", "DSC_0030", "IMG_0031", "0031"),
+    ("cam_img_1", "cam_img_2", "top_img_1", "top_img_2"),
+    ("photo 1", "photo 1 (2)", "photo 2", "1"),
+    ("image_1_rgb", "image_2_rgb", "sat_1", "sat_2"),
+]
+MASKS = [
+    "masks/{stem}",
+    "masks/{number:06d}_{stem}",
+    "masks/polygons/train_{number:06d}_{stem}",
+    "masks/{stem}_mask",
+    "gt/{stem}",
+    "gt/mask_{stem}",
+    "images/{stem}_mask",
+]
+
+
+def truth(number):
+    mask = np.zeros((16, 16), np.uint8)
+    mask[4 * number : 4 * number + 4] = 1
+    return mask
+
+
+def opened(root, **options):
+    table = TableOptions(holds="mask", needs_targets=True)
+    return open_splits(str(root), table=table, target_options=TargetOptions(**options)).train
+
+
+def write_pairs(root, stems, pattern):
+    for number, stem in enumerate(stems):
+        save(root / f"images/{stem}.jpg", paint(truth(number), number))
+        save(root / f"{pattern.format(stem=stem, number=number)}.png", truth(number))
+
+
+@pytest.mark.parametrize("pattern", MASKS)
+@pytest.mark.parametrize("stems", PHOTOS, ids=lambda stems: stems[1])
+def test_photos_whose_names_share_a_part_keep_their_own_masks(stems, pattern, tmp_path):
+    write_pairs(tmp_path, stems, pattern)
+    images = opened(tmp_path)
+    assert len(images) == len(stems)
+    for item in range(len(images)):
+        np.testing.assert_array_equal(images.targets.read(item), truth(stems.index(Path(images.name(item)).stem)))
