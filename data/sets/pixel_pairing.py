@@ -27,6 +27,7 @@ from selfsight.data.sets.mask_survey import MaskSurvey, survey_targets
 from selfsight.data.sets.pixel_targets import Depths, Masks, is_in_metres, measured_depths
 from selfsight.data.sets.targets import TargetOptions
 from selfsight.utils.errors import UserError
+from selfsight.utils.log import log
 
 FOLDERS = {"mask": ("masks", "mask", "labels", "annotations"), "depth": ("depth", "depths")}
 OF_OBJECTS = re.compile(r"object|instance|viz|visual|overlay", re.IGNORECASE)  # in the name of a file beside a mask
@@ -203,20 +204,40 @@ def _require_one_unit(found: np.ndarray, names: Sequence[str], scale: float | No
 
 def _target_rows(images: ImageSet, kind: str, options: TargetOptions) -> np.ndarray:
     rows = paired_rows(images, kind, options.target_name)
-    if (rows >= 0).all() or (kind == Masks.kind and options.missing_is_background):
+    if (rows >= 0).all():
         return rows
-    source = images.index
+    source, unpaired = images.index, _describe_unpaired(images.index, kind)
+    if kind == Masks.kind and options.missing_is_background:
+        if unpaired:
+            log.warning(f"Images without a mask count as background, though {unpaired}")
+        return rows
     others = paired_rows(ImageSet(source, np.arange(source.image_count)), kind, options.target_name)
     if (others < 0).all():
         raise _no_targets(images, kind)
+    missing = f"{(rows < 0).sum()} images have no {kind}, such as {images.name(int(rows.argmin()))}"
+    if unpaired:
+        raise UserError(f"{missing}, and {unpaired}")
     cure = (
         ("Give --missing_is_background if such images show only background, or else add")
         if kind == Masks.kind
         else "Add"
     )
     raise UserError(
-        f"{(rows < 0).sum()} images have no {kind}, such as {images.name(int(rows.argmin()))}, and others have one, "
-        f"such as {source.name(int(others.max()))}. {cure} the missing files."
+        f"{missing}, and others have one, such as {source.name(int(others.max()))}. {cure} the missing files."
+    )
+
+
+def _describe_unpaired(source: Index, kind: str) -> str:
+    """The masks or depth maps whose image was not found. Empty if there are none."""
+    columns = source.columns
+    if not len(columns["image_row"]):
+        return ""
+    is_target = (columns["folder"] < 0) & (columns["is_depth"] == (kind == Depths.kind))
+    if not len(rows := np.flatnonzero(is_target & (columns["image_row"] < 0))):
+        return ""
+    return (
+        f"{source.name(int(rows[0]))} belongs to no image ({len(rows)} such files). Give each such file the name of "
+        "its image, or remove it."
     )
 
 

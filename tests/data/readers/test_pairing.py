@@ -9,6 +9,7 @@ from label_files import paint, save
 from selfsight.data.readers.layouts import open_splits
 from selfsight.data.readers.table_options import TableOptions
 from selfsight.data.sets.targets import TargetOptions
+from selfsight.utils.errors import UserError
 
 PHOTOS = [
     ("img_000", "new_000", "img_001", "new_001"),
@@ -54,3 +55,11 @@ def test_photos_whose_names_share_a_part_keep_their_own_masks(stems, pattern, tm
     assert len(images) == len(stems)
     for item in range(len(images)):
         np.testing.assert_array_equal(images.targets.read(item), truth(stems.index(Path(images.name(item)).stem)))
+
+
+def test_a_misnamed_mask_is_named_and_its_photo_is_not_called_background(tmp_path):
+    write_pairs(tmp_path, ("road", "lane", "path"), "masks/{stem}")
+    (tmp_path / "masks/path.png").rename(tmp_path / "masks/paht.png")
+    with pytest.raises(UserError, match=r"path\.jpg.*paht\.png belongs to no image") as refusal:
+        opened(tmp_path)
+    assert "--missing_is_background" not in str(refusal.value)
