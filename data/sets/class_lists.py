@@ -105,8 +105,9 @@ def find_class_list(source: Index, mask_rows: Iterable[int]) -> ClassList | None
     for listed in lists:
         if fullest and fullest != replace(listed, colours=listed.colours or fullest.colours):
             raise UserError(
-                f"{listed.file} and {fullest.file} differ, and the masks of one split must number their classes "
-                "alike. Export them with the same classes, or give one part as --val_root."
+                f"{listed.file} and {fullest.file} differ in their classes, or in their order or colours, and the "
+                "masks of one split must number their classes alike. Export them with the same classes, or give one "
+                "part as --val_root."
             )
     return fullest
 
