@@ -61,6 +61,10 @@ def opened(root, test_root=None, **options):
     return (splits.test or splits.train).targets
 
 
+def names_in(masks):
+    return [masks.source.name(row) for row in masks.image_rows]
+
+
 def assert_true(masks, count):
     named = np.array(masks.names)[[masks.read(item) for item in range(len(masks.rows))]]
     np.testing.assert_array_equal(named, [np.array(NAMES)[TRUTH]] * count)
@@ -170,24 +174,26 @@ EXPORTS = [write_coco, write_yolo, lambda root: write_polygons(root / "images")]
 
 
 @pytest.mark.parametrize("export", EXPORTS)
-@pytest.mark.parametrize("mask", ["masks/new.png", "labels/new.png", "gt/new.png", "images/new_mask.png"])
+@pytest.mark.parametrize("mask", ["masks/new", "labels/new", "gt/new", "images/new_mask", "images/000000_new"])
 def test_a_mask_that_is_added_to_any_export_is_refused(export, mask, tmp_path):
     export(tmp_path)
     assert opened(tmp_path).read(0).any()
     save(tmp_path / "images/new.jpg", paint(TRUTH, 0))
-    save(tmp_path / mask, TRUTH)
+    save(tmp_path / f"{mask}.png", TRUTH)
     for missing_is_background in (False, True):
         with pytest.raises(UserError, match="Polygons and mask files are not read together"):
             opened(tmp_path, missing_is_background=missing_is_background)
 
 
 @pytest.mark.parametrize("export", EXPORTS)
-def test_predictions_inside_an_export_are_refused_once_they_are_corrected(export, tmp_path):
+@pytest.mark.parametrize("folder", ["predicted", "images/predicted", "masks"])
+def test_predictions_inside_an_export_are_refused_once_they_are_corrected(export, folder, tmp_path):
     export(tmp_path)
-    write_predictions(tmp_path / "predicted", tmp_path / "images")
-    opened(tmp_path)
-    saved_as("RGB").save(tmp_path / "predicted/000001_1a.png")
-    with pytest.raises(UserError, match=r"000001_1a\.png is a corrected mask"):
+    write_predictions(tmp_path / folder, tmp_path / "images")
+    if folder != "masks":
+        assert all("predicted/" not in name for name in names_in(opened(tmp_path)))
+    saved_as("RGB").save(tmp_path / folder / "000001_1a.png")
+    with pytest.raises(UserError, match="Polygons and mask files are not read together"):
         opened(tmp_path)
 
 
