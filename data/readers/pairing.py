@@ -108,8 +108,12 @@ def with_targets_paired(index: Index, expected: str | None) -> Index:
         }
         is_found = pairs.is_target & (pairs.is_depth == (expected == "depth"))
         if evidence == Evidence.NONE and is_found.any():
-            folders = pairs.folders_of(is_found)  # which may hold more, as gt/img_1.png beside gt/new_1.png
-            open_series = {key: files for key, files in open_series.items() if files[0].folder in folders}
+            # A word of a photo's name may hide what its target is, as in gt/img_1.png or mask_img_1.png.
+            folders = pairs.folders_of(is_found)
+            alike = {key._replace(evidence=evidence) for key, files in series.items() if is_found[files[0].row]}
+            open_series = {
+                key: files for key, files in open_series.items() if key in alike or files[0].folder in folders
+            }
         looks = {key: _look_of(index, files, key.kind) for key, files in open_series.items()}
         # Dark photos look as soft masks do. If that leaves no images, only the sharp ones are targets.
         for least in (Look.SOFT, Look.SHARP, Look.PLAIN):

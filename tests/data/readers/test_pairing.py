@@ -27,6 +27,7 @@ MASKS = [
     "gt/{stem}",
     "gt/mask_{stem}",
     "images/{stem}_mask",
+    "images/mask_{stem}",
 ]
 
 
