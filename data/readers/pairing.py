@@ -120,6 +120,8 @@ def with_targets_paired(index: Index, expected: str | None) -> Index:
             maps = {key: files for key, files in open_series.items() if looks[key] >= least}
             if pairs.add(maps, looks, anywhere=bool(expected) or evidence == Evidence.NAMED):
                 break
+    for is_depth in (False, True):
+        pairs.part_coincidences(np.flatnonzero((pairs.owners >= 0) & (pairs.is_depth == is_depth)).tolist())
     if pairs.is_target.any():
         example = index.name(int(pairs.is_target.argmax()))
         index.tables.remarks.append(
@@ -163,6 +165,17 @@ class _Pairs:
             {File.at(self.index, row).folder for row in rows.tolist()} for rows in (targets, self.owners[targets])
         )
         return of_targets - of_images
+
+    def part_coincidences(self, rows: Sequence[int]) -> None:
+        """Where other targets bear their image's whole name, IMG_30.png and DSC_30.jpg share a number by chance."""
+        doubtful, has_whole_name = [], False
+        for row in rows:
+            target, image = (set(_words(File.at(self.index, own).stem)) for own in (row, int(self.owners[row])))
+            has_whole_name |= image <= target
+            if image - target and target - image and not any(map(TARGET.fullmatch, target - image)):
+                doubtful.append(row)
+        if has_whole_name:
+            self.owners[doubtful] = -1
 
     def owns_any(self, files: Sequence[File]) -> bool:
         return files[0].row in self.owners or files[-1].row in self.owners

@@ -64,3 +64,19 @@ def test_a_misnamed_mask_is_named_and_its_photo_is_not_called_background(tmp_pat
     with pytest.raises(UserError, match=r"path\.jpg.*paht\.png belongs to no image") as refusal:
         opened(tmp_path)
     assert "--missing_is_background" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("pattern", ["masks/{stem}", "gt/{stem}", "masks/polygons/train_{number:06d}_{stem}"])
+@pytest.mark.parametrize(("bare", "lost"), [("DSC_30", "IMG_30"), ("IMG_30", "DSC_30"), ("new_30", "old_30")])
+def test_a_photo_does_not_take_the_mask_of_a_lost_photo_with_its_number(bare, lost, pattern, tmp_path):
+    write_pairs(tmp_path, (f"{bare}1", f"{lost}2", f"{lost}3", lost), pattern)
+    (tmp_path / f"images/{lost}.jpg").rename(tmp_path / f"images/{bare}.jpg")
+    with pytest.raises(UserError, match=rf"{bare}\.jpg.*{lost}\.png belongs to no image"):
+        opened(tmp_path)
+
+
+def test_a_whole_set_may_have_one_prefix_for_photos_and_another_for_masks(tmp_path):
+    write_pairs(tmp_path, ("x_0", "x_1", "x_2"), "masks/y_{number}")
+    np.testing.assert_array_equal(
+        [opened(tmp_path).targets.read(item) for item in range(3)], list(map(truth, range(3)))
+    )
