@@ -18,7 +18,7 @@ import numpy as np
 from selfsight.data.errors import UnreadableImage
 from selfsight.data.images.decode import decode
 from selfsight.data.sets.index import Index
-from selfsight.data.sets.pixel_pairing import FOLDERS
+from selfsight.data.sets.pixel_pairing import FOLDERS, describe_unpaired
 from selfsight.utils.log import log
 
 MASK = (
@@ -128,6 +128,8 @@ def with_targets_paired(index: Index, expected: str | None) -> Index:
             f"{pairs.is_target.sum()} files are masks or depth maps and are not used as images, such as {example}"
         )
         index.columns |= {"image_row": pairs.owners, "is_depth": pairs.is_depth}
+        if expected and (unpaired := describe_unpaired(index, expected)):
+            index.tables.notes.append(unpaired)
     return index
 
 

@@ -27,7 +27,6 @@ from selfsight.data.sets.mask_survey import MaskSurvey, survey_targets
 from selfsight.data.sets.pixel_targets import Depths, Masks, is_in_metres, measured_depths
 from selfsight.data.sets.targets import TargetOptions
 from selfsight.utils.errors import UserError
-from selfsight.utils.log import log
 
 FOLDERS = {"mask": ("masks", "mask", "labels", "annotations"), "depth": ("depth", "depths")}
 OF_OBJECTS = re.compile(r"object|instance|viz|visual|overlay", re.IGNORECASE)  # in the name of a file beside a mask
@@ -204,18 +203,14 @@ def _require_one_unit(found: np.ndarray, names: Sequence[str], scale: float | No
 
 def _target_rows(images: ImageSet, kind: str, options: TargetOptions) -> np.ndarray:
     rows = paired_rows(images, kind, options.target_name)
-    if (rows >= 0).all():
+    if (rows >= 0).all() or (kind == Masks.kind and options.missing_is_background):
         return rows
-    source, unpaired = images.index, _describe_unpaired(images.index, kind)
-    if kind == Masks.kind and options.missing_is_background:
-        if unpaired:
-            log.warning(f"Images without a mask count as background, though {unpaired}")
-        return rows
+    source = images.index
     others = paired_rows(ImageSet(source, np.arange(source.image_count)), kind, options.target_name)
     if (others < 0).all():
         raise _no_targets(images, kind)
     missing = f"{(rows < 0).sum()} images have no {kind}, such as {images.name(int(rows.argmin()))}"
-    if unpaired:
+    if unpaired := describe_unpaired(source, kind):
         raise UserError(f"{missing}, and {unpaired}")
     cure = (
         ("Give --missing_is_background if such images show only background, or else add")
@@ -223,11 +218,12 @@ def _target_rows(images: ImageSet, kind: str, options: TargetOptions) -> np.ndar
         else "Add"
     )
     raise UserError(
-        f"{missing}, and others have one, such as {source.name(int(others.max()))}. {cure} the missing files."
+        f"{missing}, and others have one, such as {source.name(int(others.max()))}. {cure} the missing files, "
+        "or remove those images."
     )
 
 
-def _describe_unpaired(source: Index, kind: str) -> str:
+def describe_unpaired(source: Index, kind: str) -> str:
     """The masks or depth maps whose image was not found. Empty if there are none."""
     columns = source.columns
     if not len(columns["image_row"]):
@@ -236,8 +232,8 @@ def _describe_unpaired(source: Index, kind: str) -> str:
     if not len(rows := np.flatnonzero(is_target & (columns["image_row"] < 0))):
         return ""
     return (
-        f"{source.name(int(rows[0]))} belongs to no image ({len(rows)} such files). Give each such file the name of "
-        "its image, or remove it."
+        f"{source.name(int(rows[0]))} belongs to no image ({len(rows)} such files). Add the missing images, or "
+        "give each such file the name of its image, or remove it."
     )
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from label_files import paint, save
+from running import run
 
 from selfsight.data.readers.layouts import open_splits
 from selfsight.data.readers.table_options import TableOptions
@@ -80,3 +81,11 @@ def test_a_whole_set_may_have_one_prefix_for_photos_and_another_for_masks(tmp_pa
     np.testing.assert_array_equal(
         [opened(tmp_path).targets.read(item) for item in range(3)], list(map(truth, range(3)))
     )
+
+
+def test_masks_whose_photos_were_forgotten_are_counted(tmp_path):
+    write_pairs(tmp_path, ("DSC_1", "DSC_2", "IMG_1", "IMG_2"), "masks/{number:06d}_{stem}")
+    for photo in tmp_path.glob("images/IMG*"):
+        photo.unlink()
+    printed = run("check_data", f"--task segment --root {tmp_path} --num_workers 0")
+    assert "000002_IMG_1.png belongs to no image (2 such files)" in printed
