@@ -201,6 +201,16 @@ class _Pairs:
         return has_added
 
 
+def lone_predictions(index: Index, rows: Sequence[int], photos: Sequence[int]) -> list[int]:
+    """Those of the rows that have the names of predicted masks, if they look like masks and the `photos` do not."""
+    files = [File.at(index, row) for row in rows]
+    files = [file for file in files if file.suffix == ".png" and NUMBERED.fullmatch(file.stem)]
+    if not files or not photos or _look_of(index, files, "mask") < Look.SHARP:
+        return []
+    are_photos = _look_of(index, [File.at(index, row) for row in photos], "mask") == Look.PHOTO
+    return [file.row for file in files] if are_photos else []
+
+
 def is_image_folder(name: str) -> bool:
     """Whether it only says that it holds images, and so is no class."""
     words = _words(name.lower())

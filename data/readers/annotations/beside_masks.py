@@ -10,6 +10,7 @@ import numpy as np
 
 from selfsight.data.readers import folders
 from selfsight.data.readers.annotations import coco, labelme, yolo
+from selfsight.data.readers.pairing import lone_predictions
 from selfsight.data.readers.table_options import TableOptions
 from selfsight.data.sets.class_lists import OF_ONE_MASK
 from selfsight.data.sets.index import Index
@@ -34,7 +35,9 @@ def require_polygons_or_masks(source: Index, root: Path) -> None:
     elif root.is_dir() or root.suffix.lower() != ".json":  # To name COCO's file is to choose its images alone.
         files = folders.read(Path(source.base), TableOptions(holds="mask"))[0].index
         _require_no_corrected_predictions(files)
-        _require_no_mask_files(source, files)
+        stems = _stems_with_polygons(source)
+        _require_no_mask_files(files, stems)
+        _require_no_lone_predictions(files, stems)
 
 
 def _masks_of(source: Index) -> dict[int, int]:
@@ -62,12 +65,22 @@ def _require_no_polygons(source: Index) -> None:
             raise UserError(f"{image} has polygons in {polygons}, and other images have mask files. {TO_COMBINE}")
 
 
-def _require_no_mask_files(drawn: Index, files: Index) -> None:
+def _stems_with_polygons(drawn: Index) -> set[str]:
+    return {Path(drawn.name(image)).stem for row, image in _masks_of(drawn).items() if os.path.isfile(drawn.name(row))}
+
+
+def _require_no_lone_predictions(files: Index, stems: set[str]) -> None:
+    """Without their photos they would pass for photos, which to YOLO show only background."""
+    images = np.flatnonzero(files.columns["folder"] >= 0)
+    is_drawn = np.array([Path(files.name(row)).stem in stems for row in images.tolist()], bool)
+    if lone := lone_predictions(files, images[~is_drawn].tolist(), images[is_drawn].tolist()):
+        raise UserError(f"{files.name(lone[0])} looks like a mask, and other images have polygons. {TO_COMBINE}")
+
+
+def _require_no_mask_files(files: Index, stems: set[str]) -> None:
     """Other than those that a labelling tool has exported from the same polygons."""
     if not (masks := _masks_of(files)):
         return
-    annotations = {row: image for row, image in _masks_of(drawn).items() if os.path.isfile(drawn.name(row))}
-    stems = {Path(drawn.name(image)).stem for image in annotations.values()}
     for mask, owner in masks.items():
         image = Path(files.name(owner))
         if image.stem not in stems and not (image.parent / OF_ONE_MASK).exists():

@@ -198,6 +198,16 @@ def test_predictions_inside_an_export_are_refused_once_they_are_corrected(export
 
 
 @pytest.mark.parametrize("export", EXPORTS)
+def test_a_corrected_mask_without_its_photo_is_no_photo_of_an_export(export, tmp_path):
+    export(tmp_path)
+    save(tmp_path / "images/000000_new.png", paint(TRUTH, 0))
+    assert opened(tmp_path).shares[1] > 0
+    saved_as("RGB").save(tmp_path / "images/000000_new.png")
+    with pytest.raises(UserError, match=r"000000_new\.png looks like a mask"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("export", EXPORTS)
 @pytest.mark.parametrize("folder", ["masks", "gt"])
 def test_masks_that_were_exported_from_the_same_polygons_do_no_harm(export, folder, tmp_path):
     export(tmp_path)
