@@ -55,6 +55,7 @@ def test_predicted_masks_name_their_classes_and_read_back(trained, tmp_path):
     masks = open_splits(str(output), table=TableOptions(holds="mask", needs_targets=True)).train.targets
     assert masks.names == NAMES and np.array_equal(masks.read(0), predicted)
 
+    file.unlink()  # A corrected mask beside polygons would be refused.
     write_lines(tmp_path / "labels/a.txt", ["0 0 0 1 0 0 1"])  # YOLO's 0 is not that list's
     as_yolo = open_splits(str(tmp_path), table=TableOptions(holds="mask", needs_targets=True)).train
     assert as_yolo.classes == ("background", "class 0")
