@@ -108,12 +108,8 @@ def with_targets_paired(index: Index, expected: str | None) -> Index:
         }
         is_found = pairs.is_target & (pairs.is_depth == (expected == "depth"))
         if evidence == Evidence.NONE and is_found.any():
-            # A word of a photo's name may hide what its target is, as in gt/img_1.png or mask_img_1.png.
-            folders = pairs.folders_of(is_found)
-            alike = {key._replace(evidence=evidence) for key, files in series.items() if is_found[files[0].row]}
-            open_series = {
-                key: files for key, files in open_series.items() if key in alike or files[0].folder in folders
-            }
+            alike = pairs.series_like(is_found, series)
+            open_series = {key: files for key, files in open_series.items() if key in alike}
         looks = {key: _look_of(index, files, key.kind) for key, files in open_series.items()}
         # Dark photos look as soft masks do. If that leaves no images, only the sharp ones are targets.
         for least in (Look.SOFT, Look.SHARP, Look.PLAIN):
@@ -121,7 +117,7 @@ def with_targets_paired(index: Index, expected: str | None) -> Index:
             if pairs.add(maps, looks, anywhere=bool(expected) or evidence == Evidence.NAMED):
                 break
     for is_depth in (False, True):
-        pairs.part_coincidences(np.flatnonzero((pairs.owners >= 0) & (pairs.is_depth == is_depth)).tolist())
+        pairs.unpair_chance_matches(np.flatnonzero((pairs.owners >= 0) & (pairs.is_depth == is_depth)).tolist())
     if pairs.is_target.any():
         example = index.name(int(pairs.is_target.argmax()))
         index.tables.remarks.append(
@@ -160,15 +156,20 @@ class _Pairs:
     def is_target(self) -> np.ndarray:
         return self.index.columns["folder"] < 0
 
-    def folders_of(self, is_chosen: np.ndarray) -> set[str]:
-        """The folders that hold the chosen targets, and none of their images."""
-        targets = np.flatnonzero(is_chosen & (self.owners >= 0))
+    def series_like(self, is_found: np.ndarray, series: Mapping[Series, list[File]]) -> set[Series]:
+        """Those that are named as the found targets are, or share a folder with them and not with their images.
+
+        A word of a photo's name may hide what its target is, as in gt/img_1.png or mask_img_1.png.
+        """
+        targets = np.flatnonzero(is_found & (self.owners >= 0))
         of_targets, of_images = (
             {File.at(self.index, row).folder for row in rows.tolist()} for rows in (targets, self.owners[targets])
         )
-        return of_targets - of_images
+        folders = of_targets - of_images
+        named_alike = {key._replace(evidence=Evidence.NONE) for key, files in series.items() if is_found[files[0].row]}
+        return named_alike | {key for key, files in series.items() if files[0].folder in folders}
 
-    def part_coincidences(self, rows: Sequence[int]) -> None:
+    def unpair_chance_matches(self, rows: Sequence[int]) -> None:
         """Where other targets bear their image's whole name, IMG_30.png and DSC_30.jpg share a number by chance."""
         doubtful, has_whole_name = [], False
         for row in rows:
