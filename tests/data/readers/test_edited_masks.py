@@ -232,7 +232,7 @@ def test_polygons_and_corrected_masks_combine_as_the_manual_says(tmp_path):
     saved_as("reordered").save(every / "masks/corrected/000002_2a.png")
     assert_true(opened(every), 2)
     write_lines(every / "masks/polygons/classes.txt", ["background", "sky", "car"])
-    with pytest.raises(UserError, match="or in their order"):
+    with pytest.raises(UserError, match=r"or in their order.*must number their classes alike"):
         opened(every)
 
 
